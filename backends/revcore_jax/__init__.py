@@ -1,0 +1,27 @@
+"""revcore's lowering to JAX. This package is a `revcore._backend.Backend`."""
+
+from ._arrays import (
+    add_into,
+    attach,
+    constant,
+    detach,
+    device_of,
+    flatten,
+    fuse,
+    prefers_float64,
+    xp,
+)
+from ._execute import execute
+
+__all__ = [
+    "add_into",
+    "attach",
+    "constant",
+    "detach",
+    "device_of",
+    "execute",
+    "flatten",
+    "fuse",
+    "prefers_float64",
+    "xp",
+]

@@ -1,0 +1,106 @@
+"""The array mechanics that the core's formulas need."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import jax
+import jax.numpy as xp
+import numpy as np
+from jax import Array
+
+from revcore._backend import F
+from revcore._grid import Accumulator, read
+from revcore._readings import Reading
+from revcore._state import each
+from revcore._types import Function, State, Tree
+
+__all__ = ["xp"]
+
+jax.tree_util.register_dataclass(Accumulator, ["planes", "view"], ["grid", "dtype"])
+jax.tree_util.register_dataclass(Reading, ["excess"], ["complain"])
+
+detach = jax.lax.stop_gradient
+
+
+def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
+    leaves, structure = jax.tree.flatten(tree)
+    return leaves, functools.partial(jax.tree.unflatten, structure)
+
+
+def attach(decode: Function, planes: Sequence[Array], terms: Sequence[Array]) -> Array:
+    view = decode(detach(tuple(planes)))
+    return _standing_for(view, sum(terms[1:], terms[0]).astype(view.dtype))
+
+
+@jax.custom_jvp
+def _standing_for(exact: Array, rounded: Array) -> Array:
+    """`exact`, differentiated as `rounded`, whose own value XLA never computes."""
+    return exact
+
+
+@_standing_for.defjvp
+def _(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    return _standing_for(*primals), tangents[1]
+
+
+def add_into(scratch: Array, other: Array) -> Array:
+    return scratch + other
+
+
+@functools.cache
+def _jitted(formula: Function) -> Function:
+    return jax.jit(formula, static_argnums=0)
+
+
+def fuse(formula: F) -> F:
+    return cast(F, _jitted(formula))
+
+
+def constant(make: Function, *arguments: Any, like: Array) -> Array:
+    return cast(Array, make(xp, *arguments, like.dtype, None))
+
+
+def device_of(x: Array) -> None:
+    """An array that is committed to no device follows those that it meets."""
+
+
+def prefers_float64(x: Array) -> bool:
+    # Tracing cannot know the device, and XLA fuses the split layout's passes into one.
+    return False
+
+
+def is_array(x: object) -> bool:
+    return isinstance(x, Array | np.ndarray | np.generic)
+
+
+def is_inexact(x: Any) -> bool:
+    """Whether an array, or a type, has derivatives."""
+    return bool(xp.issubdtype(x.dtype, np.inexact))
+
+
+def views(state: State) -> State:
+    """The differentiable part of `state`."""
+    return each(read, state)
+
+
+def with_views(state: State, new: State) -> State:
+    """`state` with another differentiable part."""
+    return each(
+        lambda old, view: (
+            replace(old, view=view) if isinstance(old, Accumulator) else view
+        ),
+        state,
+        new,
+    )
+
+
+def barrier(tree: Tree) -> Tree:
+    """Keep XLA from moving or fusing work across this point."""
+    leaves, rebuild = flatten(tree)
+    real = {i: x for i, x in enumerate(leaves) if x.dtype != jax.dtypes.float0}
+    real = jax.lax.optimization_barrier(real)
+    return rebuild([real.get(i, x) for i, x in enumerate(leaves)])

@@ -1,0 +1,60 @@
+"""The forward: trace each span, run it, and hand its side effects back."""
+
+import contextlib
+from functools import partial
+
+import jax
+
+from revcore._moves import Move
+from revcore._program import Outcome, Program
+from revcore._strategies import Span
+from revcore._types import State
+
+from ._host import report_readings
+from ._ledger import Ledger, look_up
+from ._nodes import run
+from ._repeat import initializing, rolled, unrolled
+from ._trace import Tracer
+
+
+def execute(program: Program, state: State) -> Outcome:
+    outcome = Outcome(state)
+    if initializing():
+        with contextlib.ExitStack() as stack:
+            _run(
+                program, Span("keep", program.nodes(partial(unrolled, stack))), outcome
+            )
+    else:
+        for span in program.memory.spans(program.nodes(rolled)):
+            _run(program, span, outcome)
+    may_call_back = program.memory.guard.on_drift == "raise"
+    report_readings(outcome.readings, may_call_back=may_call_back)
+    return outcome
+
+
+def _run(program: Program, span: Span, outcome: Outcome) -> None:
+    if span.mode != "keep":
+        _trace_and_run(program, span, outcome)
+        return
+    for node in span.nodes:
+        if isinstance(node, Move):
+            update, _, aux = node.apply(outcome.state)
+            outcome.take(node, update, aux)
+        else:
+            _trace_and_run(program, Span("keep", [node]), outcome)
+
+
+def _trace_and_run(program: Program, span: Span, outcome: Outcome) -> None:
+    ledger = Ledger()
+    tracer = Tracer(program, ledger, jax.tree.map(jax.typeof, outcome.state))
+    nodes = tracer.span(span)
+    env = dict(ledger.given)
+    outcome.state = run(nodes, env, outcome.state)
+    ledger.commit(env)
+    sides = tracer.sides
+    for label, aux in sides.aux:
+        outcome.add_aux(label, look_up(aux, env))
+    for ref in sides.log_dets:
+        outcome.add_log_det(env[ref])
+    outcome.has_log_det &= sides.has_log_det
+    outcome.readings += look_up(sides.readings, env)

@@ -1,0 +1,88 @@
+"""Every use of JAX's and Flax's internals. `tests/jax/test_private.py` pins each."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad
+
+from revcore._types import Array
+
+
+def current_trace() -> Any:
+    """An opaque token for the innermost transformation."""
+    return core.get_opaque_trace_state(convention="flax")
+
+
+def is_traced(x: Array) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def without_constants(closed: Any) -> tuple[Any, list[Array]]:
+    """What `make_jaxpr` gave, as code that holds no array, and those arrays."""
+    return closed.jaxpr, list(closed.consts)
+
+
+def evaluate(jaxpr: Any, constants: Sequence[Array], arguments: Sequence[Array]) -> Any:
+    """Run the code from `without_constants`. An unused argument may be `None`."""
+    return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
+
+
+def dependencies(jaxpr: Any) -> list[set[int]]:
+    """For each output, the positions that it depends on: constants, then arguments."""
+    sources = {v: {i} for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+    def of(atoms: Sequence[Any]) -> set[int]:
+        variables = (v for v in atoms if not isinstance(v, core.Literal))
+        return set().union(*(sources[v] for v in variables))
+
+    for equation in jaxpr.eqns:
+        sources.update(dict.fromkeys(equation.outvars, of(equation.invars)))
+    return [of([v]) for v in jaxpr.outvars]
+
+
+def used(jaxpr: Any) -> list[bool]:
+    """Whether anything reads each constant, and then each argument."""
+    atoms = [v for equation in jaxpr.eqns for v in equation.invars] + list(
+        jaxpr.outvars
+    )
+    read = set(map(id, atoms))
+    return [id(v) in read for v in [*jaxpr.constvars, *jaxpr.invars]]
+
+
+def zeros(aval: Any) -> Array:
+    """Zeros of a type, with its sharding and the mesh axes that it varies over."""
+    return ad.instantiate_zeros(ad.Zero(aval))
+
+
+def cotangent_type(aval: Any) -> Any:
+    return aval.to_ct_aval()
+
+
+def sliced(aval: Any) -> Any:
+    """The type of one slice along the first axis."""
+    return core.mapped_aval(aval.shape[0], 0, aval)
+
+
+def stacked(length: int, aval: Any) -> Any:
+    """The type of `length` such arrays along a new first axis."""
+    return core.unmapped_aval(length, 0, aval)
+
+
+def nnx_trace(variable: Any) -> Any:
+    """The `current_trace` under which an NNX variable was made."""
+    return variable._trace_state.jax_trace
+
+
+def linen_variables(scope: Any) -> Any:
+    """A Linen scope's own table of collections. `variables()` may give a copy."""
+    return scope._variables
+
+
+def linen_scope() -> Any:
+    """The scope of the Linen module whose method is running, or `None`."""
+    if (linen := sys.modules.get("flax.linen.module")) is None:
+        return None
+    return getattr(linen._context.module_stack[-1], "scope", None)

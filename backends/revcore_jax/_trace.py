@@ -1,0 +1,200 @@
+"""From the core's spans to traced nodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, cast, final
+
+import jax
+import jax.numpy as jnp
+
+from revcore import _guard
+from revcore._errors import Label
+from revcore._grid import read
+from revcore._moves import Couple, Move
+from revcore._program import Loop, Program, invertible
+from revcore._readings import Reading
+from revcore._state import spec_of
+from revcore._strategies import Span
+from revcore._types import Array, State, Tree
+
+from . import _private
+from ._call import assemble, trace
+from ._ledger import Entry, Ledger, Ref, differ, look_up, refs_in
+from ._lift import Lift
+from ._nodes import Node, Reversible, Step
+from ._repeat import Stack, parse_pass
+from ._scan import Scan
+from ._spans import Inverted, Recomputed
+
+
+@final
+@dataclass
+class Sides:
+    """What steps give besides the state, as refs."""
+
+    aux: list[tuple[Label, Tree]] = field(default_factory=list)
+    log_dets: list[Ref] = field(default_factory=list)
+    has_log_det: bool = True
+    readings: list[Reading] = field(default_factory=list)
+
+
+@final
+class Tracer:
+    """Traces nodes in turn, and follows the type of the state through them."""
+
+    def __init__(self, program: Program, ledger: Ledger, state: State) -> None:
+        self.program, self.ledger, self.state = program, ledger, state
+        self.sides = Sides()
+
+    def span(self, span: Span) -> list[Node]:
+        nodes: list[Node] = [
+            self._loop(node, span) if isinstance(node, Loop) else self._move(node, span)
+            for node in span.nodes
+        ]
+        if span.mode == "invert":
+            return [Inverted(cast(list[Reversible], nodes), self.program.memory.guard)]
+        return [Recomputed(nodes)] if span.mode == "recompute" else nodes
+
+    def _move(self, move: Move, span: Span) -> Step:
+        ledger, label, before = self.ledger, move.label, self.state
+        reads = move.inputs(before)
+        branch = value = revert = None
+        holder = move
+        if isinstance(move, Couple):
+            inputs = [read(before[i]) for i in reads]
+            branch, made = trace(ledger, label, Couple.evaluate, *inputs, holder=move)
+            made()
+            value = branch.result
+            if move.has_aux:
+                self.sides.aux.append((label, branch.side))
+            holder = replace(move, branch=_already_traced)
+        update, made = trace(ledger, label, _update, before, value, holder=holder)
+        self.state, (log_det, readings) = update.result, update.side
+        if span.mode == "invert":
+            like = spec_of(before)
+
+            def undo(move: Move, state: State, value: Tree) -> tuple[State, None]:
+                return move.revert(state, value, like), None
+
+            revert, _ = trace(ledger, label, undo, self.state, value, holder=holder)
+        made()
+        self.sides.log_dets += refs_in(log_det)
+        self.sides.has_log_det &= move.has_log_det
+        self.sides.readings += readings
+        watched = _guard.watched(move, _guard.how_rebuilt(before), before)
+        return Step(label, move.backwards, reads, watched, branch, update, revert)
+
+    def _loop(self, loop: Loop, span: Span) -> Scan:
+        ledger, label = self.ledger, loop.label
+        stack = Stack(ledger, label, loop.repeat)
+        counter = Ref(jax.typeof(jnp.int32(0)))
+        entering = {key: entry.current for key, entry in ledger.entries.items()}
+        traced: list[Any] = []
+
+        def prelude(slices: list[Array]) -> list[Array]:
+            """Build and trace one pass, and give out all that its steps close over."""
+            inner = Tracer(self.program, Ledger(ledger, counter), self.state)
+            x, copies = stack.one_pass(slices)
+            own = Lift(label, copies.modules)
+            first = own.gather(inner.ledger)
+            body = inner._pass(loop, span, x)
+            _check_carry(label, self.state, inner.state)
+            changes = first, own.gather(inner.ledger)
+            traced[:] = body, inner.sides, changes, list(inner.ledger.given)
+            copies.advance()
+            for key in [
+                k for k, e in ledger.entries.items() if e.owner is inner.ledger
+            ]:
+                del ledger.entries[key]
+            given = list(inner.ledger.given.values())
+            inner.ledger.given.clear()
+            return given
+
+        closed = jax.make_jaxpr(prelude)([ref.aval for ref in stack.sliced])
+        body, sides, (first, last), given = traced
+        carried: dict[Ref, tuple[Ref, Ref]] = {}
+        for key, entry in ledger.entries.items():
+            carried |= _carry(label, entry, entering.get(key, entry.initial))
+        unchanged = dict(zip(refs_in(first), refs_in(stack.state), strict=True))
+        collected = refs_in([last, [aux for _, aux in sides.aux], sides.readings])
+        stacked = {
+            ref: Ref(_private.stacked(loop.length, ref.aval))
+            for ref in collected
+            if ref not in unchanged
+        }
+        if differ(first, last):
+            stack.lift.scatter(ledger, look_up(last, stacked | unchanged))
+        summed = {ref: Ref(ref.aval) for ref in sides.log_dets}
+        self.sides.aux += [(name, look_up(aux, stacked)) for name, aux in sides.aux]
+        self.sides.readings += look_up(sides.readings, stacked)
+        self.sides.log_dets += summed.values()
+        self.sides.has_log_det &= sides.has_log_det
+        return Scan(
+            length=loop.length,
+            backwards=self.program.backwards,
+            prelude=assemble(
+                ledger, label, closed, list(stack.sliced), None, None, given
+            ),
+            body=body,
+            counter=counter,
+            sliced=stack.sliced,
+            stacked=stacked,
+            summed=summed,
+            carried=carried,
+            stride=span.stride,
+        )
+
+    def _pass(self, loop: Loop, span: Span, x: Tree) -> Sequence[Node]:
+        nodes = parse_pass(self.program, loop.label, loop.repeat, x)
+        if not invertible(loop):
+            nodes = self.program.mark_segments(nodes)
+        if span.mode == "keep":
+            spans = self.program.memory.spans(nodes)
+            return [node for inner in spans for node in self.span(inner)]
+        inner = replace(span, stride=None)
+        return [
+            self._loop(node, inner)
+            if isinstance(node, Loop)
+            else self._move(node, inner)
+            for node in nodes
+        ]
+
+
+def _update(move: Move, state: State, value: Tree) -> tuple[State, Tree]:
+    update = move.update(state, value)
+    return update.state, (update.log_det, list(update.readings))
+
+
+def _already_traced(*_: Array) -> Tree:
+    raise AssertionError("Only `evaluate` calls the branch")
+
+
+def _check_carry(label: Label, before: State, after: State) -> None:
+    if spec_of(before) != spec_of(after):
+        raise ValueError(
+            f"{label}: a pass of this Repeat takes {spec_of(before)} but gives "
+            f"{spec_of(after)}. On JAX each pass must keep the streams' shapes and "
+            "dtypes. Cast the state first, or move the step that changes it outside."
+        )
+
+
+def _carry(label: Label, entry: Entry, before: Tree) -> dict[Ref, tuple[Ref, Ref]]:
+    """Hand what a pass wrote to a cell on to the next pass, and out of the loop."""
+    if not differ(before, entry.current):
+        return {}
+
+    def types(tree: Tree) -> Tree:
+        return look_up(
+            tree, {r: str((r.aval.shape, r.aval.dtype)) for r in refs_in(tree)}
+        )
+
+    if differ(types(before), types(entry.current)):
+        raise TypeError(
+            f"{label}: a module that all passes of this Repeat share added a variable, "
+            "or changed one's shape or dtype, as `sow` does. Return such values with "
+            "`has_aux=True`, which stacks them."
+        )
+    pairs = zip(refs_in(before), refs_in(entry.current), strict=True)
+    carried = {old: (new, Ref(new.aval)) for old, new in pairs if old != new}
+    entry.current = look_up(entry.current, dict(carried.values()))
+    return carried

@@ -1,0 +1,109 @@
+"""The global state that a step ran under: autocast, the default device and the RNGs."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+_CPU = torch.device("cpu")
+_TURNS: dict[torch.device, Any] = {}
+
+
+@final
+class Ambience:
+    """The settings that one call of `forward` ran under."""
+
+    def __init__(self, streams: Sequence[Tensor]) -> None:
+        devices = dict.fromkeys(x.device for x in streams)
+        self.accelerators = [d for d in devices if d.type not in ("cpu", "meta")]
+        self._default_device = torch.get_default_device()
+        self._autocast = {
+            kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+            for kind in {"cpu", *(device.type for device in devices)}
+            if torch.amp.is_autocast_available(kind)
+        }
+        self._turn = _TURNS.setdefault(next(iter(devices)), threading.RLock())
+
+    def restore(self, stack: contextlib.ExitStack) -> None:
+        """Bring the settings back, and turn autograd on, until `stack` closes."""
+        stack.enter_context(torch.enable_grad())
+        for kind, (enabled, dtype) in self._autocast.items():
+            if enabled or torch.is_autocast_enabled(kind):
+                # A cached cast would outlive the replay, and serve a later forward.
+                context = torch.autocast(kind, dtype, enabled, cache_enabled=False)
+                stack.enter_context(context)
+        if torch.get_default_device() != self._default_device:
+            stack.enter_context(self._default_device)
+
+    def suspend_autocast(self, stack: contextlib.ExitStack) -> None:
+        """Compute in the dtypes given, until `stack` closes."""
+        for kind in self._autocast:
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Keep other threads' steps off this device's generator and modules.
+
+        The wait is bounded, because a branch may itself be waiting for the other
+        thread. If two then draw random numbers at once, the guard notices.
+        """
+        mine = self._turn.acquire(timeout=1.0)
+        try:
+            yield
+        finally:
+            if mine:
+                self._turn.release()
+
+
+@final
+class Dice:
+    """The default generators as a step found them, for those that it drew from."""
+
+    __slots__ = ("_states",)
+
+    def __init__(self, ambience: Ambience) -> None:
+        self._states = {d: _copy_state(d) for d in (_CPU, *ambience.accelerators)}
+
+    def forget_unused(self) -> None:
+        """Call when the step has run."""
+        self._states = {
+            device: state
+            for device, state in self._states.items()
+            if not torch.equal(_as_tensor(state), _get_state(device))
+        }
+
+    def restore(self, stack: contextlib.ExitStack) -> None:
+        """Wind the generators back until `stack` closes."""
+        for device, state in self._states.items():
+            stack.callback(_set_state, device, _get_state(device))
+            _set_state(device, _as_tensor(state))
+
+
+def _copy_state(device: torch.device) -> Any:
+    # The CPU's state is half the size as a generator that it is as a tensor.
+    return (
+        torch.default_generator.clone_state() if device == _CPU else _get_state(device)
+    )
+
+
+def _as_tensor(state: Tensor | torch.Generator) -> Tensor:
+    return state if isinstance(state, Tensor) else state.get_state()
+
+
+def _get_state(device: torch.device) -> Tensor:
+    """A generator's state. It lives on the host, so this never waits for a device."""
+    if device == _CPU:
+        return torch.get_rng_state()
+    state: Tensor = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def _set_state(device: torch.device, state: Tensor) -> None:
+    if device == _CPU:
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)

@@ -1,0 +1,101 @@
+"""The array mechanics that the core's formulas need."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import array_api_compat.torch as xp
+import torch
+from torch import Tensor
+
+from revcore._backend import F
+from revcore._types import Function, Tree
+
+from . import _private
+
+__all__ = ["xp"]
+
+
+def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
+    leaves, structure = _private.tree_flatten(tree)
+    return leaves, lambda new: _private.tree_unflatten(new, structure)
+
+
+def detach(x: Tensor) -> Tensor:
+    return x.detach()
+
+
+def attach(
+    decode: Function, planes: Sequence[Tensor], terms: Sequence[Tensor]
+) -> Tensor:
+    node = _TransformableSum if _private.in_func_transform() else _Sum
+    view: Tensor = node.apply(decode, len(planes), *planes, *terms)
+    return view
+
+
+class _Sum(torch.autograd.Function):
+    """An exact sum: its value comes from the planes, its derivative from the terms."""
+
+    @staticmethod
+    def forward(ctx: Any, decode: Function, count: int, *tensors: Tensor) -> Any:
+        view = decode(tensors[:count])
+        ctx.count, ctx.dtype = count, view.dtype
+        ctx.set_materialize_grads(False)
+        return view
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        # The engine casts each cotangent to its term's dtype.
+        return tuple(cotangents[0] if need else None for need in ctx.needs_input_grad)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        terms = [t.to(ctx.dtype) for t in tangents[2 + ctx.count :] if t is not None]
+        return sum(terms[1:], terms[0].clone())
+
+
+class _TransformableSum(torch.autograd.Function):
+    """`_Sum` in the form that `torch.func` demands, which is slower to call."""
+
+    generate_vmap_rule = True
+    backward = staticmethod(_Sum.backward)
+    jvp = staticmethod(_Sum.jvp)
+
+    @staticmethod
+    def forward(decode: Function, count: int, *tensors: Tensor) -> Any:
+        return decode(tensors[:count])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.count, ctx.dtype = inputs[1], output.dtype
+
+
+def add_into(scratch: Tensor, other: Tensor) -> Tensor:
+    # Under vmap, `other` may have a batch axis that `scratch` has no room for.
+    return scratch + other if _private.in_func_transform() else scratch.add_(other)
+
+
+def fuse(formula: F) -> F:
+    return formula
+
+
+def constant(make: Function, *arguments: Any, like: Tensor) -> Tensor:
+    build = _cached if _private.holds_data(like) else _cached.__wrapped__
+    return build(make, arguments, like.dtype, like.device)
+
+
+@functools.lru_cache(maxsize=64)
+def _cached(
+    make: Function, arguments: tuple[Any, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    made: Tensor = make(xp, *arguments, dtype, device)
+    return made
+
+
+def device_of(x: Tensor) -> torch.device:
+    return x.device
+
+
+def prefers_float64(x: Tensor) -> bool:
+    # Other devices have no float64, or only some of their models do.
+    return x.device.type in ("cpu", "cuda", "meta")

@@ -1,0 +1,256 @@
+"""One move's graph, minus its data, and the replay that gives the data back.
+
+The rules:
+
+1. A move runs with autograd on. Each tensor that it saves goes into a `Slot`, and the
+   graph holds the slot. The slots are emptied when the move returns, and not before,
+   since a branch may call `autograd.grad` itself.
+2. A replay saves the same tensors in the same order, so its n-th fills the n-th slot.
+3. Slots hold their span, spans hold frames, and frames hold slots weakly. So all is
+   freed when the graph is, by reference counting alone.
+4. Hooks turn off autograd's version checks, so we make them.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol, final
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from revcore import _guard
+from revcore._errors import ReconstructionError
+from revcore._grid import read
+from revcore._moves import Move, Update
+from revcore._state import Spec, each, spec_of, streams
+from revcore._types import State, Tree
+
+from . import _private
+from ._ambience import Ambience, Dice
+from ._modules import Modules, shield
+
+
+class Source(Protocol):
+    """What fills empty slots."""
+
+    def fetch(self, slot: "Slot") -> Tensor: ...
+
+
+@final
+class Slot:
+    """Stands in the graph for one saved tensor."""
+
+    __slots__ = ("__weakref__", "index", "source", "tensor", "version")
+
+    def __init__(self, source: Source | None, index: int, tensor: Tensor) -> None:
+        self.source, self.index = source, index
+        self.tensor: Tensor | None = tensor
+        self.version = _private.version(tensor)
+
+
+@_private.never_compiled
+def _unpack(slot: Slot) -> Tensor:
+    if slot.source is not None:
+        tensor = slot.source.fetch(slot)
+    elif slot.tensor is not None:
+        tensor = slot.tensor
+    else:
+        raise RuntimeError(
+            "This tensor was computed while revcore replayed a step in the backward, "
+            "and cannot be differentiated. A branch that appends to a list does so "
+            "again in its replay: clear the list before each forward, or return the "
+            "tensor with `has_aux=True`."
+        )
+    if _private.version(tensor) != slot.version:
+        raise RuntimeError(
+            "One of the tensors needed for gradient computation, of shape "
+            f"{tuple(tensor.shape)}, has been modified by an inplace operation inside "
+            "a step. Use the out-of-place form of that operation."
+        )
+    return tensor
+
+
+class _Layout(NamedTuple):
+    """What, besides its values, decides how a function treats a tensor."""
+
+    requires_grad: bool
+    strides: tuple[int, ...]
+
+
+@final
+class Frame:
+    """What a replay of one move needs.
+
+    Attributes:
+        like: The shapes and dtypes of the move's input.
+        references: The guard's record of the forward.
+        tolerance: How far from it a replay may be.
+    """
+
+    def __init__(
+        self, move: Move, index: int, ambience: Ambience, state: State
+    ) -> None:
+        self.move, self.index, self.ambience = move, index, ambience
+        self.like = spec_of(state)
+        self.references: list[Tensor] = []
+        self.tolerance = 0.0
+        self._layouts = [_layout(read(stream)) for stream in streams(state)]
+        self._modules = Modules()
+        self._slots: list[weakref.ref[Slot]] = []
+        self._saved: list[tuple[Spec, torch.device]] = []
+        self._outside: list[tuple[weakref.ref[Tensor], int]] = []
+
+    def record(self, source: Source, state: State) -> tuple[Update, Tree, Tree]:
+        """Apply the move, and keep none of what it saves (rule 1)."""
+        with self.ambience.turn():
+            self._dice = Dice(self.ambience)
+            with self._modules.recording(self.move), self._collecting(source) as slots:
+                result = self.move.apply(state)
+                self._note(slots, (*streams(state), *streams(result[0].state)))
+            self._dice.forget_unused()
+        self._outside = [pair for pair in self._outside if pair[0]() is not None]
+        return result
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Compute under the conditions of the forward, and leave no trace."""
+        if name := self._modules.changed():
+            raise _guard.overwritten(self.move.label, name)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.ambience.turn())
+            for reference, version in self._outside:
+                if (x := reference()) is None:
+                    continue
+                if _private.version(x) != version:
+                    what = f"a tensor of shape {tuple(x.shape)}"
+                    raise _guard.overwritten(self.move.label, what)
+                if _may_be_statistics(x):
+                    shield(stack, x)
+            self._modules.restore(stack)
+            self._dice.restore(stack)
+            self.ambience.restore(stack)
+            yield
+
+    @contextlib.contextmanager
+    def refilling(self) -> Iterator[None]:
+        """Fill the slots with what is saved inside this block (rule 2)."""
+        with self.restored(), self._collecting(None) as slots:
+            yield
+            tensors: list[Any] = [slot.tensor for slot in slots]
+            if (got := list(map(_describe, tensors))) != self._saved:
+                raise Diverged(
+                    _guard.diverged(self.move.label, _differ(got, self._saved))
+                )
+            for reference, tensor, new in zip(self._slots, tensors, slots, strict=True):
+                if (slot := reference()) is not None:
+                    slot.tensor, slot.version = tensor.detach(), new.version
+
+    def fill_with_nan(self) -> None:
+        """Make the gradients that pass through this move not finite."""
+        for reference, (spec, device) in zip(self._slots, self._saved, strict=True):
+            if (slot := reference()) is not None:
+                filler = torch.nan if spec.dtype.is_floating_point else 0
+                slot.tensor = torch.full(
+                    spec.shape, filler, dtype=spec.dtype, device=device
+                )
+                slot.version = _private.version(slot.tensor)
+
+    def empty(self) -> None:
+        for reference in self._slots:
+            if (slot := reference()) is not None:
+                slot.tensor = None
+
+    def leaf(self, index: int, x: Tensor) -> Tensor:
+        """`x` as the forward saw stream `index`, cut off from any graph."""
+        requires_grad, strides = self._layouts[index]
+        x = x.detach()
+        if x.stride() != strides and 0 not in strides:
+            x = x.new_empty_strided(x.shape, strides).copy_(x)
+        return x.requires_grad_(requires_grad)
+
+    def leaves(self, state: State, indices: tuple[int, ...]) -> State:
+        """`state`, with the streams at `indices` as the forward saw them."""
+        counter = iter(range(len(self._layouts)))
+        return each(
+            lambda stream: (
+                _with_view(stream, self.leaf(i, read(stream)))
+                if (i := next(counter)) in indices
+                else stream
+            ),
+            state,
+        )
+
+    @contextlib.contextmanager
+    def _collecting(self, source: Source | None) -> Iterator[list[Slot]]:
+        slots: list[Slot] = []
+        # The graph holds `pack` for as long as it holds a slot. See rule 3.
+        box = [(source, self.index, slots)]
+
+        def pack(tensor: Tensor) -> Slot:
+            source, index, slots = box[0]
+            slots.append(Slot(source, index, tensor))
+            return slots[-1]
+
+        try:
+            with saved_tensors_hooks(pack, _unpack):
+                yield slots
+        finally:
+            for slot in slots:
+                slot.tensor = None
+            slots.clear()
+            box.clear()
+
+    def _note(self, slots: list[Slot], own: tuple[Any, ...]) -> None:
+        """Remember the slots, and the tensors in them that are not ours (rule 4)."""
+        seen = {id(_private.base(read(stream))) for stream in own}
+        for slot in slots:
+            assert slot.tensor is not None
+            self._slots.append(weakref.ref(slot))
+            self._saved.append(_describe(slot.tensor))
+            x = _private.base(slot.tensor)
+            if id(x) not in seen and not self._modules.knows(x):
+                seen.add(id(x))
+                self._outside.append((weakref.ref(x), _private.version(x)))
+
+
+class Diverged(Exception):
+    """A replay saved other tensors than the forward. Carries the error to raise."""
+
+    def __init__(self, error: ReconstructionError) -> None:
+        self.error = error
+
+
+def _with_view(stream: Any, view: Tensor) -> Any:
+    if isinstance(stream, Tensor):
+        return view
+    return type(stream)(stream.planes, view, stream.grid, stream.dtype)
+
+
+def _layout(x: Tensor) -> _Layout:
+    return _Layout(x.requires_grad, x.stride())
+
+
+def _describe(x: Tensor) -> tuple[Spec, torch.device]:
+    return Spec(() if x.is_nested else x.shape, x.dtype), x.device
+
+
+def _may_be_statistics(x: Tensor) -> bool:
+    """Whether `x` could be running statistics that `F.batch_norm` was given."""
+    plain = x.layout == torch.strided and x.is_floating_point() and not x.requires_grad
+    return plain and x.ndim == 1 and x.stride() == (1,) and x.numel() <= 2**16
+
+
+def _differ(got: list[tuple[Spec, Any]], want: list[tuple[Spec, Any]]) -> str:
+    if len(got) != len(want):
+        return f"saved {len(got)} tensors, where the forward saved {len(want)}"
+    new, old = next(
+        [
+            f"{spec.dtype} of shape {tuple(spec.shape)} on {device}"
+            for spec, device in pair
+        ]
+        for pair in zip(got, want, strict=True)
+        if pair[0] != pair[1]
+    )
+    return f"saved {new}, where the forward saved {old}"

@@ -1,0 +1,169 @@
+"""Modules as a step found them: their mode, parameters and buffers.
+
+A replay must see what the forward saw, and leave no trace: the caller may have flipped
+the mode or left `functional_call` since, spectral norm reads the buffers that it
+writes, and BatchNorm must count each batch once.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from types import MethodType
+from typing import Any, NamedTuple, final
+
+from torch import Tensor, nn
+
+from revcore._callables import find
+
+from . import _discovery, _private
+
+# A buffer with more elements is taken for a constant, such as a mask or a graph, and is
+# not copied. If a step does write one, its backward raises.
+_LARGE = 2**22
+
+
+class _Record(NamedTuple):
+    module: nn.Module
+    training: bool
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+
+
+@final
+class Modules:
+    """The modules of one step."""
+
+    __slots__ = ("_copies", "_records", "_versions")
+
+    def __init__(self) -> None:
+        self._records: dict[int, _Record] = {}
+        self._copies: dict[int, Tensor] = {}  # Of buffers, by the id of the original.
+        self._versions: dict[int, tuple[Tensor, int]] = {}
+
+    @contextlib.contextmanager
+    def recording(self, holder: object) -> Iterator[None]:
+        """Note the modules in `holder`, and any that are called, before they run."""
+        for found in find(holder, (nn.Module, MethodType)):
+            if isinstance(found, nn.Module):
+                self._add_tree(found)
+            elif isinstance(found.__self__, nn.Module):
+                # The owner may be the whole model. The hook finds what it calls.
+                self._add(found.__self__)
+        if _private.compiler_is_loaded():
+            for module in _discovery.behind_compiled_functions(holder):
+                self._add_tree(module)
+        with _discovery.listening(self._notice):
+            yield
+        self._settle()
+
+    def knows(self, x: Tensor) -> bool:
+        """Whether `x` is a parameter or a buffer of these modules."""
+        return id(x) in self._versions or id(x) in self._copies
+
+    def changed(self) -> str | None:
+        """The name of a tensor that was written since, and of which there is no copy."""
+        for x, version in self._versions.values():
+            if _private.version(x) != version:
+                return next(
+                    f"`{type(record.module).__name__}.{name}`"
+                    for record in self._records.values()
+                    for name, other in (record.parameters | record.buffers).items()
+                    if other is x
+                )
+        return None
+
+    def restore(self, stack: contextlib.ExitStack) -> None:
+        """Put the modules back as they were, until `stack` closes."""
+        scratch: dict[int, Tensor] = {}
+        for module, training, parameters, buffers in self._records.values():
+            stack.callback(_reset_tensors, module, vars(module).copy())
+            if module.training != training:
+                stack.callback(setattr, module, "training", module.training)
+                module.training = training
+            if parameters and not _private.is_fully_sharded(module):
+                _rebind(stack, _private.parameters(module), parameters)
+            for x in buffers.values():
+                if id(x) not in scratch and _is_copied(x):
+                    scratch[id(x)] = self._copies.get(id(x), x).clone()
+                    if id(x) in self._copies:
+                        # The step may bind the original itself, by `functional_call`.
+                        shield(stack, x)
+            if buffers:
+                stand_ins = {name: scratch.get(id(x), x) for name, x in buffers.items()}
+                _rebind(stack, _private.buffers(module), stand_ins, always=True)
+        if _private.compiler_is_loaded():
+            # Compiled code guards on the hooks, and must find them as it left them.
+            stack.enter_context(_discovery.listening(lambda module: None))
+
+    def _notice(self, module: nn.Module) -> None:
+        if id(module) not in self._records:
+            self._add_tree(module)
+
+    def _add_tree(self, root: nn.Module) -> None:
+        for module in root.modules():
+            self._add(module)
+
+    def _add(self, module: nn.Module) -> None:
+        if id(module) in self._records:
+            return
+        buffers = dict(_private.buffers(module).items())
+        parameters = dict(_private.parameters(module).items())
+        self._records[id(module)] = _Record(
+            module, module.training, parameters, buffers
+        )
+        for x in buffers.values():
+            if (
+                x is not None
+                and id(x) not in self._versions
+                and not nn.parameter.is_lazy(x)
+            ):
+                self._versions[id(x)] = x, _private.version(x)
+                if _is_copied(x):
+                    self._copies[id(x)] = x.clone()
+
+    def _settle(self) -> None:
+        """Keep copies only of the buffers that the step may have written."""
+        for key in list(self._copies):
+            x, version = self._versions[key]
+            # BatchNorm writes its statistics without counting a version.
+            if x.ndim <= 1 or _private.version(x) != version:
+                del self._versions[key]
+            else:
+                del self._copies[key]
+        for record in self._records.values():
+            for x in record.parameters.values():
+                if x is not None and not nn.parameter.is_lazy(x):
+                    self._versions[id(x)] = x, _private.version(x)
+
+
+def shield(stack: contextlib.ExitStack, x: Tensor) -> None:
+    """Undo whatever is written to `x` before `stack` closes."""
+    stack.callback(x.data.copy_, x.detach().clone())
+
+
+def _is_copied(x: Tensor | None) -> bool:
+    return not (
+        x is None or x.requires_grad or nn.parameter.is_lazy(x) or x.numel() > _LARGE
+    )
+
+
+def _rebind(
+    stack: contextlib.ExitStack,
+    table: Any,
+    wanted: dict[str, Any],
+    always: bool = False,
+) -> None:
+    for name, x in wanted.items():
+        if name in table and (always or table[name] is not x):
+            stack.callback(table.__setitem__, name, table[name])
+            table[name] = x
+
+
+def _reset_tensors(module: nn.Module, found: dict[str, Any]) -> None:
+    """Take back the tensors that a replay left on a module, such as a stashed loss."""
+    attributes = vars(module)
+    for name in [name for name, x in attributes.items() if x is not found.get(name)]:
+        if isinstance(attributes[name], Tensor):
+            if name in found:
+                attributes[name] = found[name]
+            else:
+                del attributes[name]

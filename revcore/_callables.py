@@ -1,0 +1,62 @@
+"""Looking inside the callables that users hand over."""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from functools import partial
+from types import MethodType
+from typing import Any
+
+
+class Transparent:
+    """Marks a dataclass of ours whose fields may hold a user's callables."""
+
+    __slots__ = ()
+
+
+def name_of(fn: object) -> str:
+    """What the user would call `fn`."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    name = getattr(fn, "__name__", None)
+    return name if isinstance(name, str) else type(fn).__name__
+
+
+def substitute(holder: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
+    """Rebuild `holder` with each instance of `kind` in it passed through `replace`.
+
+    This looks into partials, bound methods, tuples, lists, dicts and revcore's own
+    descriptions, but not into closures. What holds no replacement is not copied.
+    """
+    if isinstance(holder, kind):
+        return replace(holder)
+    parts, rebuild = _open(holder)
+    new = [substitute(part, kind, replace) for part in parts]
+    return holder if all(map(operator.is_, parts, new)) else rebuild(new)
+
+
+def find(holder: Any, kind: Any) -> list[Any]:
+    """The distinct instances of `kind` that `substitute` would reach, in order."""
+    found: dict[int, Any] = {}
+    substitute(holder, kind, lambda item: found.setdefault(id(item), item))
+    return list(found.values())
+
+
+def _open(holder: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """The parts of `holder`, and how to make its like from other parts."""
+    if isinstance(holder, partial):
+        parts = [holder.func, holder.args, holder.keywords]
+        return parts, lambda new: type(holder)(new[0], *new[1], **new[2])
+    if isinstance(holder, MethodType):
+        return [holder.__self__], lambda new: MethodType(holder.__func__, new[0])
+    if type(holder) in (tuple, list):
+        return list(holder), type(holder)
+    if type(holder) is dict:
+        return list(holder.values()), lambda new: dict(zip(holder, new, strict=True))
+    if isinstance(holder, Transparent):
+        record: Any = holder
+        names = [field.name for field in dataclasses.fields(record)]
+        return [
+            getattr(record, name) for name in names
+        ], lambda new: dataclasses.replace(record, **dict(zip(names, new, strict=True)))
+    return [], list

@@ -1,0 +1,210 @@
+"""The guard: a few bytes from the forward, which the backward must reproduce.
+
+A sketch of an array is four pseudo-random projections of it. Changing the array by `d`
+moves each of them by about `|d|`, wherever in the array the change falls, so two
+sketches tell the relative error between two arrays that never existed together. One
+changed token in a million moves them by 1e-3 of the array's norm, and float32 noise by
+1e-7.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, final
+
+from ._backend import framework_of, load
+from ._errors import Label, ReconstructionError
+from ._grid import Accumulator, read
+from ._moves import Couple, Move
+from ._state import streams
+from ._types import Array, State, Tree
+
+OnDrift: TypeAlias = Literal["raise", "nan", "ignore"]
+Rebuilt: TypeAlias = Literal["exactly", "by inversion", "by recomputation"]
+
+_PROJECTIONS = 4
+
+
+@final
+@dataclass(frozen=True)
+class Guard:
+    """What to do about drift, and from what relative error on."""
+
+    on_drift: OnDrift = "raise"
+    tolerance: float | None = None
+
+    def limit(self, framework: str, rebuilt: Rebuilt, arrays: Sequence[Array]) -> float:
+        """The relative error that the step whose witnesses are `arrays` may have."""
+        if self.tolerance is not None:
+            return self.tolerance
+        xp = load(framework).xp
+        bits = min((xp.finfo(x.dtype).bits for x in arrays), default=64)
+        if bits == 64:
+            return 1e-6
+        if rebuilt != "by inversion":
+            return 3e-4  # The replay should be bit for bit, in any dtype.
+        return 1e-3 if bits == 32 else 5e-2
+
+
+def how_rebuilt(state: State) -> Rebuilt:
+    """How reversal rebuilds a state like this one."""
+    exact = isinstance(streams(state)[0], Accumulator)
+    return "exactly" if exact else "by inversion"
+
+
+def watched(move: Move, rebuilt: Rebuilt, state: State) -> tuple[int, ...]:
+    """The streams of `state` that the guard checks, besides a branch's value.
+
+    The state is the move's output if it is recomputed, and otherwise its input.
+    """
+    # A coupling's stream follows from its value, unless rounding comes in between.
+    if isinstance(move, Couple) and rebuilt != "by inversion":
+        return ()
+    return move.targets(state)
+
+
+def witnesses(
+    framework: str, value: Tree, state: State, indices: Sequence[int]
+) -> list[Array]:
+    """The arrays that vouch for one replay: the value's, and the `watched` streams."""
+    backend = load(framework)
+    arrays = [
+        x
+        for x in ([value] if framework_of(value) else backend.flatten(value)[0])
+        if framework_of(x) and backend.xp.isdtype(x.dtype, "real floating")
+    ]
+    arrays += [read(streams(state)[i]) for i in indices]
+    return [backend.detach(x) for x in arrays]
+
+
+def sketch(framework: str, x: Array) -> Array:
+    """The projections of `x`."""
+    backend = load(framework)
+    xp = backend.xp
+    x = _widened(xp, x)
+    # Leading axes stay as they are where possible: reshaping would gather a sharded one.
+    while x.ndim > 1 and x.shape[-1] < 32:
+        x = xp.reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
+    if x.ndim == 0:
+        x = x[None]
+    *rows, width = x.shape
+    if width > 4096 and math.prod(rows) < 32:  # The probes would rival `x` in size.
+        whole = width - width % 256
+        total = sketch(
+            framework, xp.reshape(x[..., :whole], (*rows, whole // 256, 256))
+        )
+        return total if whole == width else total + sketch(framework, x[..., whole:])
+    projected = x @ backend.constant(_probes, (width,), 1, like=x)
+    if not rows:
+        return projected
+    projected = projected * backend.constant(_probes, tuple(rows), 2, like=x)
+    return xp.sum(projected, axis=tuple(range(len(rows))))
+
+
+def reference(framework: str, x: Array) -> Array:
+    """What the forward keeps of `x`: its projections, and then its norm."""
+    xp = load(framework).xp
+    x = _widened(xp, x)
+    return xp.concat([sketch(framework, x), xp.linalg.vector_norm(x)[None]])
+
+
+def yardstick(framework: str, state: State) -> Array:
+    """The size of a span's last state. It is not finite if that state is not."""
+    backend = load(framework)
+    measure = backend.fuse(reference)
+    sizes = [
+        _size(backend.xp, measure(framework, backend.detach(read(stream))))
+        for stream in streams(state)
+    ]
+    return backend.xp.max(backend.xp.stack(sizes))
+
+
+def drift(framework: str, kept: Array, replayed: Array, scale: Array) -> Array:
+    """The relative error of a replay. Leading axes are batch axes.
+
+    It is zero where the forward was not finite: the gradient then is not finite either,
+    and loss scaling depends on seeing that rather than an exception.
+
+    Args:
+        framework: Whose arrays these are.
+        kept: The forward's `reference`.
+        replayed: The backward's `sketch`.
+        scale: The span's `yardstick`, for arrays that were all zero.
+    """
+    xp = load(framework).xp
+    size = _size(xp, kept)
+    gap = xp.mean(xp.abs(replayed - kept[..., :_PROJECTIONS]), axis=-1)
+    error = gap / xp.where(size > 0, size, scale)
+    error = xp.where(xp.isnan(error), math.inf, error)
+    return xp.where(xp.isfinite(size) & xp.isfinite(scale) & (gap != 0), error, 0.0)
+
+
+def _size(xp: Any, kept: Array) -> Array:
+    """The norm, or the projections' estimate of it if its squares left the range."""
+    norm = kept[..., _PROJECTIONS]
+    estimate = xp.max(xp.abs(kept[..., :_PROJECTIONS]), axis=-1)
+    return xp.where(xp.isfinite(norm) & (norm > estimate / 8), norm, estimate)
+
+
+def _widened(xp: Any, x: Array) -> Array:
+    return x if x.dtype in (xp.float32, xp.float64) else xp.astype(x, xp.float32)
+
+
+def _probes(
+    xp: Any, shape: tuple[int, ...], seed: int, dtype: Any, device: Any
+) -> Array:
+    """Weights of random sign and a size from 0.5 to 1.5, which use no generator."""
+    count = math.prod(shape) * _PROJECTIONS
+    bits = xp.arange(count, dtype=xp.int32, device=device) + seed * 0x1234567
+    for factor in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B):
+        bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * factor
+    size = xp.astype((bits >> 12) & 0xFFFF, dtype) * 2.0**-16 + 0.5
+    return xp.reshape(xp.where(bits < 0, -size, size), (*shape, _PROJECTIONS))
+
+
+_REPLAY_ADVICE = (
+    "A step must compute the same thing when it is replayed. Look for randomness from "
+    "a private generator, NumPy or `random`; an attribute, a weight or a closed-over "
+    "value that changed since the forward; or a kernel that is not deterministic."
+)
+
+
+def drifted(
+    label: Label, rebuilt: Rebuilt, error: float, limit: float
+) -> ReconstructionError:
+    """The error for a replay that is further from the forward than `limit`."""
+    advice = {
+        "exactly": (
+            "If it is a Rearrange, check its inverse. If the streams outgrow the "
+            "grid's range, pass a coarser `exact=`."
+        ),
+        "by inversion": (
+            "Otherwise an inverse is wrong, or rounding has built up: this segment is "
+            "inverted in floating point. `Reverse(every=k)` keeps every k-th state, "
+            "which bounds the drift."
+        ),
+        "by recomputation": "",
+    }[rebuilt]
+    return ReconstructionError(
+        f"{label}: the backward saw something else than the forward, by a relative "
+        f"error of {error:.1e} (tolerance {limit:.0e}), so its gradients are wrong. "
+        f"{_REPLAY_ADVICE} {advice + ' ' if advice else ''}`revcore.check` shows every "
+        "step's error, and `memory=Store()` needs no replay."
+    )
+
+
+def diverged(label: Label, difference: str) -> ReconstructionError:
+    """The error for a replay that took another path than the forward."""
+    return ReconstructionError(
+        f"{label}: its replay {difference}. {_REPLAY_ADVICE} `memory=Store()` needs "
+        "no replay."
+    )
+
+
+def overwritten(label: Label, what: str) -> ReconstructionError:
+    """The error for something that a replay needs, and that was changed in place."""
+    return ReconstructionError(
+        f"{label}: {what} was modified by an inplace operation after the forward used "
+        "it, so the gradients would be wrong. Run the backward before the optimiser's "
+        "step, or change a copy."
+    )

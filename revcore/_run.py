@@ -1,0 +1,144 @@
+"""The entry points: run a list of steps on the framework that the state belongs to."""
+
+from typing import NamedTuple
+
+from ._backend import describe, framework_of, load
+from ._moves import constant_log_det
+from ._program import Outcome, Program
+from ._state import checked, streams
+from ._steps import Steps, natural
+from ._strategies import Reverse, Strategy
+from ._types import Array, State, Tree
+
+REVERSE = Reverse()
+
+
+class Result(NamedTuple):
+    """What `run` returns.
+
+    Attributes:
+        state: The state after the last step.
+        log_det: log |det d(out)/d(in)| for the direction run, shaped like the batch
+            axes; `None` if some step has none.
+        aux: One entry for each `has_aux` step, in the order of the list, stacked along
+            a new first axis under a `Repeat`.
+    """
+
+    state: State
+    log_det: Array | None
+    aux: tuple[Tree, ...]
+
+
+def forward(
+    steps: Steps,
+    state: State,
+    *,
+    memory: Strategy = REVERSE,
+    exact: bool | float = True,
+) -> State:
+    """Run the steps. Differentiate the result as usual.
+
+    Args:
+        steps: A step, or a nested sequence of steps.
+        state: A `torch.Tensor` or a `jax.Array`, or a tuple of them: the streams. They
+            are never written.
+        memory: What the backward keeps, and what it rebuilds.
+        exact: Whether segments that only add and rearrange keep their streams on a
+            fixed grid, where they reverse bit for bit. A number sets the grid's
+            resolution, rounded down to a power of two; the default is 2^-32, or 2^-64
+            for float64.
+
+    Returns:
+        The state after the last step.
+
+    Raises:
+        ReconstructionError: In the backward, if a replay differs from the forward.
+    """
+    return _execute(steps, state, memory, exact, False, None)[1].state
+
+
+def inverse(
+    steps: Steps,
+    state: State,
+    *,
+    memory: Strategy = REVERSE,
+    exact: bool | float = True,
+) -> State:
+    """Run the steps backwards, as differentiably and as frugally as `forward`.
+
+    `inverse(steps, forward(steps, x))` starts from rounded outputs, so it gives `x`
+    back only to rounding, and poorly in half precision. A `Layer` is refused.
+    """
+    return _execute(steps, state, memory, exact, True, None)[1].state
+
+
+def run(
+    steps: Steps,
+    state: State,
+    *,
+    inverse: bool = False,
+    batch_dims: int = 1,
+    memory: Strategy = REVERSE,
+    exact: bool | float = True,
+) -> Result:
+    """Run the steps in either direction, with their log-determinant and side outputs.
+
+    Gradients flow through all three. The other arguments are those of `forward`.
+
+    Args:
+        inverse: Whether to run the steps backwards.
+        batch_dims: How many leading axes of each stream count examples.
+    """
+    batch_dims = natural("run", "batch_dims", batch_dims)
+    framework, outcome = _execute(
+        steps, state, memory, exact, bool(inverse), batch_dims
+    )
+    log_det = outcome.log_det if outcome.has_log_det else None
+    if outcome.has_log_det and log_det is None:
+        log_det = constant_log_det(framework, outcome.state, batch_dims, 0.0)
+    return Result(outcome.state, log_det, outcome.stacked_aux(framework))
+
+
+def _execute(
+    steps: Steps,
+    state: State,
+    memory: Strategy,
+    exact: bool | float,
+    backwards: bool,
+    batch_dims: int | None,
+) -> tuple[str, Outcome]:
+    program, state = prepare(steps, state, memory, exact, backwards, batch_dims)
+    return program.framework, load(program.framework).execute(program, state)
+
+
+def prepare(
+    steps: Steps,
+    state: State,
+    memory: Strategy,
+    exact: bool | float,
+    backwards: bool = False,
+    batch_dims: int | None = None,
+) -> tuple[Program, State]:
+    """Check a call's arguments, and bundle them for a backend."""
+    state = checked(state, "The state")
+    if not isinstance(memory, Strategy):
+        raise TypeError(
+            f"`memory` must be a strategy, but got {memory!r}. Pass an instance, such "
+            "as `revcore.Reverse()` or `revcore.Store()`."
+        )
+    if not isinstance(exact, bool) and not (
+        isinstance(exact, int | float) and 2.0**-120 <= exact <= 2.0**90
+    ):
+        raise ValueError(
+            "`exact` must be True, False or a resolution from 2.0**-120 to 2.0**90, "
+            f"but got {exact!r}."
+        )
+    first = streams(state)[0]
+    if batch_dims is not None and batch_dims > first.ndim:
+        raise ValueError(
+            f"`batch_dims` is {batch_dims}, but the first stream is {describe(first)}. "
+            "Pass the number of leading axes that count examples, or 0 for none."
+        )
+    framework = framework_of(first)
+    assert framework is not None
+    return Program(steps, framework, memory, exact, backwards, batch_dims), state

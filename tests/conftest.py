@@ -1,0 +1,84 @@
+"""Which backends and which device a run tests.
+
+`--backend` may be given twice, and defaults to both. A backend or a device that was
+asked for and is missing fails the run. Nothing is ever skipped for want of one.
+"""
+
+import importlib
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+FRAMEWORKS = ("torch", "jax")
+
+settings.register_profile(
+    "revcore",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("revcore")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", action="append", choices=FRAMEWORKS)
+    parser.addoption("--device", default="cpu", choices=["cpu", "cuda", "gpu", "tpu"])
+
+
+def requested(config):
+    return config.getoption("--backend") or list(FRAMEWORKS)
+
+
+def harness(framework):
+    return importlib.import_module(f"tests.harness.on_{framework}")
+
+
+def pytest_configure(config):
+    for framework in requested(config):
+        harness(framework).select_device(config.getoption("--device"))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`tests/torch` and `tests/jax` import their framework."""
+    if collection_path.name in FRAMEWORKS and collection_path.parent.name == "tests":
+        return collection_path.name not in requested(config) or None
+    return None
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", requested(metafunc.config), indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out what is marked for a backend that this run is not about."""
+    absent = set(FRAMEWORKS) - set(requested(config))
+    for item in items:
+        if {"on_torch", "on_jax"} <= set(item.fixturenames):
+            item.add_marker("across")
+        for name in FRAMEWORKS:
+            if f"on_{name}" in item.fixturenames:
+                item.add_marker(name)
+    left_out = [item for item in items if any(map(item.get_closest_marker, absent))]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if not any(map(item.get_closest_marker, absent))]
+
+
+@pytest.fixture
+def backend(request):
+    """Each requested backend in turn. See `tests/harness`."""
+    with harness(request.param).Harness() as instance:
+        yield instance
+
+
+@pytest.fixture
+def on_torch():
+    with harness("torch").Harness() as instance:
+        yield instance
+
+
+@pytest.fixture
+def on_jax():
+    with harness("jax").Harness() as instance:
+        yield instance

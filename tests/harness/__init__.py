@@ -1,0 +1,54 @@
+"""One interface to each framework, so that a law is written once. No revcore code here.
+
+A harness has:
+
+- `name`, and `xp`, the array API namespace;
+- `arrays(tree, dtype)`, which puts NumPy data on the device, floats as `dtype`;
+- `numpy(tree)`, the way back;
+- `gradients(loss, *args)`, a NumPy tree for each argument;
+- `grad(fn)`, differentiable, for a scalar function of one array;
+- `peak(loss, weights, state)`, the bytes of a forward and backward, less the weights
+  and their gradients;
+- `spy(fn, log)`, which appends `fn`'s first argument to `log` whenever it is computed;
+- `raises_drift(match)`, which expects the guard's error as that backend delivers it.
+"""
+
+import numpy as np
+import optree
+
+# Relative error that rounding alone explains, for the small models of this suite: a few
+# hundred operations, each good to one unit in the last place.
+ROUNDING = {"float64": 1e-12, "float32": 1e-5}
+
+
+def relative_error(got, want):
+    """The worst leaf's error, as a fraction of that leaf's norm."""
+    got, structure = optree.tree_flatten(got)
+    want, wanted_structure = optree.tree_flatten(want)
+    assert structure == wanted_structure
+    assert got, "nothing to compare"
+    errors = []
+    for a, b in zip(map(np.asarray, got), map(np.asarray, want), strict=True):
+        assert a.shape == b.shape
+        gap = np.linalg.norm(a.astype("float64") - b.astype("float64"))
+        errors.append(gap / (np.linalg.norm(b.astype("float64")) or 1.0))
+    return np.max(errors)  # Unlike `max`, this keeps a NaN.
+
+
+def assert_close(got, want, tolerance):
+    """Same structure, shapes and dtypes, and values within `tolerance`."""
+    error = relative_error(got, want)
+    assert error <= tolerance, f"relative error {error:.2e} exceeds {tolerance:.0e}"
+    dtypes = [[np.asarray(x).dtype for x in optree.tree_leaves(t)] for t in (got, want)]
+    assert dtypes[0] == dtypes[1]
+
+
+def finite_difference(loss, args, direction, step=1e-6):
+    """The central difference of `loss(*args)` along `direction`, in NumPy trees."""
+
+    def at(sign):
+        return float(
+            loss(*optree.tree_map(lambda x, d: x + sign * step * d, args, direction))
+        )
+
+    return (at(1) - at(-1)) / (2 * step)

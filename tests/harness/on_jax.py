@@ -1,0 +1,71 @@
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+
+def select_device(device):
+    jax.config.update("jax_num_cpu_devices", 4)  # For the sharding tests.
+    if device == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+        return
+    if jax.default_backend() != device:
+        raise pytest.UsageError(f"JAX has no {device} device here.")
+    jax.config.update("jax_default_matmul_precision", "highest")
+
+
+class Harness:
+    """JAX as users have it: 32-bit, until a test asks for a float64 array."""
+
+    name = "jax"
+    xp = jnp
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        jax.config.update("jax_enable_x64", False)
+
+    def arrays(self, tree, dtype="float64"):
+        if dtype == "float64":
+            jax.config.update("jax_enable_x64", True)
+
+        def convert(x):
+            x = np.asarray(x)
+            return jnp.asarray(x, dtype if x.dtype.kind == "f" else None)
+
+        return jax.tree.map(convert, tree)
+
+    def numpy(self, tree):
+        return jax.tree.map(
+            lambda x: np.array(x, "float32" if x.dtype == jnp.bfloat16 else None), tree
+        )
+
+    def gradients(self, loss, *args):
+        return self.numpy(jax.jit(jax.grad(lambda args: loss(*args)))(args))
+
+    def grad(self, fn):
+        return jax.grad(fn)
+
+    def peak(self, loss, weights, state):
+        compiled = jax.jit(jax.grad(loss)).lower(weights, state).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    def spy(self, fn, log):
+        def spied(x, *rest):
+            jax.debug.callback(lambda x: log.append(self.numpy(x)), x, ordered=True)
+            return fn(x, *rest)
+
+        return spied
+
+    @contextlib.contextmanager
+    def raises_drift(self, match):
+        """Under `jit` the error arrives inside JAX's own."""
+        from revcore import ReconstructionError
+
+        errors = (ReconstructionError, jax.errors.JaxRuntimeError, ValueError)
+        with pytest.raises(errors, match=match) as caught:
+            yield caught
+        assert "ReconstructionError" in caught.exconly()

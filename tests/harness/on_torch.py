@@ -1,0 +1,90 @@
+import array_api_compat.torch
+import numpy as np
+import optree
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+
+def select_device(device):
+    if device == "cpu":
+        torch.set_num_threads(1)  # The suite runs a process per core.
+        return
+    if device != "cuda" or not torch.cuda.is_available():
+        raise pytest.UsageError(f"Torch has no {device} device here.")
+    torch.set_default_device("cuda")
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.deterministic = True
+
+
+def peak_bytes(work):
+    """How far the allocator rises above its level at the start of `work()`."""
+    if torch.get_default_device().type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        start = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - start
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = [
+        e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"
+    ]
+    events.sort(key=lambda event: event.start_ns())
+    return int(np.cumsum([0, *(event.nbytes() for event in events)]).max())
+
+
+class Harness:
+    name = "torch"
+    xp = array_api_compat.torch
+
+    def __enter__(self):
+        torch.manual_seed(0)
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def arrays(self, tree, dtype="float64"):
+        def convert(x):
+            x = torch.tensor(np.asarray(x))
+            return x.to(getattr(torch, dtype)) if x.is_floating_point() else x
+
+        return optree.tree_map(convert, tree)
+
+    def numpy(self, tree):
+        def convert(x):
+            x = x.detach().cpu()
+            return (x.float() if x.dtype == torch.bfloat16 else x).numpy().copy()
+
+        return optree.tree_map(convert, tree)
+
+    def gradients(self, loss, *args):
+        args = optree.tree_map(lambda x: x.detach().requires_grad_(), args)
+        leaves, structure = optree.tree_flatten(args)
+        found = torch.autograd.grad(loss(*args), leaves, materialize_grads=True)
+        return self.numpy(structure.unflatten(found))
+
+    def grad(self, fn):
+        def gradient(x):
+            x = x if x.requires_grad else x.detach().requires_grad_()
+            return torch.autograd.grad(fn(x), x, create_graph=True)[0]
+
+        return gradient
+
+    def peak(self, loss, weights, state):
+        weights = optree.tree_map(lambda w: w.detach().requires_grad_(), weights)
+        for w in optree.tree_leaves(weights):
+            w.grad = torch.zeros_like(w)
+        return peak_bytes(lambda: loss(weights, state).backward())
+
+    def spy(self, fn, log):
+        def spied(x, *rest):
+            log.append(self.numpy(x))
+            return fn(x, *rest)
+
+        return spied
+
+    def raises_drift(self, match):
+        from revcore import ReconstructionError
+
+        return pytest.raises(ReconstructionError, match=match)
