@@ -68,6 +68,11 @@ def load(framework: str) -> Backend:
     return cast(Backend, sys.modules.get(package) or importlib.import_module(package))
 
 
+def load_part(framework: str, part: str) -> ModuleType:
+    """The module of a backend that lowers one feature, imported on first use."""
+    return importlib.import_module(f"{_FRAMEWORKS[framework][1]}._{part}")
+
+
 def require(package: str, *, extra: str, by: str) -> ModuleType:
     """Import `package`, or say how to install it."""
     try:

@@ -5,7 +5,8 @@ A harness has:
 - `name`, and `xp`, the array API namespace;
 - `arrays(tree, dtype)`, which puts NumPy data on the device, floats as `dtype`;
 - `numpy(tree)`, the way back;
-- `gradients(loss, *args)`, a NumPy tree for each argument;
+- `gradients(loss, *args)`, a NumPy tree for each argument. JAX compiles it quickly,
+  unless `optimised=True` asks for the code that users get;
 - `grad(fn)`, differentiable, for a scalar function of one array;
 - `peak(loss, weights, state)`, the bytes of a forward and backward, less the weights
   and their gradients;

@@ -16,6 +16,16 @@ def select_device(device):
     jax.config.update("jax_default_matmul_precision", "highest")
 
 
+def quick_compile():
+    """Compiling is most of this suite's time, and these options cut it to a third."""
+    if jax.default_backend() != "cpu":
+        return {}
+    options = {"xla_backend_optimization_level": 0}
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options
+
+
 class Harness:
     """JAX as users have it: 32-bit, until a test asks for a float64 array."""
 
@@ -43,8 +53,10 @@ class Harness:
             lambda x: np.array(x, "float32" if x.dtype == jnp.bfloat16 else None), tree
         )
 
-    def gradients(self, loss, *args):
-        return self.numpy(jax.jit(jax.grad(lambda args: loss(*args)))(args))
+    def gradients(self, loss, *args, optimised=False):
+        gradient = jax.grad(lambda args: loss(*args))
+        options = {} if optimised else quick_compile()
+        return self.numpy(jax.jit(gradient, compiler_options=options)(args))
 
     def grad(self, fn):
         return jax.grad(fn)

@@ -58,7 +58,7 @@ class Harness:
 
         return optree.tree_map(convert, tree)
 
-    def gradients(self, loss, *args):
+    def gradients(self, loss, *args, optimised=False):
         args = optree.tree_map(lambda x: x.detach().requires_grad_(), args)
         leaves, structure = optree.tree_flatten(args)
         found = torch.autograd.grad(loss(*args), leaves, materialize_grads=True)
