@@ -1,0 +1,53 @@
+"""Residuals that wait in JAX's host memory space. XLA schedules the copies."""
+
+import jax
+import numpy as np
+from jax.memory import Space
+
+from revcore._offload import Destination, no_folder
+from revcore._types import Array, Tree
+
+
+def check(destination: Destination | None) -> None:
+    """Refuse a destination that a strategy cannot use on JAX."""
+    if destination is not None and destination.folder is not None:
+        raise no_folder(
+            "for a strategy on JAX, where XLA holds the kept states",
+            "put the whole call in `revcore.record(..., offload=folder)`, outside `jit`",
+        )
+
+
+def put_away(destination: Destination | None, tree: Tree) -> Tree:
+    """`tree` with its arrays on the host, under any transformation."""
+    return _moved(destination, tree, Space.Device, Space.Host)
+
+
+def bring_back(destination: Destination | None, tree: Tree) -> Tree:
+    """Undo `put_away`."""
+    return _moved(destination, tree, Space.Host, Space.Device)
+
+
+def is_movable(x: object) -> bool:
+    """Whether `x` is an array of numbers, and not a key, a `Ref` or a mere scalar."""
+    return (
+        isinstance(x, jax.Array)
+        and isinstance(jax.typeof(x), jax.core.ShapedArray)
+        and isinstance(x.dtype, np.dtype)
+        and x.dtype != jax.dtypes.float0
+        and x.ndim > 0
+        and x.size > 0
+    )
+
+
+def _moved(
+    destination: Destination | None, tree: Tree, source: Space, target: Space
+) -> Tree:
+    check(destination)
+    if destination is None:
+        return tree
+
+    def move(x: Array) -> Array:
+        # Without `src`, the transpose leaves a cotangent in the wrong memory space.
+        return jax.device_put(x, target, src=source) if is_movable(x) else x
+
+    return jax.tree.map(move, tree)

@@ -1,0 +1,16 @@
+"""Offloading's uses of Torch's private interface. `test_offload_private.py` pins each."""
+
+import torch
+from torch import Tensor, UntypedStorage
+
+
+def is_abandoned(storage: UntypedStorage) -> bool:
+    """Whether no tensor uses `storage`, so that nothing can write to it any more."""
+    return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
+def version_watcher(x: Tensor) -> Tensor:
+    """A tensor that shares the version counter of `x`, but not its memory."""
+    watcher = x.detach()
+    watcher.data = x.new_empty(0)
+    return watcher
