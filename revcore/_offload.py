@@ -65,10 +65,10 @@ def weight_changed(shape: tuple[int, ...]) -> RuntimeError:
     )
 
 
-def activation_changed(shape: tuple[int, ...]) -> RuntimeError:
+def array_changed(shape: tuple[int, ...]) -> RuntimeError:
     """The error for any other saved array that was written to."""
     return RuntimeError(
         f"An array of shape {shape} that the backward needs has been modified by an "
-        "inplace operation since the forward saved it. Use the out-of-place form of "
-        "that operation, or work on a clone."
+        "inplace operation since the forward saved it. If it is a weight, run the "
+        "backward before the optimizer's step. Otherwise write to a copy."
     )

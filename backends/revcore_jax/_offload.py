@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-from jax.memory import Space
 
 from revcore._offload import Destination, no_folder
 from revcore._types import Array, Tree
@@ -19,12 +18,12 @@ def check(destination: Destination | None) -> None:
 
 def put_away(destination: Destination | None, tree: Tree) -> Tree:
     """`tree` with its arrays on the host, under any transformation."""
-    return _moved(destination, tree, Space.Device, Space.Host)
+    return _moved(destination, tree, jax.memory.Space.Device, jax.memory.Space.Host)
 
 
 def bring_back(destination: Destination | None, tree: Tree) -> Tree:
     """Undo `put_away`."""
-    return _moved(destination, tree, Space.Host, Space.Device)
+    return _moved(destination, tree, jax.memory.Space.Host, jax.memory.Space.Device)
 
 
 def is_movable(x: object) -> bool:
@@ -40,7 +39,10 @@ def is_movable(x: object) -> bool:
 
 
 def _moved(
-    destination: Destination | None, tree: Tree, source: Space, target: Space
+    destination: Destination | None,
+    tree: Tree,
+    source: jax.memory.Space,
+    target: jax.memory.Space,
 ) -> Tree:
     check(destination)
     if destination is None:

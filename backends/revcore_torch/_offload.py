@@ -27,7 +27,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from revcore._errors import warn
-from revcore._offload import Destination, activation_changed, weight_changed
+from revcore._offload import Destination, array_changed, weight_changed
 from revcore._offload_queue import SLACK, finish
 
 from . import _offload_copies, _private, _private_offload
@@ -74,7 +74,7 @@ class Saved:
     def check(self) -> None:
         """Rule 4."""
         if _private.version(self.tensor) != self.version:
-            raise (weight_changed if self.is_weight else activation_changed)(self.shape)
+            raise (weight_changed if self.is_weight else array_changed)(self.shape)
 
     def view_of(self, storage: UntypedStorage) -> Tensor:
         return self.tensor.new_empty(0).set_(storage, *self._view)
