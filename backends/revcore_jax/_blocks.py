@@ -1,0 +1,80 @@
+"""The `Mechanics` of `revcore.blocks`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+from jax import lax
+
+from revcore._callables import name_of
+from revcore._errors import Label
+from revcore._readings import Reading
+from revcore._types import Array, Function
+from revcore.blocks._mechanics import Solver
+
+from . import _private
+from ._call import trace
+from ._host import report_readings
+from ._ledger import Ledger
+from ._repeat import initializing
+
+lu = jax.scipy.linalg.lu
+matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+while_loop = lax.while_loop
+
+
+def known(x: Array) -> Any:
+    return None if _private.is_traced(x) else x.tolist()
+
+
+def invert_triangle(matrix: Array, *, upper: bool) -> Array:
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    return jax.scipy.linalg.solve_triangular(matrix, identity, lower=not upper)
+
+
+def report(reading: Reading) -> None:
+    report_readings([reading], may_call_back=True)
+
+
+def freeze(f: Function, x: Array) -> tuple[Array, Function]:
+    if initializing():
+        f(x)  # Linen makes its variables in this call, which must not be traced.
+    ledger = Ledger()
+    label = cast(Label, f"residual({name_of(f)})")  # It only opens error messages.
+    call, made = trace(ledger, label, _apply, jax.typeof(x), holder=f)
+    made()
+    given = dict(ledger.given)
+    value, written = call(given, x)
+    ledger.commit(given | written)
+    return value, lambda x: call(given, x)[0]
+
+
+def _apply(f: Function, x: Array) -> tuple[Array, None]:
+    return f(x), None
+
+
+def root(f: Function, y: Array, solve: Solver) -> Array:
+    def solve_linear(operator: Callable[[Array], Array], b: Array) -> Array:
+        return solve(lambda u: operator(u) - u, b)
+
+    return lax.custom_root(
+        lambda x: (x + f(x) - y).astype(y.dtype),
+        y,
+        # `custom_root` never differentiates the solver, though it closes over tracers.
+        lambda _, y: solve(f, y),
+        partial(
+            lax.custom_linear_solve, solve=solve_linear, transpose_solve=solve_linear
+        ),
+    )
+
+
+def jacobian(f: Function, x: Array) -> Array:
+    value, pull = jax.vjp(f, x)
+
+    def row(direction: Array) -> Array:
+        return pull(jnp.zeros_like(value) + direction)[0]
+
+    return jax.vmap(row, out_axes=1)(jnp.eye(x.shape[1], dtype=value.dtype))

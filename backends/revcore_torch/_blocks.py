@@ -1,0 +1,137 @@
+"""The `Mechanics` of `revcore.blocks`."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from revcore._readings import Reading
+from revcore._types import Function, Tree
+from revcore.blocks._mechanics import Solver
+
+from . import _private
+from ._ambience import Ambience, Dice
+from ._audit import can_read
+from ._modules import Modules
+
+lu = torch.linalg.lu
+
+
+def known(x: Tensor) -> Any:
+    return x.tolist() if can_read(x) else None
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    with contextlib.ExitStack() as stack:
+        Ambience([a]).suspend_autocast(stack)
+        return a @ b
+
+
+def invert_triangle(matrix: Tensor, *, upper: bool) -> Tensor:
+    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+    inverse: Tensor = torch.linalg.solve_triangular(matrix, identity, upper=upper)
+    return inverse
+
+
+def while_loop(go_on: Function, step: Function, carry: Tree) -> Tree:
+    while _private.holds_data(condition := go_on(carry)) and condition:
+        carry = step(carry)
+    return carry
+
+
+def report(reading: Reading) -> None:
+    if can_read(reading.excess) and (excess := reading.excess.item()) > 0:
+        reading.complain(excess)
+
+
+def freeze(f: Function, x: Tensor) -> tuple[Tensor, Function]:
+    if _private.in_func_transform():
+        raise NotImplementedError(
+            "residual: neither its inverse nor `log_det=True` runs under torch.func "
+            "transforms. Use `torch.autograd.grad`, and batch along the first axis."
+        )
+    ambience, modules = Ambience([x]), Modules()
+    dice = Dice(ambience)
+
+    def under_ambience(stack: contextlib.ExitStack, x: Tensor) -> Tensor:
+        # This also keeps casts that have no graph out of autocast's cache.
+        grad_enabled = torch.is_grad_enabled()
+        ambience.restore(stack)
+        stack.enter_context(torch.set_grad_enabled(grad_enabled))
+        value: Tensor = f(x)
+        return value
+
+    def frozen(x: Tensor) -> Tensor:
+        with contextlib.ExitStack() as stack:
+            modules.restore(stack)
+            dice.restore(stack)
+            return under_ambience(stack, x)
+
+    with torch.no_grad(), modules.recording(f), contextlib.ExitStack() as stack:
+        value = under_ambience(stack, x)
+    dice.forget_unused()
+    return value, frozen
+
+
+def root(f: Function, y: Tensor, solve: Solver) -> Tensor:
+    with torch.no_grad():
+        x: Tensor = solve(f, y)
+    if torch.is_grad_enabled():
+        x = _Implicit.apply(y - f(x), x, f, solve)
+    return x
+
+
+class _Implicit(torch.autograd.Function):
+    """The root `x` of `x + f(x) = y`, as a function of one more iteration, `y - f(x)`.
+
+    That iteration's graph leads to `y` and to whatever `f` uses, with `x` held fixed.
+    What it lacks is the factor `(I + df/dx)^-1`, which another iteration applies.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, iterate: Tensor, x: Tensor, f: Function, solve: Solver
+    ) -> Any:
+        ctx.f, ctx.solve = f, solve
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                "residual: on Torch its inverse has first derivatives only, but this "
+                "backward has `create_graph=True`. Take higher ones through `forward`."
+            )
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        # A graph of our own: the forward's would be replayed at every iteration.
+        with torch.enable_grad():
+            value = ctx.f(x)
+        solved = ctx.solve(lambda u: _pull(value, x, u, again=False), cotangents[0])
+        return solved, None, None, None
+
+
+def _pull(value: Tensor, x: Tensor, cotangent: Tensor, *, again: bool) -> Tensor:
+    """A vector-Jacobian product, which can be differentiated `again` if asked."""
+    if not value.requires_grad:
+        return torch.zeros_like(x)
+    return torch.autograd.grad(
+        value,
+        x,
+        cotangent.to(value.dtype),
+        retain_graph=True,
+        create_graph=again,
+        materialize_grads=True,
+    )[0]
+
+
+def jacobian(f: Function, x: Tensor) -> Tensor:
+    again = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        # A node of its own, or `f` would be differentiated in what it closes over too.
+        x = x.clone().requires_grad_()
+        value = f(x)
+        directions = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
+        rows = [_pull(value, x, d.expand_as(x), again=again) for d in directions]
+    return torch.stack(rows, dim=1)

@@ -1,0 +1,206 @@
+"""The invertible residual block, and the fixed-point iteration that undoes it."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Real
+from typing import Literal, NamedTuple, final
+
+from .._backend import describe, framework_of
+from .._callables import name_of
+from .._combine import require_callable
+from .._errors import ReconstructionError
+from .._readings import Reading
+from .._steps import Bijection, natural
+from .._types import Array, Function, State
+from ._mechanics import detach, device_of, mechanics_of, namespace_of, widened
+from ._operands import Site
+
+# How far two calls of a branch may differ and still count as one function. One more
+# power iteration of a spectral norm stays below this, and a new dropout mask does not.
+_REPEATABLE = 1e-2
+
+
+def residual(
+    branch: Function,
+    *,
+    tolerance: float | None = None,
+    max_iterations: int = 1000,
+    on_failure: Literal["raise", "nan"] = "raise",
+    log_det: bool | Function = False,
+    stream: int | None = None,
+) -> Bijection:
+    """`x + branch(x)` for a contractive branch, inverted by iterating `x = y - branch(x)`.
+
+    Undoing it takes about `log(tolerance) / log(L)` calls of the branch, where `L < 1`
+    is its Lipschitz constant. All of them see one dropout mask and one state of its
+    modules. `revcore.inverse` differentiates it implicitly, so memory does not grow with
+    the iterations; on Torch, that is to first order and not under `torch.func`.
+
+    Args:
+        branch: Maps the stream to an array of its shape.
+        tolerance: The iteration ends when no element moves by more than this fraction
+            of the largest. By default, the dtype's epsilon to the power 3/4.
+        max_iterations: After how many it has failed.
+        on_failure: Whether to `"raise"` a `ReconstructionError` then, or to return
+            `"nan"`, which needs no host callback under `jit`.
+        log_det: `True` computes it from each example's dense Jacobian, at the cost of
+            one backward pass of the branch per element of an example. The first axis
+            must then count independent examples. For large ones, pass an estimator,
+            which takes the stream and returns what a `Bijection`'s `log_det` does.
+        stream: The stream to act on, if the state is a tuple.
+
+    Example:
+        >>> step = residual(lambda x: 0.5 * abs(x), tolerance=1e-6)
+    """
+    require_callable("residual", branch=branch)
+    if tolerance is not None and not (isinstance(tolerance, Real) and tolerance > 0):
+        raise ValueError(
+            "residual: `tolerance` must be a relative error such as 1e-6, but got "
+            f"{tolerance!r}."
+        )
+    if on_failure not in ("raise", "nan"):
+        raise ValueError(
+            f"residual: `on_failure` must be 'raise' or 'nan', but got {on_failure!r}."
+        )
+    limit = natural("residual", "max_iterations", max_iterations, least=1)
+    site = Site(f"residual({name_of(branch)})", -1, stream)
+    iteration = _Iteration(site.block, tolerance, limit, on_failure == "raise")
+    measure = None
+    if log_det is True:
+        measure = partial(_dense_log_det, site, iteration.raises, branch)
+    elif log_det is not False:
+        require_callable("residual", log_det=log_det)
+        measure = partial(_estimated_log_det, site, log_det)
+    return Bijection(
+        partial(_residual, site, branch),
+        partial(_undo_residual, site, iteration, branch),
+        log_det=measure,
+    )
+
+
+class _Iterate(NamedTuple):
+    calls: Array
+    x: Array
+    change: Array
+
+
+@final
+@dataclass(frozen=True)
+class _Iteration:
+    """A `Solver`. What it cannot solve comes out as NaN, whether or not it raises."""
+
+    block: str
+    tolerance: float | None
+    limit: int
+    raises: bool
+
+    def __call__(self, g: Function, b: Array) -> Array:
+        xp, mechanics = namespace_of(b), mechanics_of(b)
+
+        def step(last: _Iterate) -> _Iterate:
+            x = xp.astype(b - g(last.x), b.dtype, copy=False)
+            return _Iterate(last.calls + 1, x, _relative(x - last.x, x, b))
+
+        def go_on(last: _Iterate) -> Array:
+            return (last.change > self.tolerance) & (last.calls < self.limit)
+
+        start = _Iterate(0, b, xp.full_like(_relative(b, b), math.inf))
+        last = mechanics.while_loop(go_on, step, start)
+        solved = last.change <= self.tolerance
+        if self.raises:
+            # What was not finite from the start is no failure: loss scaling needs it.
+            quiet = solved | (xp.isnan(last.change) & (last.calls == 1))
+            change = xp.where(xp.isnan(last.change), math.inf, last.change)
+            mechanics.report(Reading(xp.where(quiet, 0.0, change), self._complain))
+        return xp.where(solved, last.x, math.nan)
+
+    def _complain(self, change: float) -> None:
+        outcome = (
+            "it overflowed"
+            if math.isinf(change)
+            else f"after {self.limit} iterations it still moved by {change:.1e} "
+            f"(tolerance {self.tolerance:.0e})"
+        )
+        raise ReconstructionError(
+            f"{self.block}: the fixed-point iteration did not converge: {outcome}. The "
+            "branch must be a contraction. Scale it down or normalise its weights, or "
+            "pass a larger `max_iterations=` or `tolerance=`."
+        )
+
+
+def _relative(difference: Array, *scales: Array) -> Array:
+    """The largest difference over the largest scale. NaN if any is not finite."""
+    xp = namespace_of(difference)
+    dtype = xp.result_type(difference.dtype, xp.float32)
+    if 0 in difference.shape:
+        return xp.astype(xp.sum(difference), dtype)
+    sizes = xp.stack(
+        [xp.astype(xp.max(xp.abs(x)), dtype) for x in (difference, *scales)]
+    )
+    ratio = xp.where(sizes[0] == 0, 0.0, sizes[0] / xp.max(sizes[1:]))
+    return xp.where(xp.all(xp.isfinite(sizes)), ratio, math.nan)
+
+
+def _checked(site: Site, value: Array, x: Array) -> Array:
+    if framework_of(value) != framework_of(x) or value.shape != x.shape:
+        raise ValueError(
+            f"{site.block}: the branch returned {describe(value)}, but the stream is "
+            f"{describe(x)}. Return one array of that shape."
+        )
+    return value
+
+
+def _residual(site: Site, branch: Function, state: State) -> State:
+    x = site.pick(state)
+    return site.replace(state, x + _checked(site, branch(x), x))
+
+
+def _undo_residual(
+    site: Site, iteration: _Iteration, branch: Function, state: State
+) -> State:
+    y = site.pick(state)
+    xp, mechanics = namespace_of(y), mechanics_of(y)
+    value, frozen = mechanics.freeze(branch, y)
+    _checked(site, value, y)
+    if iteration.tolerance is None:
+        epsilon = max(float(xp.finfo(x.dtype).eps) for x in (y, value))
+        iteration = replace(iteration, tolerance=epsilon**0.75)
+    del value
+    return site.replace(state, mechanics.root(frozen, y, iteration))
+
+
+def _estimated_log_det(site: Site, estimate: Function, state: State) -> Array:
+    return estimate(site.pick(state))
+
+
+def _dense_log_det(site: Site, raises: bool, branch: Function, state: State) -> Array:
+    x = site.pick(state)
+    if x.ndim < 2:
+        raise ValueError(
+            f"{site.block}: `log_det=True` takes the first axis for the batch, but the "
+            f"stream is {describe(x)}. Give it a batch axis and a feature axis."
+        )
+    xp, mechanics = namespace_of(x), mechanics_of(x)
+    earlier = branch(x)
+    value, frozen = mechanics.freeze(branch, x)
+    change = _relative(detach(value - earlier), detach(value), detach(x))
+    if raises:
+        excess = xp.where(change > _REPEATABLE, change, 0.0)
+        mechanics.report(Reading(excess, partial(_refuse_randomness, site)))
+    count, size = x.shape[0], math.prod(x.shape[1:])
+
+    def on_rows(rows: Array) -> Array:
+        return xp.reshape(frozen(xp.reshape(rows, x.shape)), rows.shape)
+
+    jacobians = widened(mechanics.jacobian(on_rows, xp.reshape(x, (count, size))))
+    identity = xp.eye(size, dtype=jacobians.dtype, device=device_of(x))
+    log_det = xp.linalg.slogdet(identity + jacobians)[1]
+    return xp.where(change > _REPEATABLE, math.nan, log_det)
+
+
+def _refuse_randomness(site: Site, change: float) -> None:
+    raise ValueError(
+        f"{site.block}: `log_det=True` calls the branch again, and it then gave a value "
+        f"that differs by {change:.1e}. Turn off its dropout, or hand it a fixed mask."
+    )
