@@ -1,5 +1,7 @@
 """Residuals that wait in JAX's host memory space. XLA schedules the copies."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -41,8 +43,8 @@ def is_movable(x: object) -> bool:
 def _moved(
     destination: Destination | None,
     tree: Tree,
-    source: jax.memory.Space,
-    target: jax.memory.Space,
+    source: Any,
+    target: Any,
 ) -> Tree:
     check(destination)
     if destination is None:

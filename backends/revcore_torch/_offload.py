@@ -66,18 +66,24 @@ class Saved:
         if block is not None:
             self.tensor = _private_offload.version_watcher(x)
             self._view = (x.storage_offset(), self.shape, x.stride())
+            self._conjugated, self._negated = x.is_conj(), x.is_neg()
         else:
             # An output would hold itself through its node. Any other stays the same
             # object, since opaque residuals hang on empty ones.
             self.tensor = x if x.grad_fn is None else x.detach()
 
+    def is_intact(self) -> bool:
+        return _private.version(self.tensor) == self.version
+
     def check(self) -> None:
         """Rule 4."""
-        if _private.version(self.tensor) != self.version:
+        if not self.is_intact():
             raise (weight_changed if self.is_weight else array_changed)(self.shape)
 
     def view_of(self, storage: UntypedStorage) -> Tensor:
-        return self.tensor.new_empty(0).set_(storage, *self._view)
+        x = self.tensor.new_empty(0).set_(storage, *self._view)
+        x = _private_offload.negated_view(x) if self._negated else x
+        return x.conj() if self._conjugated else x
 
 
 @final
@@ -212,7 +218,7 @@ class Shelf:
         with self._guarded():
             if self._fault is not None:
                 raise RuntimeError(
-                    f"The offloaded activations are gone, because {self._fault}"
+                    f"The saved activations are gone, because {self._fault}"
                 )
             self._read_ahead(saved)
             if block.storage is not None:
@@ -270,11 +276,11 @@ def offloading(destination: Destination) -> Shelf:
 
 
 def is_plain(x: Tensor) -> bool:
-    """Whether a storage, a dtype and strides say all that there is to say of `x`."""
+    """Whether `x` is a view of one storage, and no more."""
     return (
         type(x) in (Tensor, nn.Parameter)
         and x.layout == torch.strided
-        and not (x.is_nested or x.is_quantized or x.is_conj() or x.is_neg())
+        and not (x.is_nested or x.is_quantized)
     )
 
 

@@ -114,7 +114,7 @@ class Copy:
         source = as_bytes(storage)
         host = source if lane is None else lane.host_buffer(self._nbytes)
         self._host = host if file is None else None
-        copy = lane and lane.copier()
+        copy = None if lane is None else lane.copier()
 
         def job() -> None:
             with torch.inference_mode(host.is_inference()):
@@ -129,7 +129,7 @@ class Copy:
         """Begin to bring the bytes back to their device."""
         lane, file, kept, written = self._lane, self._file, self._host, self.written
         target = torch.empty(self._nbytes, dtype=torch.uint8, device=self._device)
-        copy = lane and lane.copier()
+        copy = None if lane is None else lane.copier()
 
         def job() -> Tensor:
             written.result()

@@ -14,3 +14,8 @@ def version_watcher(x: Tensor) -> Tensor:
     watcher = x.detach()
     watcher.data = x.new_empty(0)
     return watcher
+
+
+def negated_view(x: Tensor) -> Tensor:
+    """`-x` with no copy, as the imaginary part of a conjugate is."""
+    return torch._neg_view(x)

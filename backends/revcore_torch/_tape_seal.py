@@ -1,0 +1,73 @@
+"""Noticing, before a backward starts, that what it will read has changed.
+
+Version counters miss a write through `.data` or NumPy, and a fused optimizer's step. So
+the weights and arguments that the backward reads are also summed, as integers.
+"""
+
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, final
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from revcore._offload import array_changed, weight_changed
+from revcore._types import Function
+
+from . import _private
+from ._offload import Saved, is_plain
+from ._offload_copies import as_bytes
+
+# Words to sum at a time, since the CPU first widens them all.
+_CHUNK = 2**20
+
+
+@final
+class Seal:
+    """The condition, at the end of a forward, of the tensors that it saved."""
+
+    def __init__(self, saved: Sequence[Saved], arguments: Sequence[Any]) -> None:
+        # What the forward itself overwrote is an error only if the backward reads it.
+        self._saved = [weakref.ref(one) for one in saved if one.is_intact()]
+        given = set(map(_storage_of, arguments))
+        self._sums: dict[UntypedStorage, tuple[Tensor, Function]] = {}
+        for one in saved:
+            storage = one.block.storage if one.block else _storage_of(one.tensor)
+            if storage is None or not storage.nbytes() or storage in self._sums:
+                continue
+            if one.is_weight or storage in given:
+                error = weight_changed if one.is_weight else array_changed
+                self._sums[storage] = _sum(storage), partial(error, one.shape)
+
+    def check(self) -> None:
+        """Raise if any has changed. This waits for the device once."""
+        for ref in self._saved:
+            if (saved := ref()) is not None:
+                saved.check()
+        # FSDP empties the storage of a weight between its uses.
+        verdicts = [
+            (_sum(storage) != total, error)
+            for storage, (total, error) in self._sums.items()
+            if storage.nbytes()
+        ]
+        if verdicts:
+            device = verdicts[0][0].device
+            changed = torch.stack([x.to(device) for x, _ in verdicts]).tolist()
+            if any(changed):
+                raise verdicts[changed.index(True)][1]()
+
+
+def _storage_of(x: object) -> UntypedStorage | None:
+    if isinstance(x, Tensor) and is_plain(x) and _private.holds_data(x):
+        return x.untyped_storage()
+    return None
+
+
+def _sum(storage: UntypedStorage) -> Tensor:
+    words = as_bytes(storage)
+    if len(words) % 4 == 0 and storage.data_ptr() % 4 == 0:
+        words = words.view(torch.int32)
+    first, *others = (chunk.sum(dtype=torch.int64) for chunk in words.split(_CHUNK))
+    total: Tensor = sum(others, first)
+    return total

@@ -1,0 +1,327 @@
+"""Tapes of Torch modules: `.grad`, aliasing, and weights that change."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from revcore._tape import record
+from tests.harness.stores import DAMAGE, files, on_disk, slow_down
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_without_cycle_collector():
+    torch.manual_seed(0)
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def mlp(depth=3, width=8):
+    layers = [(nn.Linear(width, width), nn.Tanh()) for _ in range(depth)]
+    return nn.Sequential(*(m for pair in layers for m in pair), nn.Linear(width, width))
+
+
+class Around(nn.Module):
+    def __init__(self, fn, inner=None):
+        super().__init__()
+        self.fn, self.inner = fn, inner or mlp()
+
+    def forward(self, x):
+        return self.fn(self.inner, x)
+
+
+def unrolled(cell, x):
+    """The cell writes its gates in place, each through its own version counter."""
+    state = None
+    for row in x:
+        state = cell(row, state)
+    return state[0]
+
+
+def autocast(inner, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return inner(x)
+
+
+def penalised(inner, x):
+    y = inner(x)
+    return y + torch.autograd.grad(y.square().sum(), x, create_graph=True)[0]
+
+
+def views(inner, x):
+    a, b = inner(x).transpose(0, 2).chunk(2)
+    return (a * b[:1].expand_as(a)).sin() * b[..., 1:2]
+
+
+def spectral(inner, x):
+    z = torch.fft.fft(inner(x))
+    return (z * z.sin()).abs()
+
+
+MODELS = {
+    "transformer": lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
+    "convolution": lambda: nn.Sequential(
+        nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.MaxPool1d(2)
+    ),
+    "lstm": lambda: Around(lambda lstm, x: lstm(x)[0], nn.LSTM(8, 8)),
+    "lstm cell": lambda: Around(unrolled, nn.LSTMCell(8, 8)),
+    "rrelu": lambda: nn.Sequential(mlp(), nn.RReLU(), mlp()),
+    "writes its input": lambda: nn.Sequential(nn.ReLU(inplace=True), mlp()),
+    "autocast": lambda: Around(autocast),
+    "inner gradient": lambda: Around(penalised),
+    "views": lambda: Around(views),
+    "complex": lambda: Around(spectral),
+    "checkpoint": lambda: Around(
+        lambda m, x: checkpoint(m, x.sin(), use_reentrant=False)
+    ),
+    "reentrant": lambda: Around(
+        lambda m, x: checkpoint(m, x.sin(), use_reentrant=True)
+    ),
+}
+
+
+def assert_undeferred(model, offload, wrap=lambda model: model):
+    twin, x = copy.deepcopy(model), torch.randn(3, 4, 8, requires_grad=True)
+    torch.manual_seed(1)
+    want = wrap(twin)(x.clone())
+    cotangent = torch.randn_like(want)
+    want.backward(cotangent)
+    torch.manual_seed(1)
+    tape = record(wrap(model), x.detach().clone(), offload=offload)
+    assert tape.nbytes > 0
+    assert torch.equal(tape.output, want)
+    assert not tape.output.requires_grad
+    assert torch.equal(*tape.backward(cotangent), x.grad)
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        assert torch.equal(ours.grad, theirs.grad)
+    assert all(map(torch.equal, model.buffers(), twin.buffers()))
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("where", ["host", "folder", "slow folder"])
+def test_modules_match_bit_for_bit(name, where, tmp_path, monkeypatch):
+    if where == "slow folder":
+        slow_down(monkeypatch, 0.002)
+    assert_undeferred(MODELS[name](), "host" if where == "host" else tmp_path)
+    assert not files(tmp_path)
+
+
+# The compiler hides these from users, but cannot from a filter that makes them errors.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+def test_a_compiled_module(tmp_path):
+    assert_undeferred(mlp(1), tmp_path, lambda m: torch.compile(m, backend="aot_eager"))
+
+
+def test_grad_accumulates_over_tapes_in_any_order(tmp_path):
+    model, xs = MODELS["convolution"](), torch.randn(3, 2, 4, 8)
+    twin = copy.deepcopy(model)
+    losses = [twin(x).square().sum() for x in xs]
+    tapes = [record(lambda x=x: model(x).square().sum(), offload=tmp_path) for x in xs]
+    for index in (1, 0, 2):
+        losses[index].backward()
+        assert tapes[index].backward() == ()
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        assert torch.equal(ours.grad, theirs.grad)
+
+
+def test_the_backward_stops_at_arguments_but_feeds_parameters():
+    leaf, weight = (
+        torch.ones(2, requires_grad=True),
+        nn.Parameter(torch.full((2,), 5.0)),
+    )
+    tape = record(lambda a, b, w: (a * b * w).sum(), leaf, 3 * leaf, weight)
+    first = tape.backward(keep=True)
+    tape.backward()
+    assert [x.tolist() for x in first] == [[15, 15], [5, 5], [3, 3]]
+    assert leaf.grad is None
+    assert weight.grad.tolist() == [6, 6]
+
+
+def test_record_differentiates_under_no_grad_but_not_inference_mode():
+    with torch.inference_mode():
+        x = torch.full((2,), 3.0)
+        with pytest.raises(RuntimeError, match="builds no graph"):
+            record(torch.square, x)
+    with torch.no_grad():
+        assert record(torch.square, x).backward(torch.ones(2))[0].tolist() == [6, 6]
+
+
+def test_an_output_that_ignores_the_arguments():
+    (zeros,) = record(lambda x: x.detach().sum(), torch.ones(2)).backward()
+    assert zeros.tolist() == [0, 0]
+
+
+def test_frozen_weights_buffers_and_tables_are_not_copied(tmp_path):
+    frozen, table = nn.Linear(64, 64).requires_grad_(False), torch.randn(64, 64)
+    tape = record(lambda x: frozen(x).tanh() @ table.T, table[:2], offload=tmp_path)
+    assert on_disk(tmp_path) == tape.nbytes == 2 * 64 * 4
+
+
+def test_activations_leave_and_return_a_few_at_a_time(tmp_path, monkeypatch):
+    """Count the live storages, under a disk that is far slower than the model."""
+    slow_down(monkeypatch, 0.002)
+    storages, counts = weakref.WeakSet(), []
+
+    def watch(x):
+        storages.add(x.untyped_storage())
+        counts.append(len(storages))
+        return x
+
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(watch(x))
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            watch(*ctx.saved_tensors)
+            return 2 * cotangent
+
+    def chain(x):
+        for _ in range(30):
+            x = Double.apply(x)
+        return x.sum()
+
+    record(chain, torch.ones(100))
+    assert max(counts) == 30
+    counts.clear()
+    tape = record(chain, torch.ones(100), offload=tmp_path)
+    assert len(storages) == 1  # The argument.
+    tape.backward(keep=True)
+    assert len(storages) == 1
+    # The argument, three on their way, one not yet seen to be free, and the newest.
+    assert max(counts) <= 6
+
+
+def stepped(**options):
+    def step(model):
+        for p in model.parameters():
+            p.grad = torch.ones_like(p)
+        torch.optim.AdamW(model.parameters(), **options).step()
+        model.zero_grad()
+
+    return step
+
+
+CHANGES = {
+    "step": stepped(),
+    "fused step": stepped(fused=True),
+    "load": lambda model: model.load_state_dict(mlp(width=64).state_dict()),
+    "doubled data": lambda model: model[0].weight.data.mul_(2),
+    "one element": lambda model: model[2].weight.data[5, 5].add_(1e-7),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("to_disk", [False, True])
+def test_changed_weights_raise_before_any_gradient(change, to_disk, tmp_path):
+    model, x = mlp(width=64), torch.randn(2, 64)
+    tape = record(model, x, offload=tmp_path if to_disk else None)
+    CHANGES[change](model)
+    with pytest.raises(
+        RuntimeError, match=r"weight of shape \(64, 64\) has been modif"
+    ):
+        tape.backward(x)
+    assert all(p.grad is None for p in model.parameters())
+    assert not files(tmp_path)
+
+
+@pytest.mark.parametrize("what", ["argument", "argument's data", "output"])
+def test_other_changes_raise_before_any_gradient(what, tmp_path):
+    model, x = mlp()[:-1], torch.randn(2, 8)
+    tape = record(model, x, offload=tmp_path)
+    {"argument": x, "argument's data": x.data, "output": tape.output}[what].add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        tape.backward(torch.ones(2, 8))
+    assert all(p.grad is None for p in model.parameters())
+
+
+def test_a_write_inside_the_forward_raises_only_if_it_matters(tmp_path):
+    def fn(x):
+        y = x.exp()
+        return y.add_(1).sum(), (2 * x).sum()
+
+    tape = record(fn, torch.ones(2), offload=tmp_path)
+    assert tape.backward((None, 1), keep=True)[0].tolist() == [2, 2]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        tape.backward((1, None))
+
+
+@pytest.mark.parametrize("damage", sorted(DAMAGE.keys() - {"rotten"}))
+def test_a_damaged_file_raises_before_any_gradient(damage, tmp_path):
+    model, x, (harm, cause) = mlp(), torch.randn(2, 8), DAMAGE[damage]
+    tape = record(model, x, offload=tmp_path)
+    harm(files(tmp_path)[0])
+    with pytest.raises(OSError, match=cause):
+        tape.backward(x)
+    assert all(p.grad is None for p in model.parameters())
+
+
+def test_a_graph_that_escapes_does_not_outlive_its_tape(tmp_path):
+    escaped = []
+    with record(
+        lambda x: escaped.append(x.sin().exp().sum()) or x,
+        torch.ones(2),
+        offload=tmp_path,
+    ):
+        assert files(tmp_path)
+    assert not files(tmp_path)
+    with pytest.raises(RuntimeError, match="gone, because their tape is spent"):
+        escaped[0].backward()
+
+
+def test_an_empty_tensor_stays_the_object_that_it_is(tmp_path):
+    alive = []
+
+    class Opaque(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            hook = torch.empty(0)
+            alive.append(weakref.ref(hook))
+            ctx.save_for_backward(hook)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            assert ctx.saved_tensors[0].numel() == 0
+            return cotangent
+
+    tape = record(Opaque.apply, torch.ones(2), offload=tmp_path)
+    assert alive[0]() is not None
+    assert not files(tmp_path)
+    tape.backward(torch.ones(2))
+    assert alive[0]() is None
+
+
+def test_what_cannot_be_offloaded_says_so_and_is_right(tmp_path):
+    def fn(x):
+        return torch.sparse.mm((2 * x).to_sparse(), x).sum()
+
+    x = torch.randn(3, 3, requires_grad=True)
+    with pytest.warns(RuntimeWarning, match="sparse_coo stays in memory"):
+        tape = record(fn, x, offload=tmp_path)
+    assert torch.equal(*tape.backward(), *torch.autograd.grad(fn(x), x))
+
+
+def test_a_conjugate_view_keeps_its_sign(tmp_path):
+    def fn(z):
+        w = z.exp()
+        return (w.conj() * z).imag.sum() + w.conj().imag.square().sum()
+
+    z = torch.randn(4, dtype=torch.complex64, requires_grad=True)
+    tape = record(fn, z, offload=tmp_path)
+    assert files(tmp_path)
+    assert torch.equal(*tape.backward(), *torch.autograd.grad(fn(z), z))
+
+
+def test_meta_tensors_have_nothing_to_offload(tmp_path):
+    model, x = mlp().to("meta"), torch.empty(2, 8, device="meta")
+    tape = record(model, x, offload=tmp_path)
+    assert not files(tmp_path)
+    assert tape.backward(x)[0].shape == (2, 8)
