@@ -1,0 +1,92 @@
+"""A rule as a `jax.custom_vjp`. This module is a `revcore._rule_backend.Lowering`."""
+
+from collections.abc import Sequence
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from revcore._rule_call import Call, Memo
+from revcore._types import Tree
+
+from . import _private
+from ._arrays import flatten, is_inexact, xp
+
+__all__ = ["flatten", "is_inexact", "xp"]
+
+
+@jax.tree_util.register_static
+@final
+class _Opaque:
+    """Carries objects to the backward in the residuals' structure, by identity."""
+
+    def __init__(self, memo: Memo, needs: list[bool]) -> None:
+        self.memo, self.needs = memo, needs
+
+
+def apply(call: Call, arrays: list[Array]) -> tuple[list[Array], Memo]:
+    # JAX runs either `primal` or `forward` now, and may run `forward` again later.
+    first: list[Memo] | None = []
+
+    def run(values: Sequence[Any], *, primal: bool) -> Any:
+        outputs, kept, memo = call.forward(_as_arrays(values), primal=primal)
+        if first is not None:
+            first.append(memo)
+        return outputs, kept, memo
+
+    @jax.custom_vjp
+    def primal(*values: Array) -> Any:
+        return run(values, primal=True)[0]
+
+    def forward(*primals: Any) -> Any:
+        outputs, kept, memo = run([p.value for p in primals], primal=False)
+        needs = [p.perturbed and is_inexact(jax.typeof(p.value)) for p in primals]
+        return outputs, (kept, _Opaque(memo, needs))
+
+    def backward(residuals: Any, cotangents: list[Any]) -> tuple[Array | None, ...]:
+        kept, opaque = residuals
+        dense = [adjoint(_dense(g)) if is_inexact(g) else None for g in cotangents]
+        found = call.backward(opaque.memo, _as_arrays(kept), dense, opaque.needs)
+        return tuple(None if g is None else adjoint(g) for g in found)
+
+    primal.defvjp(forward, backward, symbolic_zeros=True)
+    outputs = primal(*arrays)
+    assert first
+    memo, first = first[0], None
+    return _as_arrays(outputs), memo
+
+
+def adjoint(x: Array) -> Array:
+    """Between JAX's complex cotangents and a rule's, which are their conjugates."""
+    return jnp.conj(x) if jnp.iscomplexobj(x) else x
+
+
+def children(node: Tree) -> list[Tree] | None:
+    parts = jax.tree.leaves(node, is_leaf=lambda part: part is not node)
+    return None if len(parts) == 1 and parts[0] is node else parts
+
+
+def is_writable(*arrays: Array) -> bool:
+    """XLA reuses buffers by itself, and does it best for whole-array formulas."""
+    return False
+
+
+def is_readable(x: Array) -> bool:
+    return not _private.is_traced(x) and all(d.platform == "cpu" for d in x.devices())
+
+
+def may_be_differentiated(x: Array) -> bool:
+    return _private.is_traced(x)
+
+
+def _dense(cotangent: Any) -> Array:
+    if isinstance(cotangent, SymbolicZero):
+        return _private.zeros(cotangent.aval)  # type: ignore[no-any-return]
+    return jnp.asarray(cotangent)
+
+
+def _as_arrays(values: Sequence[Any]) -> list[Array]:
+    """JAX hands some constants over as Python or NumPy values."""
+    return [x if isinstance(x, Array) else jnp.asarray(x) for x in values]

@@ -1,0 +1,111 @@
+"""Whether a cotangent is ours to write.
+
+The engine hands one buffer to both inputs of an addition, to hooks and to
+`retain_grad`, and passes on the caller's own. Each of those holds a reference: to the
+Python object, the tensor, its base or its storage. So a cotangent is unshared if all
+these counts are those of a fresh one. What they are depends on the versions of Torch
+and Python, so we measure them once, and trust them only if every kind of sharing that
+we can stage shows up. Otherwise nothing counts as unshared, and everything is copied.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from . import _private, _private_rule
+from ._rule_views import is_dense
+
+Census: TypeAlias = tuple[int, ...] | None
+
+
+def unshared(
+    cotangents: tuple[Tensor | None, ...], fresh: frozenset[Census]
+) -> list[bool]:
+    """Which cotangents nobody else can see.
+
+    Call this first in `backward(ctx, *cotangents)`, before any gains a name.
+    """
+    return [
+        bool(fresh) and _census(cotangents, i) in fresh for i in range(len(cotangents))
+    ]
+
+
+@functools.cache
+def fresh_counts() -> frozenset[Census]:
+    """The counts of an unshared tensor and of an unshared view; none if in doubt."""
+    # A new thread is free of the caller's hooks, modes and running backward.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_calibrate).result()
+
+
+def _census(cotangents: tuple[Tensor | None, ...], index: int) -> Census:
+    x = cotangents[index]
+    if type(x) is not Tensor or not _private_rule.has_storage(x) or not is_dense(x):
+        return None
+    storage, base = x.untyped_storage(), _private.base(x)
+    # A storage that cannot grow was lent by NumPy or DLPack, whose users we cannot see.
+    if x.requires_grad or not storage.resizable() or (x.is_cpu and storage.is_shared()):
+        return None
+    return (
+        base is x,
+        _private_rule.owners(x),
+        _private_rule.owners(base),
+        _private_rule.storage_owners(storage),
+        sys.getrefcount(x),
+        sys.getrefcount(base),
+        sys.getrefcount(storage),
+    )
+
+
+class _Witness(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, log: list[Census]) -> Tensor:
+        ctx.log = log
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        ctx.log.append(_census(cotangents, 0))
+        return None, None
+
+
+def _observe(use: Callable[[Tensor], object]) -> Census:
+    """The counts of the cotangent that `use` sends back."""
+    log: list[Census] = []
+    x = torch.ones(2, 2, dtype=torch.float32, device="cpu", requires_grad=True)
+    use(_Witness.apply(x, log))
+    return log[0]
+
+
+def _calibrate() -> frozenset[Census]:
+    held: list[object] = []
+
+    def finish(y: Tensor) -> None:
+        (y * 2).sum().backward()
+
+    def sibling(y: Tensor) -> None:
+        finish(y + torch.ones_like(y, requires_grad=True))
+
+    def caller(y: Tensor) -> None:
+        y.backward(torch.ones_like(y))
+
+    def hook(keep: Callable[[Tensor], object], y: Tensor) -> None:
+        y.register_hook(lambda g: held.append(keep(g)))
+        finish(y)
+
+    def through_view(use: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+        return lambda y: use(y.view(4))
+
+    keeps = [lambda g: g, Tensor.detach, torch.flatten, Tensor.untyped_storage]
+    sharers = [sibling, caller, *(functools.partial(hook, keep) for keep in keeps)]
+    try:
+        fresh = {_observe(finish), _observe(through_view(finish))}
+        shared = {_observe(use) for use in [*sharers, *map(through_view, sharers)]}
+    except (AttributeError, RuntimeError, TypeError):  # A private call has changed.
+        return frozenset()
+    return frozenset() if None in fresh or fresh & shared else frozenset(fresh)

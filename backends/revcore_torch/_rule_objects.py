@@ -1,0 +1,56 @@
+"""Keeping a rule's Python objects for exactly as long as its saved tensors.
+
+A `ctx` outlives its backward for as long as anyone holds the loss, so the objects hang
+on the storage of an empty saved tensor, the *token*. Autograd frees them with it, and a
+reversible step drops them with its other residuals and gets new ones from its replay.
+Other saved-tensor hooks may hand back a mere copy of the token. Under those we hold the
+objects too, until a backward that does not retain the graph.
+"""
+
+from collections.abc import Sequence
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+from . import _frame, _private, _private_rule
+from ._rule_node import Node
+
+_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.Size)
+
+
+@final
+class Keeper:
+    """Gets a `Node` from a forward to its backwards."""
+
+    def __init__(self, node: Node) -> None:
+        self._node: Node | None = node
+        objects = [
+            *node.memo.residuals.objects(),
+            *node.memo.output.objects(),
+            *node.call.signature.layout.objects(),
+            *node.call.options.values(),
+        ]
+        self._has_token = not all(isinstance(item, _PLAIN) for item in objects)
+
+    def tokens(self) -> list[Tensor]:
+        """What to save after the residuals: the token, unless nothing needs freeing."""
+        if not self._has_token:
+            return []
+        token = torch.empty(0, device="cpu")
+        storage: Any = token.untyped_storage()
+        storage.revcore_node = self._node
+        if _private_rule.unpack_hook() in (None, _frame._unpack):
+            self._node = None
+        return [token]
+
+    def open(self, saved: Sequence[Tensor]) -> tuple[Node, Sequence[Tensor]]:
+        """The node, and the saved tensors without the token."""
+        node = self._node
+        if self._has_token:
+            *saved, token = saved
+            node = getattr(token.untyped_storage(), "revcore_node", node)
+            if not _private.graph_is_retained():
+                self._node = None
+        assert node is not None
+        return node, saved
