@@ -38,7 +38,7 @@ def affine_coupling(
     Example:
         >>> step = affine_coupling(lambda x: (x, x), update=1, bound=1.0)
     """
-    if not isinstance(bound, Real) or not 0 < bound < math.inf:
+    if not isinstance(bound, Real) or not 0 < float(bound) < math.inf:
         raise ValueError(
             f"affine_coupling: `bound` must be a positive number, but got {bound!r}. "
             "For no bound, use `Coupling(branch, affine, ...)`."
@@ -67,7 +67,7 @@ def momentum(branches: Iterable[Function], *, gamma: Any = 0.9) -> list[Coupling
         >>> [step.update for step in momentum([abs, abs])]
         [1, 0, 1, 0]
     """
-    if isinstance(gamma, Real) and not 0 < gamma < 1:
+    if isinstance(gamma, Real) and not 0 < float(gamma) < 1:
         raise ValueError(
             f"momentum: `gamma` must lie strictly between 0 and 1, but got {gamma!r}. "
             "At 0 the step has no inverse; use a `Layer` or `residual` for that."
@@ -135,7 +135,7 @@ def leapfrog(
     """
     require_callable("leapfrog", force=force)
     length = natural("leapfrog", "length", length)
-    if isinstance(mass, Real) and not mass > 0:
+    if isinstance(mass, Real) and not float(mass) > 0:
         raise ValueError(f"leapfrog: `mass` must be positive, but got {mass!r}.")
     half, whole = (
         Coupling(partial(_kick, force, dt, share), update=1, reads=[0])

@@ -40,7 +40,8 @@ def residual(
     Args:
         branch: Maps the stream to an array of its shape.
         tolerance: The iteration ends when no element moves by more than this fraction
-            of the largest. By default, the dtype's epsilon to the power 3/4.
+            of the largest. By default it goes on until rounding stalls it, and must
+            reach the dtype's epsilon to the power 3/4.
         max_iterations: After how many it has failed.
         on_failure: Whether to `"raise"` a `ReconstructionError` then, or to return
             `"nan"`, which needs no host callback under `jit`.
@@ -65,7 +66,9 @@ def residual(
         )
     limit = natural("residual", "max_iterations", max_iterations, least=1)
     site = Site(f"residual({name_of(branch)})", -1, stream)
-    iteration = _Iteration(site.block, tolerance, limit, on_failure == "raise")
+    iteration = _Iteration(
+        site.block, limit, on_failure == "raise", tolerance, tolerance
+    )
     measure = None
     if log_det is True:
         measure = partial(_dense_log_det, site, iteration.raises, branch)
@@ -83,30 +86,43 @@ class _Iterate(NamedTuple):
     calls: Array
     x: Array
     change: Array
+    earlier_change: Array
 
 
 @final
 @dataclass(frozen=True)
 class _Iteration:
-    """A `Solver`. What it cannot solve comes out as NaN, whether or not it raises."""
+    """A `Solver`. What it cannot solve comes out as NaN, whether or not it raises.
+
+    Attributes:
+        block: The name for its error.
+        limit: The most iterations to make.
+        raises: Whether to raise when they do not suffice.
+        tolerance: The change from one iterate to the next that counts as solved.
+        goal: A smaller one, pursued for as long as the changes shrink.
+    """
 
     block: str
-    tolerance: float | None
     limit: int
     raises: bool
+    tolerance: float | None
+    goal: float | None
 
     def __call__(self, g: Function, b: Array) -> Array:
         xp, mechanics = namespace_of(b), mechanics_of(b)
 
         def step(last: _Iterate) -> _Iterate:
             x = xp.astype(b - g(last.x), b.dtype, copy=False)
-            return _Iterate(last.calls + 1, x, _relative(x - last.x, x, b))
+            return _Iterate(last.calls + 1, x, _relative(x - last.x, x, b), last.change)
 
         def go_on(last: _Iterate) -> Array:
-            return (last.change > self.tolerance) & (last.calls < self.limit)
+            gaining = (last.change > self.goal) & (last.change < last.earlier_change)
+            return ((last.change > self.tolerance) | gaining) & (
+                last.calls < self.limit
+            )
 
-        start = _Iterate(0, b, xp.full_like(_relative(b, b), math.inf))
-        last = mechanics.while_loop(go_on, step, start)
+        unknown = xp.full_like(_relative(b, b), math.inf)
+        last = mechanics.while_loop(go_on, step, _Iterate(0, b, unknown, unknown))
         solved = last.change <= self.tolerance
         if self.raises:
             # What was not finite from the start is no failure: loss scaling needs it.
@@ -164,8 +180,9 @@ def _undo_residual(
     value, frozen = mechanics.freeze(branch, y)
     _checked(site, value, y)
     if iteration.tolerance is None:
-        epsilon = max(float(xp.finfo(x.dtype).eps) for x in (y, value))
-        iteration = replace(iteration, tolerance=epsilon**0.75)
+        # Under autocast the branch is coarser than the stream.
+        own, other = (float(xp.finfo(x.dtype).eps) for x in (y, value))
+        iteration = replace(iteration, tolerance=max(own, other) ** 0.75, goal=own)
     del value
     return site.replace(state, mechanics.root(frozen, y, iteration))
 
