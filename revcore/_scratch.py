@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import final
 
+from ._scratch_heap import trim_if_grown
+
 # Small enough to be in the cache still when it is checksummed.
 _CHUNK = 2**20
 
@@ -47,11 +49,13 @@ class File:
             with contextlib.suppress(OSError):  # Not every file system allows it.
                 os.utime(self._path, ns=(date, date))
             self._size, self._date = len(data), self._path.stat().st_mtime_ns
+        trim_if_grown()
 
     def read_into(self, buffer: memoryview) -> None:
         """Fill `buffer` with what was written, or raise."""
         assert len(buffer) == self._size
         self._scan(_chunks(buffer))
+        trim_if_grown()
 
     def inspect(self) -> None:
         """Raise if the file is damaged, reading it only if it seems to be."""

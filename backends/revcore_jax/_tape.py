@@ -85,9 +85,9 @@ class Recording:
                 and x.is_deleted()
             ):
                 raise RuntimeError(
-                    f"A weight or input of shape {x.shape} that the backward needs has "
-                    "been donated or deleted since the forward. Run the backward before "
-                    "the optimizer's step, or do not donate it."
+                    f"A weight, input or output of shape {x.shape} that the backward "
+                    "needs has been donated or deleted since the forward. Run the "
+                    "backward before the optimizer's step, or do not donate it."
                 )
 
 

@@ -84,7 +84,9 @@ class _Filed:
 
 
 def _write(file: File, x: Array) -> None:
-    file.write(_bytes_of(np.ascontiguousarray(x)))
+    # An array caches its NumPy form, and `x` lives until all are written.
+    passing = put_away(Destination(None), x)
+    file.write(_bytes_of(np.ascontiguousarray(passing)))
 
 
 def _bytes_of(x: "np.ndarray[Any, Any]") -> memoryview:

@@ -280,7 +280,7 @@ def is_plain(x: Tensor) -> bool:
     return (
         type(x) in (Tensor, nn.Parameter)
         and x.layout == torch.strided
-        and not (x.is_nested or x.is_quantized)
+        and not (x.is_nested or x.is_quantized or _private_offload.is_virtual_zero(x))
     )
 
 

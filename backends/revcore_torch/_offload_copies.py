@@ -117,9 +117,8 @@ class Copy:
         copy = None if lane is None else lane.copier()
 
         def job() -> None:
-            with torch.inference_mode(host.is_inference()):
-                if copy is not None:
-                    copy(host, source)
+            if copy is not None:
+                copy(host, source)
             if file is not None:
                 file.write(host.numpy().data)
 
@@ -137,8 +136,8 @@ class Copy:
             if file is not None:
                 host = target if lane is None else lane.host_buffer(len(target))
                 file.read_into(host.numpy().data)
-            with torch.inference_mode(target.is_inference()):
-                if copy is not None and host is not None:
+            if copy is not None and host is not None:
+                with torch.inference_mode(target.is_inference()):  # The caller's mode.
                     copy(target, host)
             return target
 

@@ -19,3 +19,8 @@ def version_watcher(x: Tensor) -> Tensor:
 def negated_view(x: Tensor) -> Tensor:
     """`-x` with no copy, as the imaginary part of a conjugate is."""
     return torch._neg_view(x)
+
+
+def is_virtual_zero(x: Tensor) -> bool:
+    """Whether `x` is zeros by a flag, with no memory behind its storage."""
+    return x._is_zerotensor()

@@ -23,10 +23,10 @@ class Recording:
     def __init__(
         self, fn: Function, args: tuple[Tree, ...], destination: Destination | None
     ) -> None:
-        if torch.is_inference_mode_enabled():
+        if torch.is_inference_mode_enabled() or _private.in_func_transform():
             raise RuntimeError(
-                "record: `torch.inference_mode` builds no graph, so there could be no "
-                "backward. Call `record` outside it."
+                "record: a tape needs ordinary autograd, which `torch.inference_mode` "
+                "and the `torch.func` transforms turn off. Call `record` outside them."
             )
         given, self._rebuild = flatten(args)
         self._inlets = [_Inlet(x) if _is_inexact(x) else None for x in given]

@@ -34,3 +34,8 @@ def test_a_negated_view_shares_its_storage():
     view = _private_offload.negated_view(x)
     assert view.data_ptr() == x.data_ptr()
     assert (view + 0).tolist() == [-1, -1]
+
+
+def test_virtual_zeros_are_told_from_real_ones():
+    assert _private_offload.is_virtual_zero(torch._efficientzerotensor(2))
+    assert not _private_offload.is_virtual_zero(torch.zeros(2))

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import sys
 import weakref
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from revcore._tape import record
-from tests.harness.stores import DAMAGE, files, on_disk, slow_down
+from tests.harness.stores import DAMAGE, files, on_disk, python, slow_down
 
 
 @pytest.fixture(autouse=True)
@@ -145,7 +146,7 @@ def test_the_backward_stops_at_arguments_but_feeds_parameters():
 def test_record_differentiates_under_no_grad_but_not_inference_mode():
     with torch.inference_mode():
         x = torch.full((2,), 3.0)
-        with pytest.raises(RuntimeError, match="builds no graph"):
+        with pytest.raises(RuntimeError, match="needs ordinary autograd"):
             record(torch.square, x)
     with torch.no_grad():
         assert record(torch.square, x).backward(torch.ones(2))[0].tolist() == [6, 6]
@@ -325,3 +326,50 @@ def test_meta_tensors_have_nothing_to_offload(tmp_path):
     tape = record(model, x, offload=tmp_path)
     assert not files(tmp_path)
     assert tape.backward(x)[0].shape == (2, 8)
+
+
+def test_a_transform_is_refused():
+    with pytest.raises(RuntimeError, match="needs ordinary autograd"):
+        torch.vmap(lambda x: record(torch.sin, x).output)(torch.ones(2))
+
+
+def test_a_zero_tensor_has_no_bytes_to_write(tmp_path):
+    """Torch's own derivative formulas make such tensors."""
+    tape = record(
+        lambda x: (x * torch._efficientzerotensor(3) + x).sum(),
+        torch.ones(3),
+        offload=tmp_path,
+    )
+    assert tape.backward()[0].tolist() == [1, 1, 1]
+
+
+GIGABYTE = """
+import sys, torch, revcore
+
+def chain(x):
+    for _ in range(125):
+        x = (x + 1).relu() * 0.5
+    return x.sum()
+
+def peak():
+    return 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+
+torch.set_num_threads(1)
+torch.ones(5_000_000)  # Once it is freed, glibc puts smaller arrays on the heap.
+start = peak()
+tape = revcore.record(chain, torch.ones(2_000_000), offload=sys.argv[1])
+saved = tape.nbytes
+tape.backward()
+print(saved, peak() - start)
+kept_open = revcore.record(chain, torch.ones(2), offload=sys.argv[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_resident_memory_stays_low_and_an_open_tape_is_removed_at_exit(tmp_path):
+    result = python("-c", GIGABYTE, tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+    saved, rise = map(int, result.stdout.split())
+    assert saved == 10**9
+    assert rise < 0.4 * saved
+    assert not files(tmp_path)
