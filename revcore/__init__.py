@@ -4,27 +4,48 @@ Describe the computation as a list of steps, and run it with `forward` on PyTorc
 tensors or JAX arrays. Importing this package imports neither framework.
 """
 
+import importlib as _importlib
+
+from . import blocks, ops
+from ._check import check
 from ._combine import Combine, add, affine
 from ._errors import ReconstructionError
+from ._host_rule import HostRule
+from ._rule import Rule
 from ._run import Result, forward, inverse, run
 from ._steps import Bijection, Coupling, Layer, Rearrange, Repeat, alternate
 from ._strategies import Reverse, Store
+from ._tape import Tape, record
 
 __all__ = [
     "Bijection",
     "Combine",
     "Coupling",
+    "HostRule",
     "Layer",
     "Rearrange",
     "ReconstructionError",
     "Repeat",
     "Result",
     "Reverse",
+    "Rule",
     "Store",
+    "Tape",
     "add",
     "affine",
     "alternate",
+    "blocks",
+    "check",
     "forward",
     "inverse",
+    "ops",
+    "record",
     "run",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`revcore.torch` and `revcore.flax`, imported when first asked for."""
+    if name in ("torch", "flax"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

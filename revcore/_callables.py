@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -48,11 +49,15 @@ def _open(holder: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
         parts = [holder.func, holder.args, holder.keywords]
         return parts, lambda new: type(holder)(new[0], *new[1], **new[2])
     if isinstance(holder, MethodType):
-        return [holder.__self__], lambda new: MethodType(holder.__func__, new[0])
+        return [holder.__self__], lambda new: partial(holder.__func__, new[0])
     if type(holder) in (tuple, list):
         return list(holder), type(holder)
-    if type(holder) is dict:
-        return list(holder.values()), lambda new: dict(zip(holder, new, strict=True))
+    if isinstance(holder, tuple) and hasattr(holder, "_make"):
+        return list(holder), holder._make
+    if type(holder) in (dict, OrderedDict):
+        return list(holder.values()), lambda new: type(holder)(
+            zip(holder, new, strict=True)
+        )
     if isinstance(holder, Transparent):
         record: Any = holder
         names = [field.name for field in dataclasses.fields(record)]

@@ -68,7 +68,7 @@ def _scale_and_shift(x: Array, value: tuple[Array, Array]) -> Array:
 
 def _unshift_and_unscale(y: Array, value: tuple[Array, Array]) -> Array:
     log_scale, shift = value
-    return (y - shift) * array_namespace(y).exp(-log_scale)
+    return (y - shift) / array_namespace(y).exp(log_scale)
 
 
 def _log_scale(x: Array, value: tuple[Array, Array]) -> Array:

@@ -8,7 +8,7 @@ changed token in a million moves them by 1e-3 of the array's norm, and float32 n
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, final
 
@@ -28,22 +28,41 @@ _PROJECTIONS = 4
 @final
 @dataclass(frozen=True)
 class Guard:
-    """What to do about drift, and from what relative error on."""
+    """What to do about drift, and from what relative error on.
+
+    Attributes:
+        observer: If given, it is told each replay's error and tolerance instead.
+    """
 
     on_drift: OnDrift = "raise"
     tolerance: float | None = None
+    observer: Callable[[Label, float, float], None] | None = None
 
     def limit(self, framework: str, rebuilt: Rebuilt, arrays: Sequence[Array]) -> float:
         """The relative error that the step whose witnesses are `arrays` may have."""
         if self.tolerance is not None:
             return self.tolerance
-        xp = load(framework).xp
-        bits = min((xp.finfo(x.dtype).bits for x in arrays), default=64)
-        if bits == 64:
-            return 1e-6
-        if rebuilt != "by inversion":
-            return 3e-4  # The replay should be bit for bit, in any dtype.
-        return 1e-3 if bits == 32 else 5e-2
+        return default_tolerance(framework, rebuilt, arrays)
+
+    def judge(self, label: Label, rebuilt: Rebuilt, error: float, limit: float) -> None:
+        """Raise if a replay's error is too large."""
+        if self.observer is not None:
+            self.observer(label, error, limit)
+        elif error > limit:
+            raise _drifted(label, rebuilt, error, limit)
+
+
+def default_tolerance(
+    framework: str, rebuilt: Rebuilt, arrays: Sequence[Array]
+) -> float:
+    """Well above rounding, and below the error that one changed token makes."""
+    xp = load(framework).xp
+    bits = min((xp.finfo(x.dtype).bits for x in arrays), default=64)
+    if bits == 64:
+        return 1e-6
+    if rebuilt != "by inversion":
+        return 3e-4  # The replay should be bit for bit, in any dtype.
+    return 1e-3 if bits == 32 else 5e-2
 
 
 def how_rebuilt(state: State) -> Rebuilt:
@@ -169,7 +188,7 @@ _REPLAY_ADVICE = (
 )
 
 
-def drifted(
+def _drifted(
     label: Label, rebuilt: Rebuilt, error: float, limit: float
 ) -> ReconstructionError:
     """The error for a replay that is further from the forward than `limit`."""

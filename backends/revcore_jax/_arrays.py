@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from revcore._backend import F
-from revcore._grid import Accumulator, read
+from revcore._grid import Accumulator, Grid, Planes, read
 from revcore._readings import Reading
 from revcore._state import each
 from revcore._types import Function, State, Tree
@@ -104,3 +104,39 @@ def barrier(tree: Tree) -> Tree:
     real = {i: x for i, x in enumerate(leaves) if x.dtype != jax.dtypes.float0}
     real = jax.lax.optimization_barrier(real)
     return rebuild([real.get(i, x) for i, x in enumerate(leaves)])
+
+
+def fenced(fn: Function, *args: Tree) -> Tree:
+    """`fn(*args)`, fused with nothing that comes before or after it.
+
+    XLA's CPU backend drops barriers before it fuses and schedules, so there it takes a
+    conditional whose predicate only a barrier hides. On accelerators that would stall.
+    """
+
+    def conditionally() -> Tree:
+        return jax.lax.cond(
+            barrier(xp.bool(True)),
+            lambda: fn(*args),
+            lambda: jax.tree.map(xp.zeros_like, fn(*args)),
+        )
+
+    return jax.lax.platform_dependent(
+        cpu=conditionally, default=lambda: barrier(fn(*barrier(args)))
+    )
+
+
+def afresh(stream: Accumulator | Array) -> Array:
+    """A stream as an array of its own, made the same way wherever it is read.
+
+    If decoding were fused into a branch's first reduction in one pass but not in the
+    other, the sum would be taken in another order.
+    """
+    if not isinstance(stream, Accumulator):
+        return cast(Array, barrier(stream))
+    decode = functools.partial(fuse(_fenced_decode), (stream.grid, stream.dtype))
+    return attach(decode, stream.planes, [read(stream)])
+
+
+def _fenced_decode(how: tuple[Grid, Any], planes: Planes) -> Array:
+    grid, dtype = how
+    return cast(Array, fenced(functools.partial(grid.decode, dtype), planes))

@@ -28,6 +28,7 @@ class Call:
         result: The types of what it returns.
         side: The refs of its side outputs, in the structure that they had.
         outputs: Those, and then the refs of the state that it writes.
+        evaluate: How to run the jaxpr.
     """
 
     jaxpr: Any
@@ -36,6 +37,7 @@ class Call:
     result: Tree
     side: Tree
     outputs: list[Ref]
+    evaluate: Callable[..., Any] = _private.evaluate
 
     @property
     def inputs(self) -> list[Ref]:
@@ -46,9 +48,7 @@ class Call:
             [None if ref is None else env[ref] for ref in refs]
             for refs in (self.constants, self.variables)
         )
-        flat = _private.evaluate(
-            self.jaxpr, constants, variables + jax.tree.leaves(args)
-        )
+        flat = self.evaluate(self.jaxpr, constants, variables + jax.tree.leaves(args))
         count = len(flat) - len(self.outputs)
         result = jax.tree.unflatten(jax.tree.structure(self.result), flat[:count])
         return result, dict(zip(self.outputs, flat[count:], strict=True))
@@ -152,7 +152,8 @@ def trace(
 
     def made() -> None:
         lift.scatter(ledger, refs)
-        advance()
+        if not ledger.trial:
+            advance()
 
     return call, made
 

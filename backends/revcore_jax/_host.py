@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from revcore import _guard
+from revcore._guard import Guard
 from revcore._readings import Reading
 from revcore._types import Array
 
@@ -17,11 +18,12 @@ from ._arrays import flatten
 from ._nodes import Drift
 
 
-def report_drifts(drifts: Sequence[Drift]) -> None:
-    """Raise for the first step, in the backward's order, that drifted too far."""
+def report_drifts(guard: Guard, drifts: Sequence[Drift]) -> None:
+    """Have the guard judge the drifts, if any of them is of interest to it."""
     if drifts:
-        faults = [jnp.any(drift.error > drift.tolerance) for drift in drifts]
-        _if_any(faults, _raise_first, drifts)
+        least = [-1.0 if guard.observer else drift.tolerance for drift in drifts]
+        faults = [jnp.any(d.error > bar) for d, bar in zip(drifts, least, strict=True)]
+        _if_any(faults, partial(_judge, guard), drifts)
 
 
 def report_readings(readings: Sequence[Reading], *, may_call_back: bool) -> None:
@@ -49,25 +51,24 @@ def _if_any(faults: list[Array], act: Callable[[Any], None], evidence: Any) -> N
     jax.lax.cond(fault, call_back, lambda: None)
 
 
-def _raise_first(drifts: Sequence[Drift]) -> None:
-    faults = []
-    for order, drift in enumerate(drifts):
+def _judge(guard: Guard, drifts: Sequence[Drift]) -> None:
+    """Go through the steps in the backward's order: the first fault causes the rest."""
+    cases = []
+    for drift in drifts:
         errors = np.asarray(drift.error)
-        if not len(found := np.argwhere(errors > drift.tolerance)):
-            continue
-        passes = tuple(map(int, found[0 if drift.backwards else -1]))
-        label = replace(drift.label, passes=drift.label.passes + passes)
-        # Each level's position and pass, which together order the steps as they ran.
+        faulty = np.argwhere(errors > (np.inf if guard.observer else drift.tolerance))
+        if len(faulty):
+            passes = tuple(map(int, faulty[0 if drift.backwards else -1]))
+        else:
+            passes = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+        label = replace(drift.label, passes=passes)
         place = [
-            n
-            for pair in zip(label.path, (*label.passes, 0), strict=False)
-            for n in pair
+            n for pair in zip(label.path, (*passes, 0), strict=False) for n in pair
         ]
-        when = [-n for n in place] if drift.backwards else place
-        faults.append((when, -order, label, drift, float(errors[passes])))
-    if faults:
-        _, _, label, drift, error = max(faults, key=lambda fault: fault[:2])
-        raise _guard.drifted(label, drift.rebuilt, error, drift.tolerance)
+        turn = place if drift.backwards else [-n for n in place]
+        cases.append((turn, label, drift, float(errors[passes])))
+    for _, label, drift, error in sorted(cases, key=lambda case: case[0]):
+        guard.judge(label, drift.rebuilt, error, drift.tolerance)
 
 
 def _complain(readings: Sequence[Reading]) -> None:

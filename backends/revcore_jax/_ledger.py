@@ -89,11 +89,17 @@ class Ledger:
         given: The arrays that come from outside the steps.
         passes: The counters of the enclosing loops.
         entries: The cells that have been read, shared with the enclosing ledgers.
+        trial: Whether the steps will never be committed, and must leave no trace.
     """
 
     def __init__(
-        self, parent: "Ledger | None" = None, counter: Ref | None = None
+        self,
+        parent: "Ledger | None" = None,
+        counter: Ref | None = None,
+        *,
+        trial: bool = False,
     ) -> None:
+        self.trial: bool = parent.trial if parent else trial
         self.given: Env = {}
         self.passes: list[Ref] = [*parent.passes, counter] if parent and counter else []
         self.entries: dict[Hashable, Entry] = parent.entries if parent else {}

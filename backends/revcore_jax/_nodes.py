@@ -13,7 +13,7 @@ from revcore._errors import Label
 from revcore._grid import read
 from revcore._types import Array, State, Tree
 
-from ._arrays import barrier, fuse, views, with_views
+from ._arrays import afresh, barrier, fuse, views, with_views
 from ._call import Call, scaled
 from ._ledger import Env, Ref, pick
 
@@ -157,10 +157,10 @@ class Step(Reversible):
         return outputs_of(self._calls)
 
     def forward(self, env: Env, state: State) -> State:
-        return self._apply(env, state, lambda tree: tree)[0]
+        return self._apply(env, state, replayed=False)[0]
 
     def record(self, env: Env, state: State, guard: _guard.Guard) -> tuple[State, Tree]:
-        after, value = self._apply(env, state, barrier)
+        after, value = self._apply(env, state, replayed=True)
         if guard.on_drift == "ignore":
             return after, []
         seen = _guard.witnesses("jax", value, state, self.watched)
@@ -178,7 +178,7 @@ class Step(Reversible):
         env, active, cotangents = backward.env, backward.active, backward.cotangents
         value = None
         if self.branch is not None:
-            inputs = barrier([read(state[i]) for i in self.reads])
+            inputs = [afresh(state[i]) for i in self.reads]
             value, pull_branch = self.branch.vjp(
                 env, active, cotangents, lambda call, inputs: call(*inputs), inputs
             )
@@ -206,13 +206,12 @@ class Step(Reversible):
         cotangents.update(own)
         return before, cotangent
 
-    def _apply(self, env: Env, state: State, fence: Any) -> tuple[State, Tree]:
+    def _apply(self, env: Env, state: State, *, replayed: bool) -> tuple[State, Tree]:
         value = None
         if self.branch is not None:
-            value, written = self.branch(
-                env, *fence([read(state[i]) for i in self.reads])
-            )
-            value = fence(value)
+            inputs = map(afresh if replayed else read, (state[i] for i in self.reads))
+            value, written = self.branch(env, *inputs)
+            value = barrier(value) if replayed else value
             env.update(written)
         state, written = self.update(env, state, value)
         env.update(written)
@@ -231,6 +230,8 @@ class Step(Reversible):
         backward.drifts.append(
             Drift(error, self.label, rebuilt, tolerance, self.backwards)
         )
+        if backward.guard.observer is not None:
+            return None
         return jnp.where(error > tolerance, jnp.nan, 1.0)
 
 

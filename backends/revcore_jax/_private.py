@@ -30,13 +30,56 @@ def evaluate(jaxpr: Any, constants: Sequence[Array], arguments: Sequence[Array])
     return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
 
 
+def parameters(jaxpr: Any) -> list[Any]:
+    """The variables of a jaxpr's constants, and then of its arguments."""
+    return [*jaxpr.constvars, *jaxpr.invars]
+
+
+def value_of(atom: Any, values: dict[Any, Array]) -> Array:
+    return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+
+def called(equation: Any) -> list[Any]:
+    """The jaxprs that an equation holds."""
+    return list(core.jaxprs_in_params(equation.params))
+
+
+def inlinable(equation: Any) -> tuple[Any, list[Array]] | None:
+    """The code and constants of a call of `jit` that does no more than call them."""
+    if equation.primitive.name != "jit":
+        return None
+    shardings = *equation.params["in_shardings"], *equation.params["out_shardings"]
+    if any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings):
+        return None
+    return without_constants(equation.params["jaxpr"])
+
+
+def cut(jaxpr: Any, groups: Sequence[Sequence[Any]]) -> list[Any]:
+    """A jaxpr for each group of `jaxpr`'s equations, which gives what later ones read."""
+    parts, wanted = [], set(_variables(jaxpr.outvars))
+    for group in reversed(groups):
+        made = dict.fromkeys(v for equation in group for v in equation.outvars)
+        read = dict.fromkeys(
+            v for e in group for v in _variables(e.invars) if v not in made
+        )
+        outputs = [v for v in made if v in wanted]
+        effects = frozenset().union(*(equation.effects for equation in group))
+        debug = jaxpr.debug_info.with_unknown_names()
+        parts.append(core.Jaxpr([], list(read), outputs, list(group), effects, debug))
+        wanted.update(read)
+    return parts[::-1]
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
 def dependencies(jaxpr: Any) -> list[set[int]]:
     """For each output, the positions that it depends on: constants, then arguments."""
-    sources = {v: {i} for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+    sources = {v: {i} for i, v in enumerate(parameters(jaxpr))}
 
     def of(atoms: Sequence[Any]) -> set[int]:
-        variables = (v for v in atoms if not isinstance(v, core.Literal))
-        return set().union(*(sources[v] for v in variables))
+        return set().union(*(sources[v] for v in _variables(atoms)))
 
     for equation in jaxpr.eqns:
         sources.update(dict.fromkeys(equation.outvars, of(equation.invars)))
@@ -49,7 +92,7 @@ def used(jaxpr: Any) -> list[bool]:
         jaxpr.outvars
     )
     read = set(map(id, atoms))
-    return [id(v) in read for v in [*jaxpr.constvars, *jaxpr.invars]]
+    return [id(v) in read for v in parameters(jaxpr)]
 
 
 def zeros(aval: Any) -> Array:

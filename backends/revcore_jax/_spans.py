@@ -81,7 +81,7 @@ class Inverted(Node):
         backward = Backward(env, active, self.guard, scale, cotangents, [])
         state, of_state = undo(self.nodes, backward, state, of_state, saved)
         if self.guard.on_drift == "raise":
-            report_drifts(backward.drifts)
+            report_drifts(self.guard, backward.drifts)
         of_given = {
             ref: cotangents.get(ref) if ref in given else None for ref in self.inputs
         }

@@ -17,7 +17,7 @@ from revcore._state import spec_of
 from revcore._strategies import Span
 from revcore._types import Array, State, Tree
 
-from . import _private
+from . import _private, _steady
 from ._call import assemble, trace
 from ._ledger import Entry, Ledger, Ref, differ, look_up, refs_in
 from ._lift import Lift
@@ -64,6 +64,8 @@ class Tracer:
             inputs = [read(before[i]) for i in reads]
             branch, made = trace(ledger, label, Couple.evaluate, *inputs, holder=move)
             made()
+            if span.mode == "invert" and _guard.how_rebuilt(before) == "exactly":
+                branch = replace(branch, evaluate=_steady.evaluate)
             value = branch.result
             if move.has_aux:
                 self.sides.aux.append((label, branch.side))
@@ -101,7 +103,8 @@ class Tracer:
             _check_carry(label, self.state, inner.state)
             changes = first, own.gather(inner.ledger)
             traced[:] = body, inner.sides, changes, list(inner.ledger.given)
-            copies.advance()
+            if not ledger.trial:
+                copies.advance()
             for key in [
                 k for k, e in ledger.entries.items() if e.owner is inner.ledger
             ]:

@@ -20,6 +20,7 @@ from . import _private
 class Claim(NamedTuple):
     """That one array of a replay is what the forward saw."""
 
+    guard: _guard.Guard
     label: Label
     rebuilt: _guard.Rebuilt
     tolerance: float
@@ -52,8 +53,7 @@ class Audit:
         if not claims or not can_read(claims[0].kept):
             return
         for claim, error in zip(claims, errors(claims).tolist(), strict=True):
-            if error > claim.tolerance:
-                raise _guard.drifted(claim.label, claim.rebuilt, error, claim.tolerance)
+            claim.guard.judge(claim.label, claim.rebuilt, error, claim.tolerance)
 
 
 # The engine's callback owns each audit, so that a backward that fails drops its own.

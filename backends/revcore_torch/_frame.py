@@ -168,7 +168,9 @@ class Frame:
         x = x.detach()
         if x.stride() != strides and 0 not in strides:
             x = x.new_empty_strided(x.shape, strides).copy_(x)
-        return x.requires_grad_(requires_grad)
+        return (
+            _Source.apply(x.new_empty(0).requires_grad_(), [x]) if requires_grad else x
+        )
 
     def leaves(self, state: State, indices: tuple[int, ...]) -> State:
         """`state`, with the streams at `indices` as the forward saw them."""
@@ -213,6 +215,22 @@ class Frame:
             if id(x) not in seen and not self._modules.knows(x):
                 seen.add(id(x))
                 self._outside.append((weakref.ref(x), _private.version(x)))
+
+
+class _Source(torch.autograd.Function):
+    """Makes a tensor require grad without making it a leaf.
+
+    A graph holds its leaves, and a branch may let its replay's graph escape, as one
+    that appends a loss to a list does.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, box: list[Tensor]) -> Tensor:
+        return box[0]
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[None, None]:
+        return None, None
 
 
 class Diverged(Exception):

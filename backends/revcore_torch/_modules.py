@@ -140,6 +140,14 @@ def shield(stack: contextlib.ExitStack, x: Tensor) -> None:
     stack.callback(x.data.copy_, x.detach().clone())
 
 
+def spare(stack: contextlib.ExitStack, module: nn.Module) -> None:
+    """Undo what happens to a module's own buffers before `stack` closes."""
+    buffers = _private.buffers(module)
+    stack.callback(_reset_tensors, module, vars(module).copy())
+    copies = {name: x.clone() if _is_copied(x) else x for name, x in buffers.items()}
+    _rebind(stack, buffers, copies, always=True)
+
+
 def _is_copied(x: Tensor | None) -> bool:
     return not (
         x is None or x.requires_grad or nn.parameter.is_lazy(x) or x.numel() > _LARGE

@@ -86,6 +86,44 @@ def compiled_source(fn: object) -> Any:
     return getattr(fn, "_torchdynamo_orig_callable", None)
 
 
+def uncompiled(module: Any) -> Any:
+    """The module that `torch.compile` wrapped in `module`, or `module`."""
+    return getattr(module, "_orig_mod", module)
+
+
+def next_node_number() -> int:
+    """Graph nodes are numbered as this thread makes them."""
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined, no-any-return]
+
+
+def node_number(node: torch.autograd.graph.Node) -> int:
+    return node._sequence_nr()
+
+
+def allocations(
+    work: Callable[[], None], device: torch.device
+) -> list[tuple[int, int]]:
+    """The address and signed size of each allocation and release that `work` makes.
+
+    The profiler's public events have no address.
+    """
+    with torch.autograd.profiler.profile(
+        profile_memory=True, use_kineto=True
+    ) as profiler:
+        work()
+    assert profiler.kineto_results is not None
+    events, pending = [], list(profiler.kineto_results.experimental_event_tree())
+    while pending:
+        event: Any = pending.pop()
+        pending += event.children
+        if (
+            hasattr(fields := event.extra_fields, "alloc_size")
+            and fields.device == device
+        ):
+            events.append((event.start_time_ns, fields.ptr, fields.alloc_size))
+    return [(address, size) for _, address, size in sorted(events)]
+
+
 def never_compiled(fn: F) -> F:
     """`fn`, run eagerly even under `torch.compile`. Compiled branches stay compiled."""
     hidden = torch._compile._disable_dynamo(fn)

@@ -95,6 +95,9 @@ class Span(abc.ABC):
 
     def _give_up(self, index: int, audit: Audit, diverged: Diverged) -> None:
         on_drift = self._guard.on_drift
+        if self._guard.observer is not None:
+            frame, on_drift = self._frames[index], "nan"
+            self._guard.observer(frame.move.label, torch.inf, frame.tolerance)
         # A router fed with NaN may take any path, and loss scaling must still go on.
         if on_drift == "nan" or (
             on_drift == "raise" and can_read(self._scale) and not self._scale.isfinite()
@@ -132,10 +135,9 @@ class Span(abc.ABC):
         sketches = self._measure(
             _guard.sketch, self._witnesses(frame, value, before, after)
         )
+        about = self._guard, frame.move.label, self.rebuilt, frame.tolerance
         claims = [
-            Claim(
-                frame.move.label, self.rebuilt, frame.tolerance, kept, new, self._scale
-            )
+            Claim(*about, kept, new, self._scale)
             for kept, new in zip(frame.references, sketches, strict=True)
         ]
         if self._guard.on_drift == "raise":

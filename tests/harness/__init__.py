@@ -11,6 +11,7 @@ A harness has:
 - `peak(loss, weights, state)`, the bytes of a forward and backward, less the weights
   and their gradients;
 - `spy(fn, log)`, which appends `fn`'s first argument to `log` whenever it is computed;
+- `from_host(fn, x)`, the number that `fn()` gives each time `x` is computed;
 - `raises_drift(match)`, which expects the guard's error as that backend delivers it.
 """
 

@@ -72,6 +72,11 @@ class Harness:
 
         return spied
 
+    def from_host(self, fn, x):
+        like = jax.ShapeDtypeStruct((), x.dtype)
+        anchor = jax.lax.stop_gradient(x).sum()
+        return jax.pure_callback(lambda _: np.asarray(fn(), x.dtype), like, anchor)
+
     @contextlib.contextmanager
     def raises_drift(self, match):
         """Under `jit` the error arrives inside JAX's own."""

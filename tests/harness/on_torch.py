@@ -84,6 +84,9 @@ class Harness:
 
         return spied
 
+    def from_host(self, fn, x):
+        return float(fn())
+
     def raises_drift(self, match):
         from revcore import ReconstructionError
 

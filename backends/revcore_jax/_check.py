@@ -1,0 +1,35 @@
+"""One compiled forward and backward, for `revcore.check`."""
+
+import jax
+
+from revcore._check import Trial, cotangent
+from revcore._program import Program
+from revcore._state import each
+from revcore._types import State
+
+from ._arrays import is_inexact
+from ._ledger import Env, Ledger
+from ._nodes import run
+from ._repeat import rolled
+from ._trace import Tracer
+
+
+def try_out(program: Program, state: State) -> Trial:
+    ledger = Ledger(trial=True)
+    tracer = Tracer(program, ledger, jax.tree.map(jax.typeof, state))
+    spans = program.memory.spans(program.nodes(rolled))
+    nodes = [node for span in spans for node in tracer.span(span)]
+    weights = {ref: x for ref, x in ledger.given.items() if is_inexact(x)}
+    others = {ref: x for ref, x in ledger.given.items() if ref not in weights}
+
+    def gradients(weights: Env, others: Env, state: State) -> tuple[Env, State]:
+        output, pull = jax.vjp(lambda w, s: run(nodes, w | others, s), weights, state)
+        return pull(each(lambda x: cotangent("jax", x), output))  # type: ignore[no-any-return]
+
+    compiled = jax.jit(gradients).lower(weights, others, state).compile()
+    found = jax.tree.leaves(compiled(weights, others, state))
+    jax.block_until_ready(found)
+    jax.effects_barrier()
+    analysis = compiled.memory_analysis()
+    assert analysis is not None
+    return Trial(found, analysis.temp_size_in_bytes)

@@ -1,0 +1,132 @@
+"""A list of steps as a Flax module."""
+
+from typing import Any
+
+import jax
+from flax import linen, nnx
+
+from revcore._containers import Invocation, Part, put_together, take_apart
+from revcore._run import REVERSE, Result
+from revcore._steps import Steps
+from revcore._strategies import Strategy
+from revcore._types import Function, State
+
+
+class Sequential(nnx.Module):
+    """Steps as an NNX module, which owns their modules, variables and arrays.
+
+    It owns what is a step's function, or sits in a `functools.partial`, a bound method
+    or `Repeat`'s `xs`, but not what a lambda closes over. State paths are
+    `steps/<position>/<argument>`, such as `steps/0/branch/kernel`. Parts inside an
+    argument are numbered in order: `steps/1/branch/0/kernel`.
+
+    Args:
+        steps: Steps, or nested lists of them.
+        memory: As for `revcore.forward`.
+        exact: As for `revcore.forward`.
+        split_axis: If given, the module takes one array, halves it along this axis
+            into two streams, and joins the result.
+    """
+
+    __module__ = "revcore.flax"
+
+    def __init__(
+        self,
+        *steps: Steps,
+        memory: Strategy = REVERSE,
+        exact: bool | float = True,
+        split_axis: int | None = None,
+    ) -> None:
+        self.memory, self.exact, self.split_axis = memory, exact, split_axis
+        templates, parts = take_apart(steps, (nnx.Pytree, nnx.Variable, jax.Array))
+        self._templates = nnx.static(templates)
+        held: list[dict[str, Any]] = [{} for _ in templates]
+        for part, item in parts.items():
+            if part.index is None:
+                held[part.position][part.field] = item
+            else:
+                held[part.position].setdefault(part.field, nnx.List()).append(item)
+        self.steps = nnx.List(map(nnx.Dict, held))
+
+    def __call__(self, *state: State, **keywords: Any) -> State:
+        """Run the steps on a state, or on its streams one by one.
+
+        Each keyword goes to the branches, layers and bijections that take it. One that
+        none takes is an error.
+        """
+        return self._invoke(keywords).forward(state)
+
+    def inverse(self, *state: State, **keywords: Any) -> State:
+        """As `revcore.inverse`."""
+        return self._invoke(keywords).inverse(state)
+
+    def run(
+        self, *state: State, inverse: bool = False, batch_dims: int = 1, **keywords: Any
+    ) -> Result:
+        """As `revcore.run`."""
+        return self._invoke(keywords).run(state, inverse, batch_dims)
+
+    def _invoke(self, keywords: dict[str, Any]) -> Invocation:
+        def fetch(part: Part) -> Any:
+            held = self.steps[part.position][part.field]
+            return held if part.index is None else held[part.index]
+
+        steps = put_together(self._templates, fetch)
+        return Invocation(
+            steps, self.memory, self.exact, self.split_axis, _code_of, keywords
+        )
+
+
+class LinenSequential(linen.Module):
+    """Steps as a Linen module. Its methods are those of the NNX `Sequential`.
+
+    It adopts the unbound modules in its steps, as `<argument>_<position>`, such as
+    `branch_0`; parts inside an argument are numbered in order: `branch_1_0`. A module
+    that was made in a compact method stays with the parent that made it.
+
+    Attributes:
+        steps: A step, or a nested list of them.
+        memory: As for `revcore.forward`.
+        exact: As for `revcore.forward`.
+        split_axis: If given, the module takes one array, halves it along this axis
+            into two streams, and joins the result.
+    """
+
+    __module__ = "revcore.flax"
+
+    steps: Steps
+    memory: Strategy = REVERSE
+    exact: bool | float = True
+    split_axis: int | None = None
+
+    def setup(self) -> None:
+        self.templates, parts = take_apart(self.steps, linen.Module)
+        for part, module in parts.items():
+            setattr(self, _name(part), module)
+
+    def __call__(self, *state: State, **keywords: Any) -> State:
+        return self._invoke(keywords).forward(state)
+
+    def inverse(self, *state: State, **keywords: Any) -> State:
+        return self._invoke(keywords).inverse(state)
+
+    def run(
+        self, *state: State, inverse: bool = False, batch_dims: int = 1, **keywords: Any
+    ) -> Result:
+        return self._invoke(keywords).run(state, inverse, batch_dims)
+
+    def _invoke(self, keywords: dict[str, Any]) -> Invocation:
+        steps = put_together(self.templates, lambda part: getattr(self, _name(part)))
+        return Invocation(
+            steps, self.memory, self.exact, self.split_axis, _code_of, keywords
+        )
+
+
+def _name(part: Part) -> str:
+    name = f"{part.field}_{part.position}"
+    return name if part.index is None else f"{name}_{part.index}"
+
+
+def _code_of(fn: Function) -> Function:
+    module: Any = fn
+    return module.__call__ if isinstance(fn, nnx.Module | linen.Module) else fn

@@ -1,0 +1,66 @@
+"""One measured forward and backward, for `revcore.check`."""
+
+import torch
+from torch import Tensor
+
+from revcore._check import Trial, cotangent
+from revcore._program import Program
+from revcore._state import each, streams
+from revcore._types import State
+
+from . import _private
+from ._execute import execute
+from ._sandbox import sandbox
+
+
+def try_out(program: Program, state: State) -> Trial:
+    state = each(lambda x: x.detach().requires_grad_(), state)
+    gradients: list[Tensor] = []
+
+    def work() -> None:
+        start = _private.next_node_number()
+        outputs = [x for x in streams(execute(program, state).state) if x.requires_grad]
+        leaves, older = _leaves(outputs, start)
+        total = sum(torch.sum(x * cotangent("torch", x)) for x in outputs)
+        del outputs
+        # What the steps close over may have a graph, which is not ours to free.
+        gradients[:] = torch.autograd.grad(
+            total, leaves, retain_graph=older, materialize_grads=True
+        )  # type: ignore[arg-type]
+
+    with sandbox(program.steps, state):
+        events = _private.allocations(work, streams(state)[0].device)
+    return Trial(gradients, _peak_of_what_is_freed(events))
+
+
+def _leaves(outputs: list[Tensor], start: int) -> tuple[list[Tensor], bool]:
+    """The leaves of a graph, and whether it has nodes numbered below `start`."""
+    leaves, older = [], False
+    pending = [torch.autograd.graph.get_gradient_edge(x).node for x in outputs]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if hasattr(node, "variable"):
+            leaves.append(node.variable)
+        older |= _private.node_number(node) < start
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                pending.append(child)
+    return leaves, older
+
+
+def _peak_of_what_is_freed(events: list[tuple[int, int]]) -> int:
+    """What outlives the backward is its gradients, which do not count."""
+    changes = [0] * len(events)
+    live: dict[int, int] = {}
+    for time, (address, size) in enumerate(events):
+        if size > 0:
+            live[address] = time
+        elif address in live:
+            changes[live.pop(address)], changes[time] = -size, size
+    level = peak = 0
+    for change in changes:
+        level += change
+        peak = max(peak, level)
+    return peak

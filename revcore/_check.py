@@ -1,0 +1,165 @@
+"""`check`: are the gradients right, and what memory do they take?"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol, cast, final
+
+from ._backend import load, load_part
+from ._errors import Label
+from ._guard import Guard, default_tolerance
+from ._program import Node, Program, flatten_steps
+from ._run import REVERSE, prepare
+from ._sizes import format_size
+from ._state import streams
+from ._steps import Steps
+from ._strategies import Span, Store, Strategy
+from ._types import Array, State
+
+
+class Trial(NamedTuple):
+    """One forward and backward.
+
+    Attributes:
+        gradients: Of the state and of all else that has one, in an order that depends
+            on the steps alone.
+        peak: The most bytes alive at once, the weights and these gradients apart.
+    """
+
+    gradients: list[Array]
+    peak: int
+
+
+class Examiner(Protocol):
+    """The module `_check` of a backend."""
+
+    def try_out(self, program: Program, state: State) -> Trial:
+        """Differentiate `program` against `cotangent`s, and leave no trace of it."""
+
+
+def cotangent(framework: str, like: Array) -> Array:
+    """Fixed numbers with no pattern that a layer could cancel."""
+    backend = load(framework)
+    xp = backend.xp
+    count = xp.arange(math.prod(like.shape), device=backend.device_of(like))
+    waves = xp.sin(xp.astype(count % 10007, xp.float32) ** 2)
+    return xp.astype(xp.reshape(waves, like.shape), like.dtype)
+
+
+class StepError(NamedTuple):
+    """How far a step's replay was from its forward, at worst over its passes."""
+
+    step: str
+    error: float
+    tolerance: float
+
+
+@final
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `check` found. Print it.
+
+    Attributes:
+        steps: The relative reconstruction error of each step that was replayed.
+        gradient_error: The worst gradient's relative error against `Store()`.
+        gradient_tolerance: What rounding can explain of that.
+        peak: The bytes of activations alive at once under the strategy.
+        stored_peak: The same under `Store()`.
+    """
+
+    steps: tuple[StepError, ...]
+    gradient_error: float
+    gradient_tolerance: float
+    peak: int
+    stored_peak: int
+
+    @property
+    def ok(self) -> bool:
+        """Whether every step and the gradients are within their tolerances."""
+        return self.gradient_error <= self.gradient_tolerance and all(
+            step.error <= step.tolerance for step in self.steps
+        )
+
+    def __repr__(self) -> str:
+        rows = [
+            *self.steps,
+            ("Gradients against Store()", self.gradient_error, self.gradient_tolerance),
+        ]
+        width = max(len(name) for name, _, _ in rows)
+        lines = [f"{'':{width}}  relative error"]
+        for name, error, tolerance in rows:
+            verdict = (
+                "" if error <= tolerance else f"  WRONG (tolerance {tolerance:.0e})"
+            )
+            lines.append(f"{name:{width}}  {error:.1e}{verdict}")
+        peaks = f"{format_size(self.peak)}, against {format_size(self.stored_peak)}"
+        return "\n".join([*lines, f"Peak activation memory: {peaks} under Store()"])
+
+
+def check(
+    steps: Steps,
+    state: State,
+    *,
+    memory: Strategy = REVERSE,
+    exact: bool | float = True,
+) -> Report:
+    """Try the steps under `memory` and under `Store()`, and compare.
+
+    It takes the arguments of `forward`. Weights, gradients, buffers and the default
+    random generators are left as they were. `Store()` keeps everything, so give it a
+    batch small enough for that.
+
+    Returns:
+        A report to print. Its `ok` says whether all is well.
+    """
+    program, state = prepare(list(flatten_steps(steps)), state, memory, exact)  # type: ignore[arg-type]
+    examiner = cast(Examiner, load_part(program.framework, "check"))
+    worst: dict[tuple[int, ...], StepError] = {}
+
+    def observe(label: Label, error: float, tolerance: float) -> None:
+        if label.path not in worst or error > worst[label.path].error:
+            worst[label.path] = StepError(
+                str(replace(label, passes=())), error, tolerance
+            )
+
+    guard = Guard("raise", memory.guard.tolerance, observe)
+    stored = examiner.try_out(replace(program, memory=Store()), state)
+    tried = examiner.try_out(replace(program, memory=_Observed(memory, guard)), state)
+    return Report(
+        tuple(worst[path] for path in sorted(worst)),
+        _gradient_error(load(program.framework).xp, tried.gradients, stored.gradients),
+        default_tolerance(program.framework, "by inversion", streams(state)),
+        tried.peak,
+        stored.peak,
+    )
+
+
+def _gradient_error(xp: Any, got: Sequence[Array], want: Sequence[Array]) -> float:
+    def norm(x: Array) -> float:
+        wide = xp.result_type(x.dtype, xp.float32)
+        return float(xp.linalg.vector_norm(xp.astype(x, wide)))
+
+    sizes = list(map(norm, want))
+    # A gradient that is zero in theory, such as a bias's before a norm, is all rounding.
+    floor = 1e-3 * max(sizes) or 1.0
+    errors = [
+        norm(a - b) / max(size, floor)
+        for a, b, size in zip(got, want, sizes, strict=True)
+    ]
+    return math.nan if any(map(math.isnan, errors)) else max(errors)
+
+
+@final
+@dataclass(frozen=True)
+class _Observed(Strategy):
+    """Another strategy, under another guard."""
+
+    inner: Strategy
+    observer: Guard
+
+    @property
+    def guard(self) -> Guard:
+        return self.observer
+
+    def spans(self, nodes: Sequence[Node]) -> list[Span]:
+        return self.inner.spans(nodes)

@@ -1,0 +1,187 @@
+"""What the frameworks' `Sequential` containers share."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias, final
+
+from ._backend import describe, framework_of, load
+from ._callables import substitute
+from ._errors import Label
+from ._program import flatten_steps, name_of_step, not_a_step
+from ._run import Result, forward, inverse, run
+from ._state import streams
+from ._steps import Bijection, Coupling, Layer, Repeat, Step, Steps
+from ._strategies import Strategy
+from ._types import Array, Function, State
+
+Templates: TypeAlias = tuple[Step, ...]
+
+
+@final
+@dataclass(frozen=True)
+class Part:
+    """Stands in a step for a module or an array that the container owns.
+
+    Its attributes make the part's name in a checkpoint, so they must never change.
+
+    Attributes:
+        position: The step's, in the flattened list.
+        field: The step's argument that holds the part.
+        index: Which of the parts in that argument it is; `None` if it is the argument.
+    """
+
+    position: int
+    field: str
+    index: int | None
+
+    def __call__(self, *_: Any) -> Any:
+        raise AssertionError("A template is filled in before it runs")
+
+
+def take_apart(steps: Steps, kind: Any) -> tuple[Templates, dict[Part, Any]]:
+    """The steps with a `Part` for each instance of `kind` in them, and those."""
+    templates, parts = [], {}
+    for position, step in enumerate(flatten_steps(steps)):
+        if not isinstance(step, Step):
+            raise not_a_step(Label((position,), name_of_step(step)), step)
+        changes = {}
+        for field in dataclasses.fields(step):
+            held = getattr(step, field.name)
+            changes[field.name], own = _hollow(held, kind, position, field.name)
+            parts.update(own)
+        templates.append(dataclasses.replace(step, **changes))
+    return tuple(templates), parts
+
+
+def _hollow(
+    held: Any, kind: Any, position: int, field: str
+) -> tuple[Any, dict[Part, Any]]:
+    parts: dict[Part, Any] = {}
+
+    def stand_in(item: Any) -> Part:
+        known = (part for part, other in parts.items() if other is item)
+        part = next(known, Part(position, field, None if item is held else len(parts)))
+        parts[part] = item
+        return part
+
+    return substitute(held, kind, stand_in), parts
+
+
+def put_together(templates: Templates, fetch: Callable[[Part], Any]) -> list[Step]:
+    """The steps, with the parts that the container holds now."""
+    return [substitute(step, Part, fetch) for step in templates]
+
+
+@final
+@dataclass(frozen=True)
+class Invocation:
+    """One call of a container.
+
+    Attributes:
+        split_axis: Along which a single array is halved, and the result joined.
+        code_of: Gives the function whose signature is that of calling a module.
+        keywords: For the functions that take them.
+    """
+
+    steps: list[Step]
+    memory: Strategy
+    exact: bool | float
+    split_axis: int | None
+    code_of: Callable[[Function], Function]
+    keywords: Mapping[str, Any]
+
+    def forward(self, args: tuple[Any, ...]) -> State:
+        return self._join(self._call(forward, args))
+
+    def inverse(self, args: tuple[Any, ...]) -> State:
+        return self._join(self._call(inverse, args))
+
+    def run(self, args: tuple[Any, ...], inverse: bool, batch_dims: int) -> Result:
+        result = self._call(partial(run, inverse=inverse, batch_dims=batch_dims), args)
+        return Result(self._join(result.state), result.log_det, result.aux)
+
+    def _call(self, entry: Function, args: tuple[Any, ...]) -> Any:
+        state = self._split(args[0] if len(args) == 1 else args)
+        unused = set(self.keywords)
+        steps = [self._route(step, unused) for step in self.steps]
+        # What a Repeat's steps take is known only once its body has run.
+        if not any(isinstance(step, Repeat) for step in self.steps):
+            _refuse(unused)
+        result = entry(steps, state, memory=self.memory, exact=self.exact)
+        _refuse(unused)
+        return result
+
+    def _route(self, step: Any, unused: set[str]) -> Any:
+        """`step`, with each keyword bound to those of its functions that take it."""
+        if not self.keywords:
+            return step
+        if isinstance(step, Repeat):
+
+            def body(x: Any) -> Steps:
+                return [self._route(one, unused) for one in flatten_steps(step.body(x))]
+
+            return dataclasses.replace(step, body=body)
+        names = {
+            Coupling: ["branch"],
+            Layer: ["fn"],
+            Bijection: ["forward", "inverse", "log_det"],
+        }
+        changes = {}
+        for name in names.get(type(step), []):
+            if (fn := getattr(step, name)) is not None and (
+                taken := self._taken_by(fn)
+            ):
+                changes[name] = partial(fn, **taken)
+                unused.difference_update(taken)
+        return dataclasses.replace(step, **changes) if changes else step
+
+    def _taken_by(self, fn: Function) -> dict[str, Any]:
+        if isinstance(fn, partial):
+            code = partial(self.code_of(fn.func), *fn.args, **fn.keywords)
+        else:
+            code = partial(self.code_of(fn))
+        try:
+            _, *parameters = everything = inspect.signature(code).parameters.values()
+        except ValueError:  # Built in, or takes nothing.
+            return {}
+        if any(p.kind is p.VAR_KEYWORD for p in everything):
+            return dict(self.keywords)
+        # The first parameter is the stream.
+        named = {
+            p.name
+            for p in parameters
+            if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+        }
+        return {name: value for name, value in self.keywords.items() if name in named}
+
+    def _split(self, x: Array) -> State:
+        axis = self.split_axis
+        if axis is None:
+            return x
+        if not framework_of(x) or not -x.ndim <= axis < x.ndim or x.shape[axis] % 2:
+            raise ValueError(
+                f"Sequential(split_axis={axis}) halves one array along that axis, but "
+                f"got {describe(x)}. Pass one array of even size there, or leave "
+                "`split_axis` out and pass the streams."
+            )
+        half, before = x.shape[axis] // 2, (slice(None),) * (axis % x.ndim)
+        return x[(*before, slice(half))], x[(*before, slice(half, None))]
+
+    def _join(self, state: State) -> State:
+        if self.split_axis is None or type(state) is not tuple:
+            return state
+        framework = framework_of(streams(state)[0])
+        assert framework is not None
+        return load(framework).xp.concat(state, axis=self.split_axis)
+
+
+def _refuse(unused: set[str]) -> None:
+    if unused:
+        raise TypeError(
+            f"Sequential got the keyword {', '.join(map(repr, sorted(unused)))}, which "
+            "none of its steps takes. Check the spelling, or add it to the signature "
+            "of the branches that need it."
+        )

@@ -1,0 +1,9 @@
+"""revcore for PyTorch modules."""
+
+from ._backend import require
+
+require("torch", extra="torch", by="revcore.torch")
+
+from revcore_torch._sequential import Sequential  # noqa: E402
+
+__all__ = ["Sequential"]

@@ -1,0 +1,51 @@
+"""`check` tells right from wrong, and measures memory."""
+
+import pytest
+
+import revcore as rc
+from tests.conformance.models import ALTERNATE, branches, normal, score, weights
+
+
+def test_right_steps_pass(backend):
+    w, state = ALTERNATE.inputs(backend, "float32")
+    report = rc.check(ALTERNATE.steps(backend.xp, w), state)
+    assert report.ok
+    assert [step.step for step in report.steps] == [f"Step {i} (mlp)" for i in range(5)]
+    assert report.gradient_error < 1e-5
+    assert all(word in str(report) for word in ("Step 4 (mlp)", "Store()", "KiB"))
+    assert "WRONG" not in str(report)
+
+
+def test_a_wrong_inverse_is_shown_with_its_size(backend):
+    w, state = ALTERNATE.inputs(backend, "float32")
+    f = branches(backend.xp, w)
+    wrong = rc.Bijection(lambda s: (2 * s[0], s[1]), lambda s: (s[0] / 2 + 0.1, s[1]))
+    report = rc.check([rc.alternate(f[:2]), wrong, rc.alternate(f[2:])], state)
+    assert not report.ok
+    assert [step.error > step.tolerance for step in report.steps] == [True] * 3 + [
+        False
+    ] * 3
+    assert 0.02 < report.steps[2].error < 0.3  # An estimate of about 0.1.
+    assert report.gradient_error > 1e-3
+    assert "WRONG" in str(report).splitlines()[3]
+
+
+def test_the_peaks_are_those_of_the_suites_own_meter(backend):
+    xp = backend.xp
+    w, state = backend.arrays(
+        (weights(6, 32), tuple(normal(0, *[(2048, 32)] * 2))), "float32"
+    )
+    report = rc.check(ALTERNATE.steps(xp, w), state)
+
+    def peak(memory):
+        return backend.peak(
+            lambda w, s: score(
+                xp, rc.forward(ALTERNATE.steps(xp, w), s, memory=memory)
+            ),
+            w,
+            state,
+        )
+
+    # The two losses differ by a few arrays of a stream's size.
+    assert report.peak == pytest.approx(peak(rc.Reverse()), rel=0.25)
+    assert report.stored_peak == pytest.approx(peak(rc.Store()), rel=0.25)
