@@ -24,3 +24,10 @@ def negated_view(x: Tensor) -> Tensor:
 def is_virtual_zero(x: Tensor) -> bool:
     """Whether `x` is zeros by a flag, with no memory behind its storage."""
     return x._is_zerotensor()
+
+
+def leaf_of(node: object) -> Tensor | None:
+    """The tensor whose `.grad` a node of the graph accumulates into, if any."""
+    kind = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+    leaf: Tensor | None = node.variable if isinstance(node, kind) else None
+    return leaf

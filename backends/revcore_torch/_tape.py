@@ -11,8 +11,9 @@ from revcore._types import Function, Tree
 
 from . import _private
 from ._arrays import flatten
+from ._discovery import listening
 from ._offload import Shelf
-from ._tape_seal import Seal
+from ._tape_seal import Seal, weights_behind
 
 
 @final
@@ -31,8 +32,11 @@ class Recording:
         given, self._rebuild = flatten(args)
         self._inlets = [_Inlet(x) if _is_inexact(x) else None for x in given]
         self._shelf = Shelf(destination, at_once=False)
+        called: list[nn.Module] = []
         try:
-            self._roots, self._structure = _private.tree_flatten(self._run(fn, given))
+            with listening(called.append):
+                output = self._run(fn, given)
+            self._roots, self._structure = _private.tree_flatten(output)
             self._shelf.settle()
         except BaseException:
             self._shelf.close("their forward failed.")
@@ -41,7 +45,8 @@ class Recording:
         self.output = _private.tree_unflatten(leaves, self._structure)
         self.leaves = [x if _is_inexact(x) else None for x in leaves]
         self.nbytes = self._shelf.nbytes
-        self._seal = Seal(self._shelf.saved(), given)
+        weights = weights_behind(self._roots, called)
+        self._seal = Seal(self._shelf.saved(), weights, given)
 
     def match(self, cotangent: Tree) -> list[Any]:
         return self._structure.flatten_up_to(cotangent)

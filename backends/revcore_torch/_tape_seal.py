@@ -1,21 +1,21 @@
 """Noticing, before a backward starts, that what it will read has changed.
 
 Version counters miss a write through `.data` or NumPy, and a fused optimizer's step. So
-the weights and arguments that the backward reads are also summed, as integers.
+the weights, and the arguments that the backward reads, are also summed, as integers.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, final
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from revcore._offload import array_changed, weight_changed
 from revcore._types import Function
 
-from . import _private
+from . import _private, _private_offload
 from ._offload import Saved, is_plain
 from ._offload_copies import as_bytes
 
@@ -25,23 +25,32 @@ _CHUNK = 2**20
 
 @final
 class Seal:
-    """The condition, at the end of a forward, of the tensors that it saved."""
+    """The condition, at the end of a forward, of its weights and saved tensors."""
 
-    def __init__(self, saved: Sequence[Saved], arguments: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        saved: Sequence[Saved],
+        weights: Iterable[Tensor],
+        arguments: Sequence[Any],
+    ) -> None:
         # What the forward itself overwrote is an error only if the backward reads it.
         self._saved = [weakref.ref(one) for one in saved if one.is_intact()]
-        given = set(map(_storage_of, arguments))
+        self._versions = {x: _private.version(x) for x in weights}
         self._sums: dict[UntypedStorage, tuple[Tensor, Function]] = {}
+        for x in self._versions:
+            self._add(_storage_of(x), partial(weight_changed, tuple(x.shape)))
+        given = set(map(_storage_of, arguments))
         for one in saved:
             storage = one.block.storage if one.block else _storage_of(one.tensor)
-            if storage is None or not storage.nbytes() or storage in self._sums:
-                continue
             if one.is_weight or storage in given:
                 error = weight_changed if one.is_weight else array_changed
-                self._sums[storage] = _sum(storage), partial(error, one.shape)
+                self._add(storage, partial(error, one.shape))
 
     def check(self) -> None:
         """Raise if any has changed. This waits for the device once."""
+        for weight, version in self._versions.items():
+            if _private.version(weight) != version:
+                raise weight_changed(tuple(weight.shape))
         for ref in self._saved:
             if (saved := ref()) is not None:
                 saved.check()
@@ -57,8 +66,34 @@ class Seal:
             if any(changed):
                 raise verdicts[changed.index(True)][1]()
 
+    def _add(self, storage: UntypedStorage | None, error: Function) -> None:
+        if storage is not None and storage.nbytes() and storage not in self._sums:
+            self._sums[storage] = _sum(storage), error
+
+
+def weights_behind(
+    outputs: Iterable[Any], modules: Iterable[nn.Module]
+) -> list[Tensor]:
+    """The leaves of the graph of `outputs`, and the parameters of the modules called.
+
+    Saved tensors would not do: a checkpoint saves no weight, and reads them all again.
+    """
+    weights: list[Tensor] = [p for m in modules for p in m.parameters(recurse=False)]
+    pending: list[Any] = [x.grad_fn for x in outputs if isinstance(x, Tensor)]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            if (leaf := _private_offload.leaf_of(node)) is not None:
+                weights.append(leaf)
+    return weights
+
 
 def _storage_of(x: object) -> UntypedStorage | None:
+    if isinstance(x, Tensor) and hasattr(x, "to_local"):  # A shard of a DTensor.
+        with torch.no_grad():
+            x = x.to_local()
     if isinstance(x, Tensor) and is_plain(x) and _private.holds_data(x):
         return x.untyped_storage()
     return None

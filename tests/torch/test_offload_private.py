@@ -39,3 +39,10 @@ def test_a_negated_view_shares_its_storage():
 def test_virtual_zeros_are_told_from_real_ones():
     assert _private_offload.is_virtual_zero(torch._efficientzerotensor(2))
     assert not _private_offload.is_virtual_zero(torch.zeros(2))
+
+
+def test_a_leaf_is_found_from_its_node():
+    x = torch.ones(2, requires_grad=True)
+    node = x.sin().grad_fn
+    assert _private_offload.leaf_of(node) is None
+    assert _private_offload.leaf_of(node.next_functions[0][0]) is x

@@ -4,12 +4,17 @@ import copy
 import gc
 import sys
 import weakref
+from fractions import Fraction
 
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
+import revcore as rc
 from revcore._tape import record
 from tests.harness.stores import DAMAGE, files, on_disk, python, slow_down
 
@@ -233,6 +238,44 @@ def test_changed_weights_raise_before_any_gradient(change, to_disk, tmp_path):
     assert not files(tmp_path)
 
 
+def by_hand(model, x):
+    return torch.tanh(x @ model[0].weight) @ model[2].weight
+
+
+REPLAYS = {
+    "checkpoint": lambda model, x: checkpoint(by_hand, model, x, use_reentrant=False),
+    "reentrant": lambda model, x: checkpoint(model, x, use_reentrant=True),
+    "steps": lambda model, x: rc.forward(rc.alternate([model] * 2), (x, x))[1],
+}
+
+
+@pytest.mark.parametrize("replay", REPLAYS)
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_small_step_is_noticed_where_no_weight_is_saved(replay, fused):
+    model, x = mlp(), torch.randn(2, 8)
+    tape = record(REPLAYS[replay], model, x)
+    stepped(lr=1e-6, fused=fused)(model)
+    with pytest.raises(RuntimeError, match="before the optimizer's step"):
+        tape.backward(x)
+
+
+def test_the_other_half_of_a_model_may_be_updated():
+    model, x = nn.ModuleList([mlp(), mlp()]), torch.randn(2, 8, requires_grad=True)
+    tape = record(lambda model, x: model[0](x), model, x)
+    stepped()(model[1])
+    assert torch.equal(tape.backward(x)[1], *torch.autograd.grad(model[0](x), x, x))
+
+
+def test_a_rule_keeps_its_objects_and_offloads_its_arrays(tmp_path):
+    rule = rc.Rule(
+        lambda x: (x * x, (2 * x, Fraction(1, 2))),
+        lambda residuals, g, needs: (g * residuals[0] * float(2 * residuals[1]),),
+    )
+    tape = record(rule, torch.arange(3.0), offload=tmp_path)
+    assert on_disk(tmp_path) == 12
+    assert tape.backward(torch.ones(3))[0].tolist() == [0, 2, 4]
+
+
 @pytest.mark.parametrize("what", ["argument", "argument's data", "output"])
 def test_other_changes_raise_before_any_gradient(what, tmp_path):
     model, x = mlp()[:-1], torch.randn(2, 8)
@@ -373,3 +416,26 @@ def test_resident_memory_stays_low_and_an_open_tape_is_removed_at_exit(tmp_path)
     assert saved == 10**9
     assert rise < 0.4 * saved
     assert not files(tmp_path)
+
+
+@pytest.fixture
+def mesh():
+    """One rank and no communication: this shows FSDP's hooks, not its collectives."""
+    distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    yield init_device_mesh(torch.get_default_device().type, (1,))
+    distributed.destroy_process_group()
+
+
+def test_a_fully_sharded_model(mesh, tmp_path):
+    model, x = mlp(2), torch.randn(2, 8)
+    twin = copy.deepcopy(model)
+    twin(x).backward(x)
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=mesh)
+    record(model, x, offload=tmp_path).backward(x)
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        assert torch.equal(ours.grad.to_local(), theirs.grad)
+    tape = record(model, x, offload=tmp_path)
+    stepped(fused=True)(model[2])
+    with pytest.raises(RuntimeError, match="before the optimizer's step"):
+        tape.backward(x)
