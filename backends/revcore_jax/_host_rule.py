@@ -13,7 +13,7 @@ from revcore import _rule_errors
 from revcore._state import Spec
 
 from . import _private
-from ._rule import adjoint
+from ._rule import adjoint, varying_alike
 
 
 def to_host(x: Array) -> Any:
@@ -47,7 +47,8 @@ def on_host(
     def _(primals: Any, tangents: Any) -> Any:
         raise _rule_errors.host_differentiated()
 
-    return list(staged(*arrays))
+    # Under `shard_map`, JAX takes a callback's results to be the same on every device.
+    return varying_alike([*staged(*arrays), *arrays])[: len(like)]
 
 
 def is_staged(arrays: list[Array]) -> bool:

@@ -1,6 +1,7 @@
 """A rule as a `jax.custom_vjp`. This module is a `revcore._rule_backend.Lowering`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, final
 
 import jax
@@ -12,9 +13,9 @@ from revcore._rule_call import Call, Memo
 from revcore._types import Tree
 
 from . import _private
-from ._arrays import flatten, is_inexact, xp
+from ._arrays import is_inexact, xp
 
-__all__ = ["flatten", "is_inexact", "xp"]
+__all__ = ["is_inexact", "xp"]
 
 
 @jax.tree_util.register_static
@@ -52,7 +53,8 @@ def apply(call: Call, arrays: list[Array]) -> tuple[list[Array], Memo]:
         return tuple(None if g is None else adjoint(g) for g in found)
 
     primal.defvjp(forward, backward, symbolic_zeros=True)
-    outputs = primal(*arrays)
+    # JAX then sums the cotangents of replicated arguments, as it does for its own ops.
+    outputs = primal(*varying_alike(arrays))
     assert first
     memo, first = first[0], None
     return _as_arrays(outputs), memo
@@ -61,6 +63,11 @@ def apply(call: Call, arrays: list[Array]) -> tuple[list[Array], Memo]:
 def adjoint(x: Array) -> Array:
     """Between JAX's complex cotangents and a rule's, which are their conjugates."""
     return jnp.conj(x) if jnp.iscomplexobj(x) else x
+
+
+def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
+    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_opaque_iterable)
+    return leaves, partial(jax.tree.unflatten, structure)
 
 
 def children(node: Tree) -> list[Tree] | None:
@@ -78,7 +85,23 @@ def is_readable(x: Array) -> bool:
 
 
 def may_be_differentiated(x: Array) -> bool:
-    return _private.is_traced(x)
+    """Even a constant may become an argument of the traced code."""
+    return True
+
+
+def _is_opaque_iterable(node: object) -> bool:
+    """JAX objects to meeting one as a leaf, but a residual may be a set or a generator."""
+    return isinstance(node, Iterable) and not jax.tree_util.is_tree_node(type(node))
+
+
+def varying_alike(arrays: list[Array]) -> list[Array]:
+    """Each array, marked as varying over every `shard_map` axis that any of them does."""
+    axes = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    union = frozenset().union(*axes)
+    return [
+        jax.lax.pcast(x, tuple(union - own), to="varying") if union - own else x
+        for x, own in zip(arrays, axes, strict=True)
+    ]
 
 
 def _dense(cotangent: Any) -> Array:

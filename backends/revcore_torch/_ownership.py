@@ -21,6 +21,7 @@ from . import _private, _private_rule
 from ._rule_views import is_dense
 
 Census: TypeAlias = tuple[int, ...] | None
+_Use: TypeAlias = Callable[[Tensor, Tensor], None]
 
 
 def unshared(
@@ -74,38 +75,40 @@ class _Witness(torch.autograd.Function):
         return None, None
 
 
-def _observe(use: Callable[[Tensor], object]) -> Census:
-    """The counts of the cotangent that `use` sends back."""
+def _observe(use: _Use, *, view: bool) -> Census:
+    """The counts of the cotangent that `use(output, input)` sends back."""
     log: list[Census] = []
     x = torch.ones(2, 2, dtype=torch.float32, device="cpu", requires_grad=True)
-    use(_Witness.apply(x, log))
+    y = _Witness.apply(x, log)
+    use(*((y.view(4), x.view(4)) if view else (y, x)))
     return log[0]
 
 
 def _calibrate() -> frozenset[Census]:
     held: list[object] = []
 
-    def finish(y: Tensor) -> None:
+    def alone(y: Tensor, x: Tensor) -> None:
         (y * 2).sum().backward()
 
-    def sibling(y: Tensor) -> None:
-        finish(y + torch.ones_like(y, requires_grad=True))
+    def sibling(y: Tensor, x: Tensor) -> None:
+        alone(y + x, x)  # The cotangent of `x` has to wait for the witness.
 
-    def caller(y: Tensor) -> None:
+    def caller(y: Tensor, x: Tensor) -> None:
         y.backward(torch.ones_like(y))
 
-    def hook(keep: Callable[[Tensor], object], y: Tensor) -> None:
+    def hook(keep: Callable[[Tensor], object], y: Tensor, x: Tensor) -> None:
         y.register_hook(lambda g: held.append(keep(g)))
-        finish(y)
-
-    def through_view(use: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
-        return lambda y: use(y.view(4))
+        alone(y, x)
 
     keeps = [lambda g: g, Tensor.detach, torch.flatten, Tensor.untyped_storage]
-    sharers = [sibling, caller, *(functools.partial(hook, keep) for keep in keeps)]
+    sharers: list[_Use] = [
+        sibling,
+        caller,
+        *(functools.partial(hook, k) for k in keeps),
+    ]
     try:
-        fresh = {_observe(finish), _observe(through_view(finish))}
-        shared = {_observe(use) for use in [*sharers, *map(through_view, sharers)]}
+        fresh = {_observe(alone, view=view) for view in (False, True)}
+        shared = {_observe(use, view=view) for use in sharers for view in (False, True)}
     except (AttributeError, RuntimeError, TypeError):  # A private call has changed.
         return frozenset()
     return frozenset() if None in fresh or fresh & shared else frozenset(fresh)

@@ -8,15 +8,22 @@ import torch.utils._pytree as pytree
 from torch import Tensor, UntypedStorage
 
 
-def children(node: Any) -> list[Any] | None:
-    """One level of a pytree, from the registry that Torch's containers are in."""
-    parts = pytree.tree_leaves(node, is_leaf=lambda part: part is not node)
-    return None if len(parts) == 1 and parts[0] is node else parts
+def open_node(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """One level of a pytree and how to make its like, or `None` for a leaf.
+
+    This is the registry that Torch's containers are in. Its own `tree_flatten` leaves a
+    reference cycle behind at each call.
+    """
+    kind = pytree.SUPPORTED_NODES.get(pytree._get_node_type(node))
+    if kind is None:
+        return None
+    parts, context = kind.flatten_fn(node)
+    return list(parts), lambda new: kind.unflatten_fn(new, context)
 
 
 def owners(x: Tensor) -> int:
     """How many C++ references there are to `x`: the engine's, `.grad`, its views."""
-    return x._use_count()
+    return int(x._use_count())  # type: ignore[attr-defined]
 
 
 def storage_owners(storage: UntypedStorage) -> int:
@@ -34,7 +41,8 @@ def has_storage(x: Tensor) -> bool:
     return torch._C._has_storage(x)
 
 
-def unpack_hook() -> Callable[[Any], Tensor] | None:
-    """The innermost saved-tensor hook, which decides what a backward gets back."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return None if hooks is None else hooks[1]
+def saved_tensor_hooks() -> (
+    tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None
+):
+    """The innermost pack and unpack hooks, which decide what a backward gets back."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)

@@ -180,4 +180,4 @@ def _moved(new: Tensor, old: Tensor) -> Tensor:
     """Whether two results are further apart than rounding explains."""
     new, old = new.detach(), old.detach()
     slack = torch.finfo(old.dtype).eps ** 0.5 * old.abs().sum()
-    return (new - old).abs().sum() > slack
+    return torch.gt((new - old).abs().sum(), slack)

@@ -8,10 +8,12 @@ objects too, until a backward that does not retain the graph.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, final
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from . import _frame, _private, _private_rule
 from ._rule_node import Node
@@ -40,7 +42,7 @@ class Keeper:
         token = torch.empty(0, device="cpu")
         storage: Any = token.untyped_storage()
         storage.revcore_node = self._node
-        if _private_rule.unpack_hook() in (None, _frame._unpack):
+        if _foreign_hooks() is None:
             self._node = None
         return [token]
 
@@ -54,3 +56,25 @@ class Keeper:
                 self._node = None
         assert node is not None
         return node, saved
+
+
+def without_cycles() -> AbstractContextManager[object]:
+    """Keep foreign hooks from tying a rule's node to its own saved outputs.
+
+    One that keeps what it is given, as `save_on_cpu` does on the CPU, would leak the
+    node and its objects whenever no backward runs.
+    """
+    if (hooks := _foreign_hooks()) is None:
+        return nullcontext()
+    pack, unpack = hooks
+
+    def detached(x: Tensor) -> Any:
+        ours = isinstance(getattr(x.grad_fn, "keeper", None), Keeper)
+        return pack(x.detach() if ours else x)
+
+    return saved_tensors_hooks(detached, unpack)
+
+
+def _foreign_hooks() -> Any:
+    hooks = _private_rule.saved_tensor_hooks()
+    return None if hooks is None or hooks[1] is _frame._unpack else hooks

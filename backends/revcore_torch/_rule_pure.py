@@ -70,7 +70,7 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        """The backward is linear in its cotangent, and its transpose is the forward mode."""
+        """The transpose of the backward, which is linear in its cotangent."""
         node, saved = ctx.node, ctx.saved_tensors
         count = len(node.call.signature.like)
         given, results = tangents[1 : 1 + count], saved[count:]

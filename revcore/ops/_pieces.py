@@ -41,6 +41,17 @@ def overwrite(formula: Function, x: Array, *others: Array) -> Array:
     return x
 
 
+def multiply(formula: Function, x: Array, *others: Array) -> Array:
+    """`x * formula(*others)`, as `overwrite` would give it, but in one pass over `x`."""
+    backend = backend_of(x)
+    if not backend.is_writable(x, *others):
+        return backend.xp.astype(x * formula(*others), x.dtype, copy=False)
+    for piece in _pieces(x.shape):
+        part = x[piece]
+        part *= formula(*[_cut(other, piece) for other in others])
+    return x
+
+
 def total(formula: Function, shape: tuple[int, ...], x: Array, *others: Array) -> Array:
     """`formula(x, *others)`, summed in `wide(x)` over the axes where `shape` has 1."""
     backend = backend_of(x)

@@ -6,7 +6,7 @@ from typing import Any
 from .._backend import describe, framework_of
 from .._rule import Rule
 from .._types import Array, Tree
-from ._pieces import backend_of, overwrite, total, wide
+from ._pieces import backend_of, multiply, total, wide
 
 
 def scale_where(x: Array, condition: Array, factor: Array | float) -> Array:
@@ -49,10 +49,12 @@ def _aligned(name: str, operand: Any, x: Array, kind: str) -> Array:
 
 
 def _scaled(x: Array, condition: Array, factor: Any) -> Array:
-    xp = backend_of(x).xp
-    if isinstance(factor, float):
-        return overwrite(lambda x, c: xp.where(c, x * factor, x), x, condition)
-    return overwrite(lambda x, c, f: xp.where(c, x * f, x), x, condition, factor)
+    xp, dtype = backend_of(x).xp, wide(x)
+    if not isinstance(factor, float):
+        return multiply(lambda c, f: xp.where(c, f, 1.0), x, condition, factor)
+    return multiply(
+        lambda c: xp.where(c, xp.full_like(c, factor, dtype=dtype), 1.0), x, condition
+    )
 
 
 def _scale_where(

@@ -118,7 +118,7 @@ class _System:
         return d_values, d_b.reshape(cotangent.shape)
 
     def _factors(self, values: Any) -> Factors:
-        key = values.dtype.str, hashlib.sha256(np.ascontiguousarray(values)).digest()
+        key = values.dtype.str, hashlib.sha256(values.tobytes()).digest()
         with self._lock:
             if (factors := self._alive.get(key)) is None:
                 self._latest = None  # Make room first.

@@ -1,0 +1,150 @@
+"""Rules under JAX's transformations, and what XLA makes of those that overwrite."""
+
+import dataclasses
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import revcore as rc
+from revcore import ops
+from tests.conformance.test_rule import B, Gain, W, X, dense, plain_dense
+from tests.harness import ROUNDING, assert_close
+from tests.harness.on_jax import quick_compile
+
+
+def scanned(f):
+    """The carry starts out with no derivative, and gains one."""
+    return lambda x, b: jax.lax.scan(lambda h, _: (f(h, b), None), jnp.asarray(X), x)[0]
+
+
+def summed(f):
+    return lambda *args: jnp.sin(f(*args)).sum()
+
+
+def both(f):
+    return jax.grad(summed(f), (0, 1))
+
+
+TRANSFORMS = {
+    "grad of jit": lambda f: both(jax.jit(f)),
+    "grad of scan": lambda f: both(scanned(f)),
+    "grad of checkpoint": lambda f: both(jax.checkpoint(f)),
+    "grad of vmap": lambda f: lambda x, b: both(jax.vmap(f, (None, 0)))(x, x),
+    "vmap of grad": lambda f: lambda x, b: jax.vmap(both(f), (None, 0))(x, x),
+    "jacrev": lambda f: jax.jacrev(f, 1),
+    "hessian": lambda f: jax.hessian(summed(f), 1),
+}
+
+
+def assert_same_under(transform, ours, plain, args):
+    got, want = (
+        jax.jit(transform(f), compiler_options=quick_compile())(*args)
+        for f in (ours, plain)
+    )
+    assert_close(got, want, ROUNDING["float64"])
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms(on_jax, name):
+    ours, plain = (
+        lambda x, b, f=f: f(x, {"w": jnp.asarray(W), "b": [b]})
+        for f in (dense(jnp), partial(plain_dense, jnp))
+    )
+    assert_same_under(TRANSFORMS[name], ours, plain, on_jax.arrays((X, B)))
+
+
+def test_objects_and_python_numbers_reach_the_backward_as_they_are():
+    gain = Gain(1.5)
+
+    def backward(residuals, g, needs):
+        assert residuals["gain"] is gain
+        assert type(residuals["shape"][0]) is int
+        return g * gain.value
+
+    rule = rc.Rule(lambda x: (x * 1.5, {"gain": gain, "shape": (2,)}), backward)
+    with jax.checking_leaks():
+        assert jax.grad(jax.jit(rule))(2.0) == jax.grad(rule)(2.0) == 1.5
+
+
+def test_registered_containers_and_keys_are_arguments():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Affine:
+        scale: object
+        shift: object
+
+    def forward(p, key):
+        noise = jax.random.normal(key)
+        return p.scale * noise + p.shift, key
+
+    def backward(key, g, needs):
+        assert needs == (Affine(True, True), False)
+        return Affine(g * jax.random.normal(key), g), None
+
+    key = jax.random.key(0)
+    got = jax.grad(jax.jit(rc.Rule(forward, backward)))(Affine(1.0, 2.0), key)
+    assert got == Affine(jax.random.normal(key), 1.0)
+    with pytest.raises(TypeError, match=r"a tuple of 2 for argument 0.*Affine"):
+        jax.grad(rc.Rule(forward, lambda k, g, n: ((g, g), None)))(got, key)
+
+
+def test_rules_under_shard_map(on_jax):
+    mesh = jax.make_mesh(
+        (min(2, jax.device_count()),), ("i",), (jax.sharding.AxisType.Auto,)
+    )
+
+    def sharded(f):
+        return both(
+            jax.shard_map(f, mesh=mesh, in_specs=(P("i"), P()), out_specs=P("i"))
+        )
+
+    assert_same_under(
+        sharded,
+        lambda x, b: ops.leaky_relu(ops.scale_where(x, x > 0, b), 0.1),
+        lambda x, b: jnp.where(x > 0, jax.nn.leaky_relu(x * b, 0.1), 0.1 * x),
+        on_jax.arrays((W, B)),
+    )
+    product = rc.HostRule(
+        lambda x, b: (x * b, (x, b)),
+        lambda kept, g, needs: (g * kept[1], (g * kept[0]).sum(0)),
+        out_like=lambda x, b: x,
+    )
+    assert_same_under(sharded, product, jnp.multiply, on_jax.arrays((W, B)))
+
+
+def triple(x):
+    x *= 3
+    return x, None
+
+
+ODD = (jnp.arange(256) % 2 == 1)[:, None]
+IN_PLACE = {
+    "rule": rc.Rule(triple, lambda _, g, needs: triple(g)[0], overwrites=[0]),
+    "scale_where": lambda x: ops.scale_where(x, ODD, 2.0),
+    "leaky_relu": ops.leaky_relu,
+}
+
+
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_xla_reuses_both_buffers_at_one_gibibyte(name):
+    def passes(x, cotangent):
+        y, pull = jax.vjp(IN_PLACE[name], x)
+        return y, *pull(cotangent)
+
+    x = jax.ShapeDtypeStruct((2**10, 256, 2**10), "float32")
+    memory = (
+        jax.jit(passes, donate_argnums=(0, 1)).lower(x, x).compile().memory_analysis()
+    )
+    assert memory.alias_size_in_bytes == 2 * 2**30
+    assert memory.temp_size_in_bytes <= 0.1 * 2**30
+
+
+def test_batch_norm_keeps_one_large_array_and_is_nan_for_a_zero_weight():
+    x = jnp.asarray(X, "float32")
+    norm = jax.jit(lambda x, w: ops.batch_norm_leaky_relu(x, w, w)[0])
+    y, pull = jax.vjp(norm, x, jnp.arange(4.0))
+    assert [r.shape for r in jax.tree.leaves(pull)].count(x.shape) == 1
+    assert jnp.isnan(pull(y)[1]).tolist() == [True, False, False, False]
