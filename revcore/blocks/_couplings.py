@@ -122,7 +122,7 @@ def leapfrog(
 
     The steps only add, so the backward retraces the trajectory bit for bit, even a
     chaotic one. Neighbouring half kicks are merged and the rest is a `Repeat`: `force`
-    is evaluated `length + 1` times, and JAX compiles it three times at most.
+    is evaluated `length + 1` times, and JAX traces it only three times.
 
     Args:
         force: Maps `q` to an array shaped like `p`.

@@ -123,8 +123,6 @@ def multiscale(w):
         blocks.split(stream=0),
         rc.Coupling(partial(bend, w[0]), update=1, reads=[0]),
         blocks.permute(ORDER, stream=1),
-        blocks.squeeze(1, stream=2),
-        blocks.unsqueeze(1, stream=2),
         blocks.join([C, 1], stream=1),
     ]
 
@@ -228,7 +226,7 @@ TRAINED = [
 def sandwich(w):
     """Every kind of rearrangement, around a coupling, and back to the same shape."""
     return [
-        [blocks.squeeze(dims, factor=[2, 1, 1][:dims]) for dims in (1, 2, 3)],
+        blocks.squeeze(3),
         blocks.split(),
         rc.Coupling(partial(bend, w[0]), update=1, reads=[0]),
         blocks.permute(ORDER, stream=0),

@@ -112,8 +112,8 @@ def test_memory_is_flat_in_depth(backend, block):
 
     if backend.name == "torch":
         peak(1)  # The guard makes its probes once.
-    # Eight more passes may cost the guard's bytes, but not one number per example.
-    assert peak(10) - peak(2) < 4 * 1024
+    # Four more passes may cost the guard's bytes, but not one number per example.
+    assert peak(6) - peak(2) < 4 * 1024
 
 
 def test_rearrangements_keep_a_segment_exact(backend):

@@ -5,7 +5,7 @@ import pytest
 
 import revcore as rc
 from revcore import blocks
-from tests.conformance.block_models import ORDER, TOLERANCE, values
+from tests.conformance.block_models import ORDER, TOLERANCE, plain_squeeze, values
 from tests.conformance.models import normal
 from tests.harness import assert_close
 
@@ -61,6 +61,12 @@ def test_the_bound_holds_for_any_log_scale(backend):
     assert_close(
         (state[0], *aux), (np.exp(1.5 * np.sign(X)), X.sum()), TOLERANCE["float64"]
     )
+
+
+def test_squeeze_takes_one_stream_or_all(backend):
+    steps = [blocks.squeeze(1), blocks.unsqueeze(1, stream=1)]
+    got = values(backend, lambda s: rc.forward(steps, s), backend.arrays((X, -X)))
+    assert_close(got, (plain_squeeze(np, X, (2,), -1), -X), 0)
 
 
 def test_each_pass_of_a_repeat_may_have_its_own_permutation(backend):

@@ -62,7 +62,7 @@ def test_failure_can_be_nan_instead(backend):
 
 def test_an_input_that_is_not_finite_propagates_quietly(backend):
     assert np.isnan(
-        undone(backend, scaling(0.5), np.where(X == X.max(), np.inf, X))
+        undone(backend, scaling(0.5), np.where(X.max() == X, np.inf, X))
     ).all()
 
 

@@ -10,7 +10,7 @@ from flax import nnx
 
 import revcore as rc
 from revcore import blocks
-from tests.conformance.block_models import TOLERANCE, bend, values
+from tests.conformance.block_models import TOLERANCE, bend, exact_gradients, values
 from tests.conformance.models import normal
 from tests.harness import assert_close
 
@@ -119,3 +119,18 @@ def test_the_inverse_of_a_linen_module_from_init_on(on_jax):
 
     x, kernel = values(on_jax, run, on_jax.arrays(X, "float32"))
     assert_close(x + x @ kernel, np.float32(X), TOLERANCE["float32"])
+
+
+def test_a_flow_written_for_one_example_and_vmapped(on_jax):
+    """Actnorm's log-determinant is the same for all examples, so `vmap` leaves it be."""
+
+    def loss(w, xs):
+        steps = blocks.actnorm(w[0], w[1])
+        z, log_det, _ = jax.vmap(partial(rc.run, steps, batch_dims=0))(xs)
+        return jnp.sin(z).sum() + log_det.sum()
+
+    def plain(w, xs):
+        return np.sin(xs * np.exp(w[0]) + w[1]).sum() + len(xs) * w[0].sum()
+
+    got = on_jax.gradients(loss, *on_jax.arrays((W, X)))
+    assert_close(got, exact_gradients(plain, W, X), TOLERANCE["float64"])
