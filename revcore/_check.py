@@ -128,7 +128,9 @@ def check(
     return Report(
         tuple(worst[path] for path in sorted(worst)),
         _gradient_error(load(program.framework).xp, tried.gradients, stored.gradients),
-        default_tolerance(program.framework, "by inversion", streams(state)),
+        default_tolerance(
+            program.framework, "by inversion", (x.dtype for x in streams(state))
+        ),
         tried.peak,
         stored.peak,
     )

@@ -8,7 +8,7 @@ changed token in a million moves them by 1e-3 of the array's norm, and float32 n
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, final
 
@@ -38,11 +38,11 @@ class Guard:
     tolerance: float | None = None
     observer: Callable[[Label, float, float], None] | None = None
 
-    def limit(self, framework: str, rebuilt: Rebuilt, arrays: Sequence[Array]) -> float:
-        """The relative error that the step whose witnesses are `arrays` may have."""
+    def limit(self, framework: str, rebuilt: Rebuilt, dtypes: Iterable[Any]) -> float:
+        """The relative error allowed in a span whose witnesses have these dtypes."""
         if self.tolerance is not None:
             return self.tolerance
-        return default_tolerance(framework, rebuilt, arrays)
+        return default_tolerance(framework, rebuilt, dtypes)
 
     def judge(self, label: Label, rebuilt: Rebuilt, error: float, limit: float) -> None:
         """Raise if a replay's error is too large."""
@@ -52,12 +52,10 @@ class Guard:
             raise _drifted(label, rebuilt, error, limit)
 
 
-def default_tolerance(
-    framework: str, rebuilt: Rebuilt, arrays: Sequence[Array]
-) -> float:
+def default_tolerance(framework: str, rebuilt: Rebuilt, dtypes: Iterable[Any]) -> float:
     """Well above rounding, and below the error that one changed token makes."""
     xp = load(framework).xp
-    bits = min((xp.finfo(x.dtype).bits for x in arrays), default=64)
+    bits = min((xp.finfo(dtype).bits for dtype in dtypes), default=64)
     if bits == 64:
         return 1e-6
     if rebuilt != "by inversion":
@@ -194,21 +192,21 @@ def _drifted(
     """The error for a replay that is further from the forward than `limit`."""
     advice = {
         "exactly": (
-            "If it is a Rearrange, check its inverse. If the streams outgrow the "
-            "grid's range, pass a coarser `exact=`."
+            f"{_REPLAY_ADVICE} If it is a Rearrange, check its inverse. If the streams "
+            "outgrow the grid's range, pass a coarser `exact=`."
         ),
         "by inversion": (
-            "Otherwise an inverse is wrong, or rounding has built up: this segment is "
-            "inverted in floating point. `Reverse(every=k)` keeps every k-th state, "
-            "which bounds the drift."
+            "This segment is inverted in floating point, so either an inverse is wrong "
+            "or rounding has built up. `Reverse(every=k)` keeps every k-th state, which "
+            f"bounds the drift, and `every=1` inverts nothing. {_REPLAY_ADVICE}"
         ),
-        "by recomputation": "",
+        "by recomputation": _REPLAY_ADVICE,
     }[rebuilt]
     return ReconstructionError(
         f"{label}: the backward saw something else than the forward, by a relative "
         f"error of {error:.1e} (tolerance {limit:.0e}), so its gradients are wrong. "
-        f"{_REPLAY_ADVICE} {advice + ' ' if advice else ''}`revcore.check` shows every "
-        "step's error, and `memory=Store()` needs no replay."
+        f"{advice} `revcore.check` shows every step's error, and `memory=Store()` needs "
+        "no replay."
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypeAlias, final, get_args
 
 from ._guard import Guard, OnDrift
-from ._moves import Apply
+from ._moves import Enter, Leave
 from ._program import Loop, Node, invertible
 from ._steps import natural
 
@@ -72,7 +72,7 @@ class Reverse(Strategy):
 
     Args:
         every: Also keep the state after every so many steps. This bounds the drift of
-            segments that are inverted in floating point.
+            segments that are inverted in floating point. With 1, nothing is inverted.
         on_drift: What to do when a replay differs from the forward: `"raise"` a
             `ReconstructionError`, make the gradients `"nan"`, or `"ignore"` it. Only
             `"raise"` waits for the device, or needs a host callback under `jit`.
@@ -101,11 +101,12 @@ class Reverse(Strategy):
     def spans(self, nodes: Sequence[Node]) -> list[Span]:
         spans: list[Span] = []
         for reversible, group in itertools.groupby(nodes, invertible):
-            if reversible:
+            # With every state kept, replaying from the input costs no more than undoing.
+            if reversible and self.every != 1:
                 spans += self._cut(list(group))
             else:
                 spans += (
-                    Span("recompute" if isinstance(node, Apply) else "keep", [node])
+                    Span("recompute" if is_step(node) else "keep", [node])
                     for node in group
                 )
         return spans
@@ -128,6 +129,11 @@ class Reverse(Strategy):
                 room -= size
         if pending:
             yield Span("invert", pending)
+
+
+def is_step(node: Node) -> bool:
+    """Whether it is one of the user's steps, and not a loop or the end of a segment."""
+    return not isinstance(node, Loop | Enter | Leave)
 
 
 def check_guard(owner: str, guard: Guard) -> None:

@@ -16,6 +16,8 @@ from revcore._readings import Reading
 from revcore._state import each
 from revcore._types import Function, State, Tree
 
+from . import _private
+
 __all__ = ["xp"]
 
 jax.tree_util.register_dataclass(Accumulator, ["planes", "view"], ["grid", "dtype"])
@@ -101,9 +103,39 @@ def with_views(state: State, new: State) -> State:
 def barrier(tree: Tree) -> Tree:
     """Keep XLA from moving or fusing work across this point."""
     leaves, rebuild = flatten(tree)
-    real = {i: x for i, x in enumerate(leaves) if x.dtype != jax.dtypes.float0}
-    real = jax.lax.optimization_barrier(real)
-    return rebuild([real.get(i, x) for i, x in enumerate(leaves)])
+    # Under `shard_map`, a barrier would make all its operands vary if one does.
+    groups: dict[Any, dict[int, Array]] = {}
+    for i, x in enumerate(leaves):
+        if x.dtype != jax.dtypes.float0:
+            groups.setdefault(_private.varying_axes(x), {})[i] = x
+    for group in groups.values():
+        for i, x in jax.lax.optimization_barrier(group).items():
+            leaves[i] = x
+    return rebuild(leaves)
+
+
+def batched_with(inputs: Tree, outputs: Tree) -> Tree:
+    """`outputs`, each batched by `vmap` if any of `inputs` is. XLA folds this away.
+
+    A batched `custom_vjp` hands an unbatched output's cotangent to every example, and
+    then adds up what they return, which would count it many times.
+    """
+    never = _never(detach(jax.tree.leaves(inputs)))
+    return jax.tree.map(
+        lambda x: xp.where(never, x, x) if is_inexact(x) else x, outputs
+    )
+
+
+@jax.custom_batching.custom_vmap
+def _never(inputs: list[Array]) -> Array:
+    return xp.zeros((), bool)
+
+
+@_never.def_vmap
+def _never_for_each(
+    size: int, batched: Tree, inputs: list[Array]
+) -> tuple[Array, bool]:
+    return xp.broadcast_to(_never(inputs), (size,)), True
 
 
 def fenced(fn: Function, *args: Tree) -> Tree:

@@ -105,10 +105,17 @@ class Call:
         return result, pullback
 
 
-def scaled(tree: Tree, factor: Array | None) -> Tree:
-    if factor is None:
-        return tree
-    return jax.tree.map(lambda x: x * jnp.astype(factor, x.dtype), tree)
+def scaled(cotangent: Tree, factor: Array | None) -> Tree:
+    """`cotangent * factor`, wherever that leaves a leaf's type as it is."""
+
+    def scale(x: Array) -> Array:
+        if not is_inexact(x) or _private.varying_axes(factor) - _private.varying_axes(
+            x
+        ):
+            return x
+        return x * jnp.astype(factor, x.dtype)
+
+    return cotangent if factor is None else jax.tree.map(scale, cotangent)
 
 
 def accumulate(cotangents: Env, terms: Iterable[tuple[Ref, Array]]) -> None:

@@ -13,7 +13,7 @@ from revcore._errors import Label
 from revcore._grid import read
 from revcore._types import Array, State, Tree
 
-from ._arrays import afresh, barrier, fuse, views, with_views
+from ._arrays import afresh, barrier, fenced, fuse, views, with_views
 from ._call import Call, scaled
 from ._ledger import Env, Ref, pick
 
@@ -38,6 +38,7 @@ class Backward(NamedTuple):
         env: The arrays that the forward read.
         active: The refs whose cotangents are wanted.
         guard: What to do about drift.
+        tolerance: From what relative error on.
         scale: The guard's yardstick.
         cotangents: Of the refs, so far.
         drifts: In the order found.
@@ -46,6 +47,7 @@ class Backward(NamedTuple):
     env: Env
     active: set[Ref]
     guard: _guard.Guard
+    tolerance: float
     scale: Array | None
     cotangents: Env
     drifts: list[Drift]
@@ -134,6 +136,8 @@ class Step(Reversible):
         reads: The streams that `branch` takes.
         watched: The streams of its input that the guard checks.
         revert: `None` unless it is to be undone.
+        fence: Whether to keep XLA from fusing it with its neighbours. Outside a scan,
+            it would chain their elementwise work, and keep every link's operands.
     """
 
     label: Label
@@ -143,6 +147,7 @@ class Step(Reversible):
     branch: Call | None
     update: Call
     revert: Call | None
+    fence: bool
 
     @property
     def _calls(self) -> list[Call]:
@@ -161,11 +166,11 @@ class Step(Reversible):
 
     def record(self, env: Env, state: State, guard: _guard.Guard) -> tuple[State, Tree]:
         after, value = self._apply(env, state, replayed=True)
-        if guard.on_drift == "ignore":
-            return after, []
-        seen = _guard.witnesses("jax", value, state, self.watched)
+        seen = []
+        if guard.on_drift != "ignore":
+            seen = _guard.witnesses("jax", value, state, self.watched)
         # Tying the references to the state keeps XLA from putting them off.
-        return barrier((after, [fuse(_guard.reference)("jax", x) for x in seen]))  # type: ignore[no-any-return]
+        return self._sealed(after, [fuse(_guard.reference)("jax", x) for x in seen])
 
     def spread(self, active: set[Ref]) -> None:
         for call in self._calls:
@@ -194,17 +199,20 @@ class Step(Reversible):
             cotangent, _ = pull(scaled(cotangent, poison), poison)
         else:
             cotangent, of_value = pull(cotangent, poison)
-            (of_inputs,) = pull_branch(_poisoned(of_value, poison), poison)
+            (of_inputs,) = pull_branch(scaled(of_value, poison), poison)
             cotangent = list(cotangent)
             for i, term in zip(self.reads, of_inputs, strict=True):
                 cotangent[i] += term
             cotangent = tuple(cotangent)
         # Finish this step's gradients before the next step's replay starts.
-        before, cotangent, own = barrier(
-            (before, cotangent, pick(cotangents, self.inputs))
+        before, cotangent, own = self._sealed(
+            before, cotangent, pick(cotangents, self.inputs)
         )
         cotangents.update(own)
         return before, cotangent
+
+    def _sealed(self, *parts: Tree) -> Any:
+        return fuse(_fence)(None, parts) if self.fence else barrier(parts)
 
     def _apply(self, env: Env, state: State, *, replayed: bool) -> tuple[State, Tree]:
         value = None
@@ -225,7 +233,7 @@ class Step(Reversible):
             return None
         seen = _guard.witnesses("jax", value, before, self.watched)
         rebuilt = _guard.how_rebuilt(before)
-        tolerance = backward.guard.limit("jax", rebuilt, seen)
+        tolerance = backward.tolerance
         error = fuse(_worst_drift)("jax", saved, seen, backward.scale)
         backward.drifts.append(
             Drift(error, self.label, rebuilt, tolerance, self.backwards)
@@ -233,6 +241,10 @@ class Step(Reversible):
         if backward.guard.observer is not None:
             return None
         return jnp.where(error > tolerance, jnp.nan, 1.0)
+
+
+def _fence(_: None, tree: Tree) -> Tree:
+    return fenced(lambda tree: tree, tree)
 
 
 def _worst_drift(
@@ -243,9 +255,3 @@ def _worst_drift(
         for reference, x in zip(kept, seen, strict=True)
     ]
     return jnp.max(jnp.stack(errors)).astype(jnp.float32)
-
-
-def _poisoned(cotangent: Tree, poison: Array | None) -> Tree:
-    return jax.tree.map(
-        lambda x: x if x.dtype == jax.dtypes.float0 else scaled(x, poison), cotangent
-    )

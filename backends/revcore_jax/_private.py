@@ -100,6 +100,11 @@ def zeros(aval: Any) -> Array:
     return ad.instantiate_zeros(ad.Zero(aval))
 
 
+def varying_axes(x: Array) -> frozenset[Any]:
+    """The mesh axes over which `x` differs, inside `shard_map`."""
+    return frozenset(jax.typeof(x).manual_axis_type.varying)
+
+
 def cotangent_type(aval: Any) -> Any:
     return aval.to_ct_aval()
 

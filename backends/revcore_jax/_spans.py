@@ -13,7 +13,7 @@ from revcore._state import each
 from revcore._types import State, Tree
 
 from . import _private
-from ._arrays import barrier, is_inexact, views
+from ._arrays import barrier, batched_with, is_inexact, views
 from ._host import report_drifts
 from ._ledger import Env, Ref, pick
 from ._nodes import Backward, Node, Reversible, inputs_of, outputs_of, record, run, undo
@@ -31,6 +31,7 @@ class Inverted(Node):
 
     nodes: Sequence[Reversible]
     guard: _guard.Guard
+    tolerance: float
 
     @property
     def inputs(self) -> list[Ref]:
@@ -49,17 +50,19 @@ class Inverted(Node):
 
     def _primal(self, given: Env, state: State) -> tuple[State, Env]:
         env = dict(given)
-        state, _ = record(self.nodes, env, state, _guard.Guard("ignore"))
-        return state, pick(env, self.outputs)
+        last, _ = record(self.nodes, env, state, _guard.Guard("ignore"))
+        return batched_with((given, state), (last, pick(env, self.outputs)))  # type: ignore[no-any-return]
 
     def _record(self, given: Any, state: Any) -> tuple[tuple[State, Env], Tree]:
         active = _Active(
             ref for ref, x in given.items() if x.perturbed and is_inexact(ref.aval)
         )
-        env, state = custom_vjp_primal_tree_values((given, state))
-        state, saved = record(self.nodes, env, state, self.guard)
-        read = {ref for node in self.nodes for ref in node.inputs}
-        return (state, pick(env, self.outputs)), (active, pick(env, read), state, saved)
+        given, state = custom_vjp_primal_tree_values((given, state))
+        env = dict(given)
+        last, saved = record(self.nodes, env, state, self.guard)
+        read = pick(env, (ref for node in self.nodes for ref in node.inputs))
+        outputs = batched_with((given, state), (last, pick(env, self.outputs)))
+        return outputs, (active, read, last, saved)
 
     def _undo(self, residuals: Tree, cotangent: Tree) -> tuple[Env, State]:
         given, env, state, saved = residuals
@@ -78,7 +81,9 @@ class Inverted(Node):
         scale = (
             None if self.guard.on_drift == "ignore" else _guard.yardstick("jax", state)
         )
-        backward = Backward(env, active, self.guard, scale, cotangents, [])
+        backward = Backward(
+            env, active, self.guard, self.tolerance, scale, cotangents, []
+        )
         state, of_state = undo(self.nodes, backward, state, of_state, saved)
         if self.guard.on_drift == "raise":
             report_drifts(self.guard, backward.drifts)

@@ -13,11 +13,12 @@ from revcore._grid import read
 from revcore._moves import Couple, Move
 from revcore._program import Loop, Program, invertible
 from revcore._readings import Reading
-from revcore._state import spec_of
+from revcore._state import spec_of, streams
 from revcore._strategies import Span
 from revcore._types import Array, State, Tree
 
 from . import _private, _steady
+from ._arrays import is_inexact
 from ._call import assemble, trace
 from ._ledger import Entry, Ledger, Ref, differ, look_up, refs_in
 from ._lift import Lift
@@ -35,6 +36,7 @@ class Sides:
     aux: list[tuple[Label, Tree]] = field(default_factory=list)
     log_dets: list[Ref] = field(default_factory=list)
     has_log_det: bool = True
+    dtypes: set[Any] = field(default_factory=set)  # Of what the guard will check.
     readings: list[Reading] = field(default_factory=list)
 
 
@@ -52,7 +54,12 @@ class Tracer:
             for node in span.nodes
         ]
         if span.mode == "invert":
-            return [Inverted(cast(list[Reversible], nodes), self.program.memory.guard)]
+            guard = self.program.memory.guard
+            tolerance = guard.limit(
+                "jax", _guard.how_rebuilt(self.state), self.sides.dtypes
+            )
+            self.sides.dtypes.clear()
+            return [Inverted(cast(list[Reversible], nodes), guard, tolerance)]
         return [Recomputed(nodes)] if span.mode == "recompute" else nodes
 
     def _move(self, move: Move, span: Span) -> Step:
@@ -83,8 +90,15 @@ class Tracer:
         self.sides.log_dets += refs_in(log_det)
         self.sides.has_log_det &= move.has_log_det
         self.sides.readings += readings
-        watched = _guard.watched(move, _guard.how_rebuilt(before), before)
-        return Step(label, move.backwards, reads, watched, branch, update, revert)
+        rebuilt = _guard.how_rebuilt(before)
+        watched = _guard.watched(move, rebuilt, before)
+        if span.mode == "invert":
+            seen = [*jax.tree.leaves(value), *(streams(before)[i] for i in watched)]
+            self.sides.dtypes.update(x.dtype for x in seen if is_inexact(x))
+        fence = rebuilt == "by inversion" and not ledger.passes
+        return Step(
+            label, move.backwards, reads, watched, branch, update, revert, fence
+        )
 
     def _loop(self, loop: Loop, span: Span) -> Scan:
         ledger, label = self.ledger, loop.label
@@ -131,6 +145,7 @@ class Tracer:
         self.sides.aux += [(name, look_up(aux, stacked)) for name, aux in sides.aux]
         self.sides.readings += look_up(sides.readings, stacked)
         self.sides.log_dets += summed.values()
+        self.sides.dtypes |= sides.dtypes
         self.sides.has_log_det &= sides.has_log_det
         return Scan(
             length=loop.length,

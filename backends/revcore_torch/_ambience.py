@@ -27,6 +27,10 @@ class Ambience:
         }
         self._turn = _TURNS.setdefault(next(iter(devices)), threading.RLock())
 
+    @property
+    def autocast_dtypes(self) -> list[torch.dtype]:
+        return [dtype for enabled, dtype in self._autocast.values() if enabled]
+
     def restore(self, stack: contextlib.ExitStack) -> None:
         """Bring the settings back, and turn autograd on, until `stack` closes."""
         stack.enter_context(torch.enable_grad())

@@ -86,7 +86,6 @@ class Frame:
     Attributes:
         like: The shapes and dtypes of the move's input.
         references: The guard's record of the forward.
-        tolerance: How far from it a replay may be.
     """
 
     def __init__(
@@ -95,7 +94,6 @@ class Frame:
         self.move, self.index, self.ambience = move, index, ambience
         self.like = spec_of(state)
         self.references: list[Tensor] = []
-        self.tolerance = 0.0
         self._layouts = [_layout(read(stream)) for stream in streams(state)]
         self._modules = Modules()
         self._slots: list[weakref.ref[Slot]] = []

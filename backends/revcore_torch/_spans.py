@@ -40,6 +40,7 @@ class Span(abc.ABC):
         self._filled: list[Frame] = []
         self._lock = threading.RLock()
         self._poison: Tensor | None = None
+        self._dtypes = set(ambience.autocast_dtypes)
 
     def apply(self, move: Move, state: State) -> tuple[Update, Tree, Tree]:
         """Run the next move of the forward."""
@@ -49,7 +50,7 @@ class Span(abc.ABC):
         if self._guard.on_drift != "ignore":
             seen = self._witnesses(frame, value, state, update.state)
             frame.references = self._measure(_guard.reference, seen)
-            frame.tolerance = self._guard.limit("torch", self.rebuilt, seen)
+            self._dtypes.update(x.dtype for x in seen)
         if self._guard.on_drift == "nan":
             outputs = each(read, update.state) if value is None else value
             for x in flatten((outputs, aux))[0]:
@@ -61,6 +62,7 @@ class Span(abc.ABC):
         """End the forward at `state`."""
         if self._guard.on_drift != "ignore":
             (self._scale,) = self._measure(_guard.yardstick, [state])
+            self._tolerance = self._guard.limit("torch", self.rebuilt, self._dtypes)
 
     def fetch(self, slot: Slot) -> Tensor:
         with self._lock:
@@ -97,7 +99,7 @@ class Span(abc.ABC):
         on_drift = self._guard.on_drift
         if self._guard.observer is not None:
             frame, on_drift = self._frames[index], "nan"
-            self._guard.observer(frame.move.label, torch.inf, frame.tolerance)
+            self._guard.observer(frame.move.label, torch.inf, self._tolerance)
         # A router fed with NaN may take any path, and loss scaling must still go on.
         if on_drift == "nan" or (
             on_drift == "raise" and can_read(self._scale) and not self._scale.isfinite()
@@ -135,7 +137,7 @@ class Span(abc.ABC):
         sketches = self._measure(
             _guard.sketch, self._witnesses(frame, value, before, after)
         )
-        about = self._guard, frame.move.label, self.rebuilt, frame.tolerance
+        about = self._guard, frame.move.label, self.rebuilt, self._tolerance
         claims = [
             Claim(*about, kept, new, self._scale)
             for kept, new in zip(frame.references, sketches, strict=True)
@@ -143,7 +145,7 @@ class Span(abc.ABC):
         if self._guard.on_drift == "raise":
             audit.claims += claims
         else:
-            factor = torch.where(errors(claims).max() > frame.tolerance, torch.nan, 1.0)
+            factor = torch.where(errors(claims).max() > self._tolerance, torch.nan, 1.0)
             self._poison = factor if self._poison is None else self._poison * factor
 
     def _witnesses(

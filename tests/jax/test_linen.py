@@ -16,7 +16,7 @@ from tests.harness import ROUNDING, assert_close
 from tests.harness.on_jax import quick_compile
 
 quick_jit = partial(jax.jit, compiler_options=quick_compile())
-STATE = tuple(x.astype("float32") for x in normal(0, (8, 4), (8, 4)))
+STATE = tuple(jnp.asarray(x, "float32") for x in normal(0, (8, 4), (8, 4)))
 RNGS = {"params": jax.random.key(0), "dropout": jax.random.key(1)}
 
 
@@ -197,7 +197,7 @@ def test_sequential_stacks_splits_and_inverts():
     model = LinenSequential(
         rc.Repeat(rc.alternate, [nn.Dense(4), nn.Dense(4)], length=2), split_axis=1
     )
-    x = jnp.concat(STATE, 1)
+    x = jnp.concat(STATE, axis=1)
     variables = model.init(RNGS, x)
     assert variables["params"]["xs_0_1"]["kernel"].shape == (2, 4, 4)
     back = model.apply(variables, model.apply(variables, x), method="inverse")

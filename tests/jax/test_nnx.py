@@ -167,12 +167,13 @@ def test_sequential_owns_its_modules_and_routes_keywords():
         f, g = blocks(2)
         return Sequential(rc.alternate([f, partial(doubled, g)]), split_axis=-1)
 
-    x = jnp.concat(state(), -1)
+    x = jnp.concat(state(), axis=-1)
 
     def plain(seq):
         f, g = seq.steps[0]["branch"], seq.steps[1]["branch"][0]
         return jnp.concat(
-            plain_couplings([partial(f, gain=3.0), partial(doubled, g)], state()), -1
+            plain_couplings([partial(f, gain=3.0), partial(doubled, g)], state()),
+            axis=-1,
         )
 
     agree(make(), lambda seq: seq(x, gain=3.0), plain)

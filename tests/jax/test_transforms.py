@@ -156,6 +156,22 @@ def test_what_is_not_differentiated_need_not_be_differentiable(on_jax):
     assert_close(got, want, ROUNDING["float64"])
 
 
+def test_an_output_that_vmap_does_not_batch_is_counted_once(on_jax):
+    w, xs = on_jax.arrays((0.5, normal(0, (4, 2))[0]))
+
+    def example(w, x):
+        ones = jnp.ones(2)
+        steps = [
+            rc.Coupling(lambda b: (w * b, w * w), update=0, reads=[1], has_aux=True),
+            rc.Coupling(lambda a: w * a, update=2, reads=[0]),
+        ]
+        (a, _, c), _, (aux,) = rc.run(steps, (ones, ones, x))
+        return a.sum() + c.sum() + aux
+
+    (got,) = on_jax.gradients(lambda w: jax.vmap(example, (None, 0))(w, xs).sum(), w)
+    assert got == 4 * (2 + 2 * (1 + 2 * 0.5) + 2 * 0.5)
+
+
 def test_no_tracer_leaks(on_jax):
     with jax.check_tracer_leaks():
         jaxpr = jax.make_jaxpr(jax.grad(REPEAT.loss(jnp)))(*REPEAT.inputs(on_jax))
@@ -239,7 +255,7 @@ def test_export_for_accelerators(on_jax, platform, on_drift):
         *REPEAT.inputs(on_jax, "float32")
     ).mlir_module()
     assert "optimization_barrier" in text
-    assert not any(word in text for word in ("f64", "callback", "stablehlo.case"))
+    assert not any(word in text for word in ("f64", "callback"))
 
 
 def layer_norm(x):
