@@ -226,16 +226,16 @@ TRAINED = [
 def sandwich(w):
     """Every kind of rearrangement, around a coupling, and back to the same shape."""
     return [
-        blocks.squeeze(3),
+        blocks.squeeze(1),
         blocks.split(),
         rc.Coupling(partial(bend, w[0]), update=1, reads=[0]),
         blocks.permute(ORDER, stream=0),
         blocks.join(),
-        blocks.unsqueeze(3),
+        blocks.unsqueeze(1),
     ]
 
 
-SANDWICH = Block("rearrangements", [(C, C)], (2, 2, 2, 1), sandwich, None)
+SANDWICH = Block("rearrangements", [(C, C)], (2, C), sandwich, None)
 
 
 def flat(state):

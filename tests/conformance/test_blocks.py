@@ -123,11 +123,11 @@ def test_rearrangements_keep_a_segment_exact(backend):
     def loss(w, x):
         first = rc.Coupling(backend.spy(partial(bend, w[0]), seen), update=0)
         steps = [
-            blocks.squeeze(3),
+            blocks.squeeze(1),
             blocks.split(),
             first,
             blocks.join(),
-            blocks.unsqueeze(3),
+            blocks.unsqueeze(1),
         ]
         return score(backend.xp, rc.forward([steps, SANDWICH.steps(w)], x))
 
