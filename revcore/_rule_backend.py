@@ -35,6 +35,15 @@ class Lowering(Protocol):
     def is_writable(self, *arrays: Array) -> bool:
         """Whether writing to a slice of these saves memory, unseen by autodiff."""
 
+    def sum_of_slices(self, fn: Function, axis: int, arrays: list[Array]) -> Array:
+        """`fn(*arrays)`, which sums over `axis`, in slices if the compiler needs them.
+
+        An array of length 1 along `axis` is broadcast.
+        """
+
+    def after(self, x: Array, earlier: Array) -> Array:
+        """`x`, such that a compiler computes `earlier` before anything that uses it."""
+
     def is_readable(self, x: Array) -> bool:
         """Whether Python can branch on `x` now, without waiting for a device."""
 

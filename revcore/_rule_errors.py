@@ -54,6 +54,13 @@ def used_after_overwrite(rule: Signature, index: int) -> RuntimeError:
     )
 
 
+def residual_written(shape: tuple[int, ...]) -> RuntimeError:
+    return RuntimeError(
+        f"A rule's residual of shape {shape} has been modified by an inplace operation "
+        "since the forward. Give that operation a `.clone()`."
+    )
+
+
 def argument_gone(rule: Signature, index: int) -> RuntimeError:
     return RuntimeError(
         f"{rule}: a second derivative depends on a residual that the forward computed, "

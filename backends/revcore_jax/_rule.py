@@ -10,12 +10,14 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from revcore._rule_call import Call, Memo
-from revcore._types import Tree
+from revcore._types import Function, Tree
 
 from . import _private
 from ._arrays import is_inexact, xp
 
 __all__ = ["is_inexact", "xp"]
+
+_SLICES = 64
 
 
 @jax.tree_util.register_static
@@ -78,6 +80,34 @@ def children(node: Tree) -> list[Tree] | None:
 def is_writable(*arrays: Array) -> bool:
     """XLA reuses buffers by itself, and does it best for whole-array formulas."""
     return False
+
+
+def sum_of_slices(fn: Function, axis: int, arrays: list[Array]) -> Any:
+    """XLA for the CPU writes out all the terms of a sum before it adds them."""
+    if any(jax.typeof(arrays[0]).sharding.spec[axis : axis + 1]):
+        return fn(*arrays)  # A slice of a sharded axis would gather it.
+    length = arrays[0].shape[axis]
+    step = -(-length // _SLICES)
+
+    def part(start: Any, size: int) -> Any:
+        cut = partial(
+            jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size, axis=axis
+        )
+        return fn(*(x if x.shape[axis] == 1 else cut(x) for x in arrays))
+
+    def in_slices() -> Any:
+        first = length % step or step
+        starts = jnp.arange(first, length, step)
+        return jax.lax.scan(
+            lambda s, i: (s + part(i, step), None), part(0, first), starts
+        )[0]
+
+    return jax.lax.platform_dependent(cpu=in_slices, default=lambda: fn(*arrays))
+
+
+def after(x: Array, earlier: Array) -> Array:
+    """XLA orders work by its data alone, and drops barriers before it plans buffers."""
+    return x + 0 * jnp.isnan(earlier).any().astype(x.dtype)
 
 
 def is_readable(x: Array) -> bool:

@@ -1,10 +1,13 @@
 """A rule as an `autograd.Function`. This module is a `revcore._rule_backend.Lowering`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from revcore._rule_call import Call, Memo
+from revcore._types import Function
 
 from . import _private, _private_rule, _rule_eager, _rule_pure
 from ._arrays import xp
@@ -24,6 +27,15 @@ def is_writable(*arrays: Tensor) -> bool:
     if _is_traced() or not all(map(_private_rule.has_storage, arrays)):
         return False
     return not (torch.is_grad_enabled() and any(x.requires_grad for x in arrays))
+
+
+def sum_of_slices(fn: Function, axis: int, arrays: list[Tensor]) -> Any:
+    """Inductor fuses a sum with the formula of its terms."""
+    return fn(*arrays)
+
+
+def after(x: Tensor, earlier: Tensor) -> Tensor:
+    return x
 
 
 def is_readable(x: Tensor) -> bool:

@@ -16,7 +16,7 @@ from revcore._rule_call import Call, Memo
 
 from . import _ownership, _private, _private_rule
 from ._rule_node import Node, added, index_of
-from ._rule_objects import Keeper, without_cycles
+from ._rule_objects import Keeper, guarded_hooks
 from ._rule_views import Window, window_of
 
 
@@ -37,7 +37,7 @@ def apply(call: Call, tensors: list[Tensor]) -> tuple[list[Tensor], Memo]:
     wiring = _Wiring(node, tensors, arguments, outputs, windows)
     inputs = [_private.base(x) if i in windows else x for i, x in enumerate(tensors)]
     results = [*outputs, *(kept[position] for position in node.intermediates)]
-    with without_cycles():
+    with guarded_hooks():
         linked = _Link.apply((node, wiring, arguments, results), *inputs)
     return [wiring.seen(k, y) for k, y in enumerate(linked[: len(outputs)])], memo
 

@@ -7,6 +7,7 @@ Other saved-tensor hooks may hand back a mere copy of the token. Under those we 
 objects too, until a backward that does not retain the graph.
 """
 
+import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, final
@@ -14,6 +15,8 @@ from typing import Any, final
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+
+from revcore import _rule_errors
 
 from . import _frame, _private, _private_rule
 from ._rule_node import Node
@@ -58,21 +61,33 @@ class Keeper:
         return node, saved
 
 
-def without_cycles() -> AbstractContextManager[object]:
-    """Keep foreign hooks from tying a rule's node to its own saved outputs.
+def guarded_hooks() -> AbstractContextManager[object]:
+    """Make foreign hooks safe for what a rule saves.
 
-    One that keeps what it is given, as `save_on_cpu` does on the CPU, would leak the
-    node and its objects whenever no backward runs.
+    One that keeps the very tensor, as `save_on_cpu` does on the CPU, would tie a node to
+    its own output in a cycle, and would hide a later write from autograd's check.
     """
     if (hooks := _foreign_hooks()) is None:
         return nullcontext()
-    pack, unpack = hooks
 
-    def detached(x: Tensor) -> Any:
+    def pack(x: Tensor) -> Any:
         ours = isinstance(getattr(x.grad_fn, "keeper", None), Keeper)
-        return pack(x.detach() if ours else x)
+        storage = _storage(x)
+        place = None if storage is None else weakref.ref(storage)
+        return hooks[0](x.detach() if ours else x), place, _private.version(x)
 
-    return saved_tensors_hooks(detached, unpack)
+    def unpack(packed: Any) -> Tensor:
+        theirs, place, version = packed
+        x: Tensor = hooks[1](theirs)
+        if place and place() is _storage(x) and _private.version(x) > version:
+            raise _rule_errors.residual_written(tuple(x.shape))
+        return x
+
+    return saved_tensors_hooks(pack, unpack)
+
+
+def _storage(x: Tensor) -> torch.UntypedStorage | None:
+    return x.untyped_storage() if _private_rule.has_storage(x) else None
 
 
 def _foreign_hooks() -> Any:

@@ -133,35 +133,41 @@ def _batch_norm_backward(residuals: Tree, cotangent: Tree, needs: Tree) -> Tree:
     """With z the activation's input and h the normalised x, so z = weight * h + bias."""
     y, weight, bias, variance, count, slope, eps = residuals
     g, d_statistics = cotangent
-    xp, shape = backend_of(y).xp, tuple(weight.shape)
-    inverse = (y, _reciprocal(weight, bias, y), bias)
+    backend, shape = backend_of(y), tuple(weight.shape)
+    xp = backend.xp
+    deviation = xp.sqrt(variance + eps)
+    scale = weight / deviation
+
+    def d_z(g: Array, y: Array) -> Array:
+        return _leak(xp.astype(g, bias.dtype, copy=False), y, slope)
+
+    def direct(g: Array, y: Array, scale: Array) -> Array:
+        return d_z(g, y) * scale
 
     def h(y: Array, reciprocal: Array, bias: Array) -> Array:
         z = _leak(xp.astype(y, bias.dtype, copy=False), y, 1 / slope)
         return (z - bias) * reciprocal
 
-    def d_z(g: Array, y: Array) -> Array:
-        return _leak(xp.astype(g, bias.dtype, copy=False), y, slope)
-
+    if count is None and not any([needs[1], needs[2], *needs[3]]):  # A frozen layer.
+        return overwrite(direct, g, y, scale), None, None, None
+    inverse = (_reciprocal(weight, bias, y), bias)
     d_bias = total(d_z, shape, g, y)
-    d_weight = total(lambda g, *rest: d_z(g, rest[0]) * h(*rest), shape, g, *inverse)
-    deviation = xp.sqrt(variance + eps)
-    scale = weight / deviation
+    d_weight = total(lambda g, y, *a: d_z(g, y) * h(y, *a), shape, g, y, *inverse)
     d_mean, d_variance = -scale * d_bias, -scale * d_weight / (2 * deviation)
     if count is None:
-        d_x = (
-            overwrite(lambda g, y, s: d_z(g, y) * s, g, y, scale) if needs[0] else None
-        )
+        # The sums read the cotangent, so they must end before it is overwritten.
+        scale = backend.after(scale, d_weight + d_bias)
+        d_x = overwrite(direct, g, y, scale) if needs[0] else None
         return d_x, d_weight, d_bias, (d_mean, d_variance)
 
-    def through_all(
-        g: Array, scale: Array, shift: Array, tilt: Array, *rest: Array
+    def full(
+        g: Array, y: Array, s: Array, shift: Array, tilt: Array, *a: Array
     ) -> Array:
-        return d_z(g, rest[0]) * scale + shift + tilt * h(*rest)
+        return direct(g, y, s) + shift + tilt * h(y, *a)
 
     shift = (d_mean + d_statistics[0]) / count
     tilt = (d_variance + d_statistics[1]) * 2 * deviation / count
-    d_x = overwrite(through_all, g, scale, shift, tilt, *inverse) if needs[0] else None
+    d_x = overwrite(full, g, y, scale, shift, tilt, *inverse) if needs[0] else None
     return d_x, d_weight, d_bias, None
 
 

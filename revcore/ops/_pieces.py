@@ -63,7 +63,10 @@ def total(formula: Function, shape: tuple[int, ...], x: Array, *others: Array) -
         return xp.sum(terms, axis=axes, keepdims=True) if axes else terms
 
     if not backend.is_writable(x, *others):
-        return summed(x, *others)
+        if not axes or math.prod(x.shape) <= _SMALLEST * _PIECES:
+            return summed(x, *others)
+        longest = max([(x.shape[axis], -axis) for axis in axes])
+        return backend.sum_of_slices(summed, -longest[1], [x, *others])
     result = xp.zeros(shape, dtype=dtype, device=x.device)
     for piece in _pieces(x.shape):
         part = _cut(result, piece)

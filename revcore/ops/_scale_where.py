@@ -76,6 +76,8 @@ def _backward(residuals: Tree, cotangent: Array, needs: Tree) -> Tree:
 
         d_factor = total(term, tuple(factor.shape), cotangent, y, condition, factor)
         d_factor = xp.astype(d_factor, factor.dtype)
+        # The sum reads the cotangent, so it must end before that is overwritten.
+        factor = backend_of(y).after(factor, d_factor)
     if needs[0]:
         d_x = _scaled(cotangent, condition, factor)
     return d_x, None, d_factor

@@ -1,17 +1,11 @@
 """One SuperLU factorisation, checked for singularity."""
 
-import functools
-import os
-import threading
-import weakref
-from collections.abc import Callable
-from concurrent.futures import Future
-from queue import SimpleQueue
 from typing import Any, final
 
 import numpy as np
 
 from .._backend import require
+from ._superlu_thread import LU
 
 
 def scipy_sparse() -> Any:
@@ -40,7 +34,7 @@ class Factors:
         self._columns = _reciprocal(abs(matrix).max(axis=0), "column")
         matrix = (matrix @ sparse.diags_array(self._columns)).tocsc()
         try:
-            self._lu = lu = _LU(matrix)
+            self._lu = lu = LU(lambda: sparse.linalg.splu(matrix))
         except RuntimeError as error:
             if "singular" not in str(error):
                 raise
@@ -68,47 +62,6 @@ class Factors:
         if adjoint:
             return first * self._lu.solve(last * b, "H")
         return last * self._lu.solve(first * b)
-
-
-@final
-class _LU:
-    """SciPy's `SuperLU`, made and freed on a thread of our own.
-
-    SciPy books SuperLU's memory per thread, and never frees factors that die on another
-    thread than made them. XLA's callbacks and Torch's backward run on threads of theirs.
-    """
-
-    def __init__(self, matrix: Any) -> None:
-        self._held: list[Any] = []
-        held, jobs, done = self._held, _worker(os.getpid()), Future[None]()
-        weakref.finalize(self, jobs.put, held.clear)
-
-        def factorise() -> None:
-            try:
-                held.append(scipy_sparse().linalg.splu(matrix))
-            except Exception as error:
-                done.set_exception(error)
-            else:
-                done.set_result(None)
-
-        jobs.put(factorise)
-        done.result()
-
-    def solve(self, b: Any, transpose: str = "N") -> Any:
-        return self._held[0].solve(b, transpose)
-
-
-@functools.cache
-def _worker(process: int) -> SimpleQueue[Callable[[], None]]:
-    """This process's queue. Unlike an executor's, a finalizer may safely add to it."""
-    jobs = SimpleQueue[Callable[[], None]]()
-
-    def work() -> None:
-        while True:
-            jobs.get()()
-
-    threading.Thread(target=work, name="revcore-superlu", daemon=True).start()
-    return jobs
 
 
 def _reciprocal(largest: Any, line: str) -> Any:

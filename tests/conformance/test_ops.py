@@ -69,7 +69,7 @@ CASES = {
 cases = pytest.mark.parametrize("case", CASES)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def tiny_pieces(monkeypatch):
     """So that these small arrays are cut along every axis, and unevenly."""
     monkeypatch.setattr(_pieces, "_SMALLEST", 4)
@@ -83,7 +83,7 @@ def functions(backend, case, dtype="float64"):
 
 @cases
 @pytest.mark.parametrize("dtype", ROUNDING)
-def test_gradients_match_the_formula(backend, case, dtype):
+def test_gradients_match_the_formula(backend, case, dtype, tiny_pieces):
     op, plain, args = functions(backend, case, dtype)
     got, want = (
         backend.gradients(lambda *a, fn=fn: score(backend.xp, fn(*a)), *args)
@@ -93,7 +93,7 @@ def test_gradients_match_the_formula(backend, case, dtype):
 
 
 @cases
-def test_values_match_the_formula_in_numpy(backend, case):
+def test_values_match_the_formula_in_numpy(backend, case, tiny_pieces):
     op, _, args = functions(backend, case)
     want = CASES[case][1](np, MASK, X, *CASES[case][2])
     assert_close(backend.numpy(op(*args)), want, ROUNDING["float64"])
@@ -161,6 +161,22 @@ def test_a_batch_norm_weight_of_zero_is_loud(backend):
             slope(weight)
     else:
         assert list(np.isnan(backend.numpy(slope(weight)))) == [False, True, False]
+
+
+def test_a_frozen_batch_norm_needs_no_inverse(backend):
+    x, *layer = backend.arrays((X, np.array([1.0, 0, -2]), BIAS, (MEAN, VARIANCE)))
+
+    def loss(x):
+        y, _ = ops.batch_norm_leaky_relu(
+            x * 1, *layer[:2], slope=0.1, statistics=layer[2]
+        )
+        return score(backend.xp, y)
+
+    def plain(x):
+        return score(backend.xp, plain_batch_norm(backend.xp, x, *layer)[0])
+
+    want = backend.gradients(plain, x)
+    assert_close(backend.gradients(loss, x), want, ROUNDING["float64"])
 
 
 def test_scalars_and_empty_arrays(backend):

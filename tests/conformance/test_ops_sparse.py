@@ -1,6 +1,8 @@
 """The sparse solve equals a dense one, and factorises once."""
 
 import pickle
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -150,6 +152,25 @@ def test_factors_die_on_the_thread_that_made_them(backend, monkeypatch):
     del solver
     assert freed.wait(60)
     assert threads[0] == threads[1]
+
+
+FORK = """
+import os
+import numpy as np
+from revcore.ops._superlu import Factors
+
+factors = Factors(np.array([1.0, 2.0]), np.arange(2), np.arange(2), 2)
+if child := os.fork():
+    os.waitpid(child, 0)
+print(factors.solve(np.ones((2, 1)))[1, 0])
+"""
+
+
+def test_live_factors_upset_neither_a_fork_nor_the_exit():
+    run = subprocess.run(
+        [sys.executable, "-c", FORK], capture_output=True, text=True, timeout=120
+    )
+    assert (run.returncode, run.stdout.split(), run.stderr) == (0, ["0.5"] * 2, "")
 
 
 def test_bad_input_is_refused(backend, solver):

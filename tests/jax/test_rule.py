@@ -10,6 +10,8 @@ from jax.sharding import PartitionSpec as P
 
 import revcore as rc
 from revcore import ops
+from revcore.ops import _pieces
+from tests.conformance.models import normal
 from tests.conformance.test_rule import B, Gain, W, X, dense, plain_dense
 from tests.harness import ROUNDING, assert_close
 from tests.harness.on_jax import quick_compile
@@ -120,26 +122,48 @@ def triple(x):
     return x, None
 
 
+TRIPLE = rc.Rule(triple, lambda _, g, needs: triple(g)[0], overwrites=[0])
 ODD = (jnp.arange(256) % 2 == 1)[:, None]
 IN_PLACE = {
-    "rule": rc.Rule(triple, lambda _, g, needs: triple(g)[0], overwrites=[0]),
-    "scale_where": lambda x: ops.scale_where(x, ODD, 2.0),
-    "leaky_relu": ops.leaky_relu,
+    "rule": lambda x, w: TRIPLE(x),
+    "scale_where": lambda x, w: ops.scale_where(x, ODD, 2.0),
+    "leaky_relu": lambda x, w: ops.leaky_relu(x),
+    "learned factor": lambda x, w: ops.scale_where(x, ODD, w[:, None]),
+    "batch norm": lambda x, w: ops.batch_norm_leaky_relu(x, w, w)[0],
+    "given statistics": lambda x, w: ops.batch_norm_leaky_relu(
+        x, w, w, statistics=(w, w)
+    )[0],
 }
 
 
 @pytest.mark.parametrize("name", IN_PLACE)
 def test_xla_reuses_both_buffers_at_one_gibibyte(name):
-    def passes(x, cotangent):
-        y, pull = jax.vjp(IN_PLACE[name], x)
-        return y, *pull(cotangent)
+    def forward(x, w):
+        return IN_PLACE[name](x, w)
 
-    x = jax.ShapeDtypeStruct((2**10, 256, 2**10), "float32")
-    memory = (
-        jax.jit(passes, donate_argnums=(0, 1)).lower(x, x).compile().memory_analysis()
+    def backward(cotangent, pull):
+        return pull(cotangent)
+
+    x, w = jax.ShapeDtypeStruct((2**10, 256, 2**10), "float32"), jnp.ones(256)
+    pull = jax.eval_shape(lambda x, w: jax.vjp(forward, x, w)[1], x, w)
+    for one_pass, other in [(forward, w), (backward, pull)]:
+        plan = jax.jit(one_pass, donate_argnums=0).lower(x, other).compile()
+        assert plan.memory_analysis().alias_size_in_bytes == 2**30
+        assert plan.memory_analysis().temp_size_in_bytes <= 0.1 * 2**30
+
+
+def test_sums_in_uneven_slices_are_right_to_second_order(on_jax, monkeypatch):
+    monkeypatch.setattr(_pieces, "_SMALLEST", 1)
+
+    def penalty(norm):
+        return both(lambda x, w: jax.grad(summed(norm), 1)(x, w))
+
+    assert_same_under(
+        penalty,
+        lambda x, w: ops.batch_norm_leaky_relu(x, w, w, slope=1)[0],
+        lambda x, w: (x - x.mean(0)) / jnp.sqrt(x.var(0) + 1e-5) * w + w,
+        on_jax.arrays((*normal(0, (131, 4)), B)),
     )
-    assert memory.alias_size_in_bytes == 2 * 2**30
-    assert memory.temp_size_in_bytes <= 0.1 * 2**30
 
 
 def test_batch_norm_keeps_one_large_array_and_is_nan_for_a_zero_weight():

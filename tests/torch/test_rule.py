@@ -133,6 +133,22 @@ def test_arrays_are_seen_by_hooks_and_version_checks():
         loss.backward()
 
 
+def test_hooks_that_make_no_copy_do_not_hide_a_write():
+    with saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+        y = rc.ops.leaky_relu(leaf(3) * 1).neg_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_objects_survive_offload_to_a_folder(tmp_path):
+    def forward(x):
+        return 1.5 * x.sin(), (Gain(1.5), x.cos())
+
+    rule, x = rc.Rule(forward, lambda k, g, needs: g * k[0].value * k[1]), leaf(2**17)
+    tape = rc.record(rule, x, offload=tmp_path)
+    assert_close(tape.backward(torch.ones_like(x))[0], 1.5 * x.cos())
+
+
 def test_parameters_must_be_arguments():
     module, x = torch.nn.Linear(3, 3).double(), leaf(3)
     rule = rc.Rule(lambda x, m=module: (m(x), None), print)
