@@ -52,7 +52,8 @@ def torch_peak(work):
     """How far the CPU allocator rises above its level at the start of `work()`."""
     from torch.profiler import ProfilerActivity, profile
 
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    cpu = [ProfilerActivity.CPU]
+    with profile(activities=cpu, profile_memory=True, acc_events=True) as profiler:
         work()
     events = profiler.profiler.kineto_results.events()
     events = sorted(events, key=lambda event: event.start_ns())
