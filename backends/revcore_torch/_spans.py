@@ -118,8 +118,8 @@ class Span(abc.ABC):
     def _redo(self, frame: Frame, state: State, audit: Audit, *, fill: bool) -> State:
         """Replay a move from its input, and return its output."""
         move = frame.move
-        state = frame.leaves(state, move.inputs(state) + move.targets(state))
         with frame.refilling():
+            state = frame.leaves(state, move.inputs(state) + move.targets(state))
             update, value, _ = move.apply(protected(move, state))
         if fill:
             self._filled.append(frame)

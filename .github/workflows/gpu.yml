@@ -1,0 +1,28 @@
+# Self-hosted runners must never run a fork's code, so no pull request starts this.
+# A fork can edit workflows too: also limit the runner group to this file on main.
+name: gpu
+
+on:
+  push:
+    branches: [main]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  gpu:
+    # Set this repository variable once there is a runner, or the job waits for one.
+    if: vars.HAS_GPU_RUNNER == 'true' && github.ref == 'refs/heads/main'
+    runs-on: [self-hosted, gpu]
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        session: [torch-cuda, jax-gpu]
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      # The runner's own Python has nox, the framework and the test dependencies.
+      - run: python -m nox -s ${{ matrix.session }}

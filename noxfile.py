@@ -1,0 +1,215 @@
+"""Every check, each with its own set-up. `nox -l` lists them; `*` marks the defaults."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = [
+    "lint",
+    "types",
+    "torch",
+    "jax",
+    "cross-backend",
+    "package",
+    "docs",
+]
+nox.options.default_venv_backend = "none"
+
+ROOT = Path(__file__).resolve().parent
+PINNED = ["-c", str(ROOT / "constraints.txt")]
+
+CORE = ["array-api-compat", "numpy", "optree"]
+TESTING = [
+    *CORE,
+    "hypothesis",
+    "matplotlib",
+    "pytest",
+    "pytest-xdist",
+    "scikit-learn",
+    "scipy",
+]
+TORCH = ["torch", "transformers"]
+JAX = ["jax", "equinox", "flax", "optax"]
+
+# Installing the frameworks takes minutes, so sessions share these environments.
+ENVIRONMENTS = {
+    "torch": [*TESTING, *TORCH],
+    "jax": [*TESTING, *JAX],
+    "both": [*TESTING, "torch", *JAX],
+    "tools": ["build", "ruff"],
+}
+
+
+def environment(session, name, packages=None, pins=PINNED):
+    """A function that runs Python in the environment `name`, made if need be."""
+    home = ROOT / ".nox" / name
+    python = str(
+        home / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+    )
+    if not Path(python).exists():
+        session.run(sys.executable, "-m", "venv", str(home), external=True)
+    packages = ENVIRONMENTS[name] if packages is None else packages
+    session.run(
+        python,
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-compile",
+        *pins,
+        *packages,
+        external=True,
+    )
+    return in_checkout(session, python)
+
+
+def in_checkout(session, python):
+    separator = ";" if sys.platform == "win32" else ":"
+    env = {"PYTHONPATH": separator.join([str(ROOT), str(ROOT / "backends")])}
+    return lambda *args: session.run(python, *args, env=env, external=True)
+
+
+def suite(session, python, *args):
+    python(
+        "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal", *args, *session.posargs
+    )
+
+
+@nox.session
+def lint(session):
+    """Ruff, on all code."""
+    python = environment(session, "tools")
+    python("-m", "ruff", "check", ".")
+    python("-m", "ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session):
+    """Strict mypy, on the source."""
+    environment(session, "both", [*ENVIRONMENTS["both"], "mypy"])("-m", "mypy")
+
+
+@nox.session
+def torch(session):
+    """The suite on Torch, with JAX absent."""
+    suite(session, environment(session, "torch"), "--backend", "torch")
+
+
+@nox.session
+def jax(session):
+    """The suite on JAX, with Torch absent."""
+    suite(session, environment(session, "jax"), "--backend", "jax")
+
+
+@nox.session(name="cross-backend")
+def cross_backend(session):
+    """Torch against JAX, and the manual's code blocks."""
+    suite(session, environment(session, "both"), "-m", "across")
+
+
+@nox.session
+def package(session):
+    """A wheel, and the git URL of the last commit, each installed and run elsewhere."""
+    tools = environment(session, "tools")
+    with tempfile.TemporaryDirectory() as scratch:
+        tools("-m", "build", "-q", "--outdir", scratch, ".")
+        (wheel,) = Path(scratch).glob("*.whl")
+        sources = {"torch": str(wheel), "jax": f"git+{ROOT.as_uri()}"}
+        for framework, source in sources.items():
+            python, site = environment(session, framework), Path(scratch, framework)
+            python(
+                "-m", "pip", "install", "-q", "--no-deps", "--target", str(site), source
+            )
+            with session.chdir(scratch):
+                # Isolated, so that the checkout is not on the path.
+                python("-I", str(ROOT / "tests" / "installed.py"), str(site), framework)
+
+
+@nox.session
+def docs(session):
+    """The manual, built strictly into site/."""
+    packages = ["mkdocs", "mkdocs-material", "mkdocstrings-python", "ruff"]
+    environment(session, "tools", packages)("-m", "mkdocs", "build", "--strict", "-q")
+
+
+@nox.session
+def demo(session):
+    """Train the reversible transformer on both backends. Arguments follow `--`."""
+    python = environment(session, "demo", [*CORE, "torch", "jax"])
+    with session.chdir(session.invoked_from):
+        python(str(ROOT / "docs/examples/transformer.py"), *session.posargs)
+
+
+@nox.session
+def pretrained(session):
+    """`wrap` on pretrained GPT-2, in full and with LoRA. It downloads 550 MB."""
+    python = environment(session, "torch", [*ENVIRONMENTS["torch"], "peft"])
+    python("-m", "pytest", "-q", "--backend", "torch", "tests/torch/pretrained_laws.py")
+
+
+@nox.session
+def bench(session):
+    """Memory and time beside the peers. Arguments follow `--`, such as `--device cuda`."""
+    python = environment(session, "bench", [*CORE, "matplotlib", *TORCH, "jax"])
+    python(
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-deps",
+        *PINNED,
+        "memcnn",
+        "revlib",
+        "revtorch",
+    )
+    python("-m", "tests.benchmarks", *session.posargs)
+
+
+@nox.session
+def oldest(session):
+    """The suite on the oldest versions that pyproject.toml declares."""
+    project = nox.project.load_toml("pyproject.toml")["project"]
+    declared = [
+        *project["dependencies"],
+        *sum(project["optional-dependencies"].values(), []),
+    ]  # noqa: RUF017
+    pins = sorted({requirement.replace(">=", "==") for requirement in declared})
+    suite(
+        session,
+        environment(session, "oldest", [*pins, *TESTING, *TORCH, *JAX], pins=[]),
+    )
+
+
+def on_device(session, framework, device):
+    """In the Python that runs nox, which installs nothing and so needs no network."""
+    python = in_checkout(session, sys.executable)
+    python(
+        "-m",
+        "pytest",
+        "-q",
+        "--backend",
+        framework,
+        "--device",
+        device,
+        *session.posargs,
+    )
+
+
+@nox.session(name="torch-cuda")
+def torch_cuda(session):
+    """The Torch suite on a GPU, in the current environment."""
+    on_device(session, "torch", "cuda")
+
+
+@nox.session(name="jax-gpu")
+def jax_gpu(session):
+    """The JAX suite on a GPU, in the current environment."""
+    on_device(session, "jax", "gpu")
+
+
+@nox.session(name="jax-tpu")
+def jax_tpu(session):
+    """The JAX suite on a TPU, in the current environment."""
+    on_device(session, "jax", "tpu")
