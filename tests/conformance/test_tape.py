@@ -8,7 +8,7 @@ import numpy as np
 import optree
 import pytest
 
-from revcore._tape import Tape, record
+import revcore as rc
 from tests.conformance import models
 from tests.conformance.models import mlp, normal, score, weights
 from tests.harness import ROUNDING, assert_close, finite_difference
@@ -60,12 +60,12 @@ def reference(backend, seed=0):
 
 
 def recorded(backend, offload, seed=0):
-    return record(partial(loss, backend.xp), *inputs(backend, seed), offload=offload)
+    return rc.record(partial(loss, backend.xp), *inputs(backend, seed), offload=offload)
 
 
 def test_gradients_are_the_undeferred_ones(backend, offload, tmp_path):
     tape = recorded(backend, offload)
-    assert isinstance(tape, Tape)
+    assert isinstance(tape, rc.Tape)
     assert_same(backend, tape.output, backend.numpy(loss(backend.xp, *inputs(backend))))
     assert_same(backend, tape.backward(), reference(backend))
     assert not files(tmp_path)
@@ -89,7 +89,7 @@ def test_pytrees_in_and_out(backend, offload):
         y = xp.tanh(tree["a"] * tree["b"][0]) * scale
         return {"y": y, "rest": (xp.sin(y), count + 1, "text", None)}
 
-    tape = record(fn, {"b": [b, unused], "a": a}, 2.0, count, offload=offload)
+    tape = rc.record(fn, {"b": [b, unused], "a": a}, 2.0, count, offload=offload)
     assert tape.output["rest"][2:] == ("text", None)
     assert backend.numpy(tape.output["rest"][1]).tolist() == [1, 2, 3]
     tree, *others = tape.backward({"rest": (None,) * 4, "y": g})
@@ -102,7 +102,7 @@ def test_pytrees_in_and_out(backend, offload):
 
 def test_an_argument_may_be_passed_twice_or_returned(backend, offload):
     x, g = backend.arrays(normal(0, SHAPE, SHAPE))
-    tape = record(lambda a, b: (a, b * b), x, x, offload=offload)
+    tape = rc.record(lambda a, b: (a, b * b), x, x, offload=offload)
     assert_same(backend, tape.backward((g, g)), backend.numpy((g, 2 * x * g)))
 
 
@@ -110,7 +110,7 @@ def test_an_argument_may_be_passed_twice_or_returned(backend, offload):
 def test_half_precision_comes_back_bit_for_bit(backend, dtype, tmp_path):
     (x,) = backend.arrays(normal(0, SHAPE), dtype)
     tapes = [
-        record(lambda x: backend.xp.sin(x * x), x, offload=offload)
+        rc.record(lambda x: backend.xp.sin(x * x), x, offload=offload)
         for offload in (tmp_path, None)
     ]
     assert files(tmp_path)
@@ -120,7 +120,7 @@ def test_half_precision_comes_back_bit_for_bit(backend, dtype, tmp_path):
 def test_a_function_that_uses_revcore(backend, tmp_path):
     case, xp = models.ALTERNATE, backend.xp
     args = backend.arrays((case.weights[:2], case.state))
-    tape = record(case.loss(xp), *args, offload=tmp_path)
+    tape = rc.record(case.loss(xp), *args, offload=tmp_path)
     assert files(tmp_path)
     got = backend.numpy(tape.backward())
     assert_close(
@@ -131,8 +131,8 @@ def test_a_function_that_uses_revcore(backend, tmp_path):
 
 def test_two_tapes_chain(backend, offload):
     xp, (ws, x) = backend.xp, inputs(backend)
-    first = record(partial(net, xp), ws[:1], x, offload=offload)
-    of_second, of_hidden = record(partial(loss, xp), ws[1:], first.output).backward()
+    first = rc.record(partial(net, xp), ws[:1], x, offload=offload)
+    of_second, of_hidden = rc.record(partial(loss, xp), ws[1:], first.output).backward()
     of_first, of_x = first.backward(of_hidden)
     assert_same(backend, (of_first + of_second, of_x), reference(backend))
 
@@ -165,7 +165,7 @@ def test_weights_are_not_copied_and_an_activation_is_written_once(
         hidden = x @ closed_over
         return hidden @ w + hidden * hidden
 
-    tape = record(fn, passed, x, offload=offload)
+    tape = rc.record(fn, passed, x, offload=offload)
     assert tape.nbytes == 5 * 40 * 8
     assert len(files(tmp_path)) == (offload == tmp_path)
     assert on_disk(tmp_path) == (offload == tmp_path) * tape.nbytes
@@ -201,7 +201,7 @@ def test_a_failed_forward_leaves_no_files(backend, tmp_path):
         raise KeyError(y.shape)
 
     with pytest.raises(KeyError) as caught:
-        record(fn, *inputs(backend), offload=tmp_path)
+        rc.record(fn, *inputs(backend), offload=tmp_path)
     assert caught.tb is not None  # It holds the graph.
     assert not files(tmp_path)
 
@@ -232,7 +232,7 @@ def test_an_unwritable_folder_fails_the_forward(backend, tmp_path):
 
 def test_a_bad_cotangent_is_refused_and_spends_nothing(backend):
     x, g = backend.arrays(normal(0, SHAPE, SHAPE))
-    tape = record(lambda x: (x * x, x), x)
+    tape = rc.record(lambda x: (x * x, x), x)
     single = backend.xp.astype(g, backend.xp.float32)
     for cotangent, error, message in [
         (g, ValueError, "does not have the structure"),
@@ -251,16 +251,16 @@ def test_a_bad_cotangent_is_refused_and_spends_nothing(backend):
 def test_bad_calls_are_refused(backend):
     (x,) = backend.arrays(normal(0, SHAPE))
     with pytest.raises(TypeError, match=r"not `record\(model\(x\)\)`"):
-        record(x)
+        rc.record(x)
     with pytest.raises(TypeError, match=f"no floating {backend.name} array"):
-        record(lambda x: x > 0, x)
+        rc.record(lambda x: x > 0, x)
     with pytest.raises(ValueError, match="record: `offload` is 'cpu'"):
-        record(abs, x, offload="cpu")
+        rc.record(abs, x, offload="cpu")
     with pytest.raises(TypeError, match="cannot be pickled or copied"):
-        copy.copy(record(abs, x))
+        copy.copy(rc.record(abs, x))
 
 
 def test_frameworks_do_not_mix(on_torch, on_jax):
     x = np.ones(2)
     with pytest.raises(TypeError, match="cannot mix"):
-        record(max, on_torch.arrays(x), [on_jax.arrays(x)])
+        rc.record(max, on_torch.arrays(x), [on_jax.arrays(x)])

@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from revcore._tape import record
+import revcore as rc
 from tests.conformance.models import normal
 from tests.harness import ROUNDING, assert_close
 from tests.harness.stores import files
@@ -56,10 +56,10 @@ def test_residuals_leave_the_device(fn, offload):
     gc.collect()
     args = inputs()
     device, host = activations("device"), activations("pinned_host")
-    with record(fn, *args) as tape:
+    with rc.record(fn, *args) as tape:
         assert activations("device") - device == 3
         assert tape.nbytes == 3 * args[1].nbytes
-    tape = record(fn, *args, offload=offload)
+    tape = rc.record(fn, *args, offload=offload)
     assert activations("device") == device
     assert activations("pinned_host") - host == (3 if offload == "host" else 0)
     assert_right(tape.backward(), by_hand(*args))
@@ -78,10 +78,10 @@ def sent_to_host(fn, *args):
 
 def test_under_jit_activations_go_to_the_host_and_weights_do_not():
     def passed(w, x):
-        return record(loss, w, x, offload="host").backward()
+        return rc.record(loss, w, x, offload="host").backward()
 
     def closed_over(w, x):
-        return record(partial(loss, w), x, offload="host").backward()
+        return rc.record(partial(loss, w), x, offload="host").backward()
 
     args = inputs()
     assert sent_to_host(passed, *args) == [ACTIVATION] * 3
@@ -92,7 +92,9 @@ def test_under_jit_activations_go_to_the_host_and_weights_do_not():
 
 def test_a_tape_can_be_mapped_and_differentiated():
     def slope(x):
-        return record(lambda x: jnp.sin(2 * x).sum(), x, offload="host").backward()[0]
+        return rc.record(lambda x: jnp.sin(2 * x).sum(), x, offload="host").backward()[
+            0
+        ]
 
     _, x = inputs()
     curvature = jax.jit(jax.vmap(jax.grad(lambda x: slope(x).sum())))(x)
@@ -102,8 +104,8 @@ def test_a_tape_can_be_mapped_and_differentiated():
 def test_a_folder_is_refused_under_a_transformation(tmp_path):
     w, x = inputs()
     for transformed in (
-        jax.jit(lambda x: record(loss, w, x, offload=tmp_path).output),
-        jax.grad(lambda w: record(partial(loss, w), x, offload=tmp_path).output),
+        jax.jit(lambda x: rc.record(loss, w, x, offload=tmp_path).output),
+        jax.grad(lambda w: rc.record(partial(loss, w), x, offload=tmp_path).output),
     ):
         with pytest.raises(ValueError, match="cannot be a folder under `jit`"):
             transformed(w)
@@ -112,7 +114,7 @@ def test_a_folder_is_refused_under_a_transformation(tmp_path):
 
 def test_a_donated_weight_is_named(offload):
     w, x = inputs()
-    tape = record(loss, w, x, offload=offload)
+    tape = rc.record(loss, w, x, offload=offload)
     jax.jit(jnp.negative, donate_argnums=0)(w)
     with pytest.raises(RuntimeError, match=r"\(5, 5\).* donated or deleted"):
         tape.backward()
@@ -121,7 +123,10 @@ def test_a_donated_weight_is_named(offload):
 def test_numpy_arrays_that_change_give_no_wrong_gradient():
     w, x = inputs()
     mutable = np.array(w)
-    passed, closed_over = record(loss, mutable, x), record(partial(loss, mutable), x)
+    passed, closed_over = (
+        rc.record(loss, mutable, x),
+        rc.record(partial(loss, mutable), x),
+    )
     mutable += 1
     assert_right(passed.backward(), by_hand(w, x))
     with pytest.raises(RuntimeError, match="modified in place"):
@@ -134,7 +139,9 @@ def test_sharded_and_uncommitted_residuals_come_back_as_they_were(offload):
 
     w, x = inputs()
     sharding = NamedSharding(Mesh(np.array(jax.devices()), "d"), PartitionSpec("d"))
-    of_w, of_x = record(fn, w, jax.device_put(x, sharding), offload=offload).backward()
+    of_w, of_x = rc.record(
+        fn, w, jax.device_put(x, sharding), offload=offload
+    ).backward()
     assert of_x.sharding.is_equivalent_to(sharding, 2)
     want = by_hand(jnp.sin(w), x)
     assert_right((of_w, of_x), (want[0] * np.cos(np.asarray(w)), want[1]))
@@ -148,7 +155,7 @@ def test_keys_masks_and_python_control_flow(offload):
         return jnp.where(x > 0, noisy(x, key), 0).sum() if x[0, 0] > -9 else 0
 
     (_, x), key = inputs(), jax.random.key(0)
-    of_x, of_key = record(fn, x, key, offload=offload).backward()
+    of_x, of_key = rc.record(fn, x, key, offload=offload).backward()
     assert of_key is None
     np.testing.assert_array_equal(
         of_x, (x > 0) & jax.random.bernoulli(key, 0.5, x.shape)
@@ -160,7 +167,7 @@ def test_an_equinox_module_with_leaves_that_are_no_arrays(offload):
         return model(x).sum()
 
     model, x = eqx.nn.MLP(5, 5, 5, 1, key=jax.random.key(0)), inputs()[1][0]
-    got, _ = record(fn, model, x, offload=offload).backward()
+    got, _ = rc.record(fn, model, x, offload=offload).backward()
     assert eqx.tree_equal(got, eqx.filter_grad(fn)(model, x))
 
 
@@ -179,7 +186,7 @@ def test_an_nnx_module_keeps_its_statistics_and_draws_afresh(passed, tmp_path):
     for _ in range(2):
         want = nnx.grad(Stateful.__call__, argnums=(0, 1))(twin, x)
         args = (Stateful.__call__, model) if passed else (model,)
-        *got, of_x = record(*args, x, offload=tmp_path).backward()
+        *got, of_x = rc.record(*args, x, offload=tmp_path).backward()
         assert_right(of_x, np.asarray(want[1]))
         if passed:
             assert_right(got[0].norm.scale[...], np.asarray(want[0].norm.scale[...]))

@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 
+import revcore as rc
 from revcore._offload import destination
 from revcore._offload_queue import SLACK, queue
 from revcore._scratch import File
-from revcore._tape import record
 from revcore_torch import _offload_copies
 from revcore_torch._kept import Kept
 from revcore_torch._offload import offloading
@@ -111,7 +111,7 @@ def test_a_tape_through_a_slow_lane(slow_offload):
     model.linear2.register_forward_pre_hook(
         lambda _, args: seen.append(weakref.ref(args[0].untyped_storage()))
     )
-    tape = record(model, x, offload=slow_offload)
+    tape = rc.record(model, x, offload=slow_offload)
     assert seen[0]() is None
     got = [*tape.backward(cotangent), *(p.grad for p in model.parameters())]
     assert all(map(torch.equal, got, want))
@@ -173,6 +173,6 @@ def test_the_backward_reads_ahead_and_reads_each_file_once(tmp_path, monkeypatch
             x.register_hook(note)
         return x.sum()
 
-    record(chain, torch.ones(4), offload=tmp_path).backward()
+    rc.record(chain, torch.ones(4), offload=tmp_path).backward()
     assert len(reads) == 10
     assert leads[1:-SLACK] == [SLACK] * (9 - SLACK)

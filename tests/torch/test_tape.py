@@ -15,7 +15,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
 import revcore as rc
-from revcore._tape import record
 from tests.harness.stores import DAMAGE, files, on_disk, python, slow_down
 
 
@@ -98,7 +97,7 @@ def assert_undeferred(model, offload, wrap=lambda model: model):
     cotangent = torch.randn_like(want)
     want.backward(cotangent)
     torch.manual_seed(1)
-    tape = record(wrap(model), x.detach().clone(), offload=offload)
+    tape = rc.record(wrap(model), x.detach().clone(), offload=offload)
     assert tape.nbytes > 0
     assert torch.equal(tape.output, want)
     assert not tape.output.requires_grad
@@ -127,7 +126,9 @@ def test_grad_accumulates_over_tapes_in_any_order(tmp_path):
     model, xs = MODELS["convolution"](), torch.randn(3, 2, 4, 8)
     twin = copy.deepcopy(model)
     losses = [twin(x).square().sum() for x in xs]
-    tapes = [record(lambda x=x: model(x).square().sum(), offload=tmp_path) for x in xs]
+    tapes = [
+        rc.record(lambda x=x: model(x).square().sum(), offload=tmp_path) for x in xs
+    ]
     for index in (1, 0, 2):
         losses[index].backward()
         assert tapes[index].backward() == ()
@@ -140,7 +141,7 @@ def test_the_backward_stops_at_arguments_but_feeds_parameters():
         torch.ones(2, requires_grad=True),
         nn.Parameter(torch.full((2,), 5.0)),
     )
-    tape = record(lambda a, b, w: (a * b * w).sum(), leaf, 3 * leaf, weight)
+    tape = rc.record(lambda a, b, w: (a * b * w).sum(), leaf, 3 * leaf, weight)
     first = tape.backward(keep=True)
     tape.backward()
     assert [x.tolist() for x in first] == [[15, 15], [5, 5], [3, 3]]
@@ -152,19 +153,19 @@ def test_record_differentiates_under_no_grad_but_not_inference_mode():
     with torch.inference_mode():
         x = torch.full((2,), 3.0)
         with pytest.raises(RuntimeError, match="needs ordinary autograd"):
-            record(torch.square, x)
+            rc.record(torch.square, x)
     with torch.no_grad():
-        assert record(torch.square, x).backward(torch.ones(2))[0].tolist() == [6, 6]
+        assert rc.record(torch.square, x).backward(torch.ones(2))[0].tolist() == [6, 6]
 
 
 def test_an_output_that_ignores_the_arguments():
-    (zeros,) = record(lambda x: x.detach().sum(), torch.ones(2)).backward()
+    (zeros,) = rc.record(lambda x: x.detach().sum(), torch.ones(2)).backward()
     assert zeros.tolist() == [0, 0]
 
 
 def test_frozen_weights_buffers_and_tables_are_not_copied(tmp_path):
     frozen, table = nn.Linear(64, 64).requires_grad_(False), torch.randn(64, 64)
-    tape = record(lambda x: frozen(x).tanh() @ table.T, table[:2], offload=tmp_path)
+    tape = rc.record(lambda x: frozen(x).tanh() @ table.T, table[:2], offload=tmp_path)
     assert on_disk(tmp_path) == tape.nbytes == 2 * 64 * 4
 
 
@@ -194,10 +195,10 @@ def test_activations_leave_and_return_a_few_at_a_time(tmp_path, monkeypatch):
             x = Double.apply(x)
         return x.sum()
 
-    record(chain, torch.ones(100))
+    rc.record(chain, torch.ones(100))
     assert max(counts) == 30
     counts.clear()
-    tape = record(chain, torch.ones(100), offload=tmp_path)
+    tape = rc.record(chain, torch.ones(100), offload=tmp_path)
     assert len(storages) == 1  # The argument.
     tape.backward(keep=True)
     assert len(storages) == 1
@@ -228,7 +229,7 @@ CHANGES = {
 @pytest.mark.parametrize("to_disk", [False, True])
 def test_changed_weights_raise_before_any_gradient(change, to_disk, tmp_path):
     model, x = mlp(width=64), torch.randn(2, 64)
-    tape = record(model, x, offload=tmp_path if to_disk else None)
+    tape = rc.record(model, x, offload=tmp_path if to_disk else None)
     CHANGES[change](model)
     with pytest.raises(
         RuntimeError, match=r"weight of shape \(64, 64\) has been modif"
@@ -253,7 +254,7 @@ REPLAYS = {
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_small_step_is_noticed_where_no_weight_is_saved(replay, fused):
     model, x = mlp(), torch.randn(2, 8)
-    tape = record(REPLAYS[replay], model, x)
+    tape = rc.record(REPLAYS[replay], model, x)
     stepped(lr=1e-6, fused=fused)(model)
     with pytest.raises(RuntimeError, match="before the optimizer's step"):
         tape.backward(x)
@@ -261,7 +262,7 @@ def test_a_small_step_is_noticed_where_no_weight_is_saved(replay, fused):
 
 def test_the_other_half_of_a_model_may_be_updated():
     model, x = nn.ModuleList([mlp(), mlp()]), torch.randn(2, 8, requires_grad=True)
-    tape = record(lambda model, x: model[0](x), model, x)
+    tape = rc.record(lambda model, x: model[0](x), model, x)
     stepped()(model[1])
     assert torch.equal(tape.backward(x)[1], *torch.autograd.grad(model[0](x), x, x))
 
@@ -271,7 +272,7 @@ def test_a_rule_keeps_its_objects_and_offloads_its_arrays(tmp_path):
         lambda x: (x * x, (2 * x, Fraction(1, 2))),
         lambda residuals, g, needs: (g * residuals[0] * float(2 * residuals[1]),),
     )
-    tape = record(rule, torch.arange(3.0), offload=tmp_path)
+    tape = rc.record(rule, torch.arange(3.0), offload=tmp_path)
     assert on_disk(tmp_path) == 12
     assert tape.backward(torch.ones(3))[0].tolist() == [0, 2, 4]
 
@@ -279,7 +280,7 @@ def test_a_rule_keeps_its_objects_and_offloads_its_arrays(tmp_path):
 @pytest.mark.parametrize("what", ["argument", "argument's data", "output"])
 def test_other_changes_raise_before_any_gradient(what, tmp_path):
     model, x = mlp()[:-1], torch.randn(2, 8)
-    tape = record(model, x, offload=tmp_path)
+    tape = rc.record(model, x, offload=tmp_path)
     {"argument": x, "argument's data": x.data, "output": tape.output}[what].add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         tape.backward(torch.ones(2, 8))
@@ -291,7 +292,7 @@ def test_a_write_inside_the_forward_raises_only_if_it_matters(tmp_path):
         y = x.exp()
         return y.add_(1).sum(), (2 * x).sum()
 
-    tape = record(fn, torch.ones(2), offload=tmp_path)
+    tape = rc.record(fn, torch.ones(2), offload=tmp_path)
     assert tape.backward((None, 1), keep=True)[0].tolist() == [2, 2]
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         tape.backward((1, None))
@@ -300,7 +301,7 @@ def test_a_write_inside_the_forward_raises_only_if_it_matters(tmp_path):
 @pytest.mark.parametrize("damage", sorted(DAMAGE.keys() - {"rotten"}))
 def test_a_damaged_file_raises_before_any_gradient(damage, tmp_path):
     model, x, (harm, cause) = mlp(), torch.randn(2, 8), DAMAGE[damage]
-    tape = record(model, x, offload=tmp_path)
+    tape = rc.record(model, x, offload=tmp_path)
     harm(files(tmp_path)[0])
     with pytest.raises(OSError, match=cause):
         tape.backward(x)
@@ -309,7 +310,7 @@ def test_a_damaged_file_raises_before_any_gradient(damage, tmp_path):
 
 def test_a_graph_that_escapes_does_not_outlive_its_tape(tmp_path):
     escaped = []
-    with record(
+    with rc.record(
         lambda x: escaped.append(x.sin().exp().sum()) or x,
         torch.ones(2),
         offload=tmp_path,
@@ -336,7 +337,7 @@ def test_an_empty_tensor_stays_the_object_that_it_is(tmp_path):
             assert ctx.saved_tensors[0].numel() == 0
             return cotangent
 
-    tape = record(Opaque.apply, torch.ones(2), offload=tmp_path)
+    tape = rc.record(Opaque.apply, torch.ones(2), offload=tmp_path)
     assert alive[0]() is not None
     assert not files(tmp_path)
     tape.backward(torch.ones(2))
@@ -349,7 +350,7 @@ def test_what_cannot_be_offloaded_says_so_and_is_right(tmp_path):
 
     x = torch.randn(3, 3, requires_grad=True)
     with pytest.warns(RuntimeWarning, match="sparse_coo stays in memory"):
-        tape = record(fn, x, offload=tmp_path)
+        tape = rc.record(fn, x, offload=tmp_path)
     assert torch.equal(*tape.backward(), *torch.autograd.grad(fn(x), x))
 
 
@@ -359,26 +360,26 @@ def test_a_conjugate_view_keeps_its_sign(tmp_path):
         return (w.conj() * z).imag.sum() + w.conj().imag.square().sum()
 
     z = torch.randn(4, dtype=torch.complex64, requires_grad=True)
-    tape = record(fn, z, offload=tmp_path)
+    tape = rc.record(fn, z, offload=tmp_path)
     assert files(tmp_path)
     assert torch.equal(*tape.backward(), *torch.autograd.grad(fn(z), z))
 
 
 def test_meta_tensors_have_nothing_to_offload(tmp_path):
     model, x = mlp().to("meta"), torch.empty(2, 8, device="meta")
-    tape = record(model, x, offload=tmp_path)
+    tape = rc.record(model, x, offload=tmp_path)
     assert not files(tmp_path)
     assert tape.backward(x)[0].shape == (2, 8)
 
 
 def test_a_transform_is_refused():
     with pytest.raises(RuntimeError, match="needs ordinary autograd"):
-        torch.vmap(lambda x: record(torch.sin, x).output)(torch.ones(2))
+        torch.vmap(lambda x: rc.record(torch.sin, x).output)(torch.ones(2))
 
 
 def test_a_zero_tensor_has_no_bytes_to_write(tmp_path):
     """Torch's own derivative formulas make such tensors."""
-    tape = record(
+    tape = rc.record(
         lambda x: (x * torch._efficientzerotensor(3) + x).sum(),
         torch.ones(3),
         offload=tmp_path,
@@ -432,10 +433,10 @@ def test_a_fully_sharded_model(mesh, tmp_path):
     twin(x).backward(x)
     for module in (model[0], model[2], model):
         fully_shard(module, mesh=mesh)
-    record(model, x, offload=tmp_path).backward(x)
+    rc.record(model, x, offload=tmp_path).backward(x)
     for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
         assert torch.equal(ours.grad.to_local(), theirs.grad)
-    tape = record(model, x, offload=tmp_path)
+    tape = rc.record(model, x, offload=tmp_path)
     stepped(fused=True)(model[2])
     with pytest.raises(RuntimeError, match="before the optimizer's step"):
         tape.backward(x)
