@@ -1,5 +1,6 @@
 """Every check, each with its own set-up. `nox -l` lists them; `*` marks the defaults."""
 
+import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -171,10 +172,8 @@ def bench(session):
 def oldest(session):
     """The suite on the oldest versions that pyproject.toml declares."""
     project = nox.project.load_toml("pyproject.toml")["project"]
-    declared = [
-        *project["dependencies"],
-        *sum(project["optional-dependencies"].values(), []),
-    ]  # noqa: RUF017
+    extras = project["optional-dependencies"].values()
+    declared = itertools.chain(project["dependencies"], *extras)
     pins = sorted({requirement.replace(">=", "==") for requirement in declared})
     suite(
         session,

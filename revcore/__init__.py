@@ -11,14 +11,17 @@ from ._check import check
 from ._combine import Combine, add, affine
 from ._errors import ReconstructionError
 from ._host_rule import HostRule
+from ._plan import plan
 from ._rule import Rule
 from ._run import Result, forward, inverse, run
 from ._steps import Bijection, Coupling, Layer, Rearrange, Repeat, alternate
-from ._strategies import Reverse, Store
+from ._strategies import Budget, Checkpoint, Reverse, Store
 from ._tape import Tape, record
 
 __all__ = [
     "Bijection",
+    "Budget",
+    "Checkpoint",
     "Combine",
     "Coupling",
     "HostRule",
@@ -39,6 +42,7 @@ __all__ = [
     "forward",
     "inverse",
     "ops",
+    "plan",
     "record",
     "run",
 ]

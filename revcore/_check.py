@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Protocol, cast, final
 from ._backend import load, load_part
 from ._errors import Label
 from ._guard import Guard, default_tolerance
-from ._program import Node, Program, flatten_steps
+from ._program import Program, flatten_steps
 from ._run import REVERSE, prepare
 from ._sizes import format_size
 from ._state import streams
 from ._steps import Steps
-from ._strategies import Span, Store, Strategy
+from ._strategies import Store, Strategy
 from ._types import Array, State
 
 
@@ -123,8 +123,10 @@ def check(
             )
 
     guard = Guard("raise", memory.guard.tolerance, observe)
-    stored = examiner.try_out(replace(program, memory=Store()), state)
-    tried = examiner.try_out(replace(program, memory=_Observed(memory, guard)), state)
+    stored = examiner.try_out(
+        replace(program, memory=Store(), guard=Store().guard), state
+    )
+    tried = examiner.try_out(replace(program, guard=guard), state)
     return Report(
         tuple(worst[path] for path in sorted(worst)),
         _gradient_error(load(program.framework).xp, tried.gradients, stored.gradients),
@@ -149,19 +151,3 @@ def _gradient_error(xp: Any, got: Sequence[Array], want: Sequence[Array]) -> flo
         for a, b, size in zip(got, want, sizes, strict=True)
     ]
     return math.nan if any(map(math.isnan, errors)) else max(errors)
-
-
-@final
-@dataclass(frozen=True)
-class _Observed(Strategy):
-    """Another strategy, under another guard."""
-
-    inner: Strategy
-    observer: Guard
-
-    @property
-    def guard(self) -> Guard:
-        return self.observer
-
-    def spans(self, nodes: Sequence[Node]) -> list[Span]:
-        return self.inner.spans(nodes)

@@ -129,11 +129,14 @@ def yardstick(framework: str, state: State) -> Array:
     """The size of a span's last state. It is not finite if that state is not."""
     backend = load(framework)
     measure = backend.fuse(reference)
-    sizes = [
-        _size(backend.xp, measure(framework, backend.detach(read(stream))))
-        for stream in streams(state)
-    ]
-    return backend.xp.max(backend.xp.stack(sizes))
+    arrays = (backend.detach(read(stream)) for stream in streams(state))
+    return largest(framework, [measure(framework, x) for x in arrays])
+
+
+def largest(framework: str, references: Sequence[Array]) -> Array:
+    """The size of the largest of the arrays that these describe."""
+    xp = load(framework).xp
+    return xp.max(_size(xp, xp.stack(references)))
 
 
 def drift(framework: str, kept: Array, replayed: Array, scale: Array) -> Array:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, final
 from ._backend import describe, framework_of, load
 from ._callables import name_of
 from ._errors import Label
+from ._guard import Guard
 from ._moves import Apply, Couple, Enter, Kind, Leave, Move, Shuffle, Transform, Update
 from ._readings import Reading
 from ._steps import Bijection, Coupling, Layer, Rearrange, Repeat, Step, Steps
@@ -59,6 +60,7 @@ class Program:
     exact: bool | float
     backwards: bool
     batch_dims: int | None
+    guard: Guard
 
     def nodes(self, expand: Expand) -> list[Node]:
         """Everything to run, in order, with the ends of the exact segments marked."""

@@ -121,11 +121,7 @@ def prepare(
 ) -> tuple[Program, State]:
     """Check a call's arguments, and bundle them for a backend."""
     state = checked(state, "The state")
-    if not isinstance(memory, Strategy):
-        raise TypeError(
-            f"`memory` must be a strategy, but got {memory!r}. Pass an instance, such "
-            "as `revcore.Reverse()` or `revcore.Store()`."
-        )
+    check_strategy(memory)
     if not isinstance(exact, bool) and not (
         isinstance(exact, int | float) and 2.0**-120 <= exact <= 2.0**90
     ):
@@ -141,4 +137,14 @@ def prepare(
         )
     framework = framework_of(first)
     assert framework is not None
-    return Program(steps, framework, memory, exact, backwards, batch_dims), state
+    return Program(
+        steps, framework, memory, exact, backwards, batch_dims, memory.guard
+    ), state
+
+
+def check_strategy(memory: object) -> None:
+    if not isinstance(memory, Strategy):
+        raise TypeError(
+            f"`memory` must be a strategy, but got {memory!r}. Pass an instance, such "
+            "as `revcore.Reverse()` or `revcore.Store()`."
+        )

@@ -157,6 +157,15 @@ def fenced(fn: Function, *args: Tree) -> Tree:
     )
 
 
+def fence(tree: Tree) -> Tree:
+    """`tree`, all of it computed before anything that uses any of it."""
+    return fuse(_fence)(None, tree)
+
+
+def _fence(_: None, tree: Tree) -> Tree:
+    return fenced(lambda tree: tree, tree)
+
+
 def afresh(stream: Accumulator | Array) -> Array:
     """A stream as an array of its own, made the same way wherever it is read.
 

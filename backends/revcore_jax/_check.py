@@ -10,14 +10,14 @@ from revcore._types import State
 from ._arrays import is_inexact
 from ._ledger import Env, Ledger
 from ._nodes import run
-from ._repeat import rolled
+from ._survey import spans_for
 from ._trace import Tracer
 
 
 def try_out(program: Program, state: State) -> Trial:
     ledger = Ledger(trial=True)
     tracer = Tracer(program, ledger, jax.tree.map(jax.typeof, state))
-    spans = program.memory.spans(program.nodes(rolled))
+    spans = spans_for(program, state)
     nodes = [node for span in spans for node in tracer.span(span)]
     weights = {ref: x for ref, x in ledger.given.items() if is_inexact(x)}
     others = {ref: x for ref, x in ledger.given.items() if ref not in weights}

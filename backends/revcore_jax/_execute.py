@@ -1,23 +1,27 @@
 """The forward: trace each span, run it, and hand its side effects back."""
 
 import contextlib
+from dataclasses import replace
 from functools import partial
 
 import jax
 
 from revcore._moves import Move
 from revcore._program import Outcome, Program
-from revcore._strategies import Span
+from revcore._spans import Span
 from revcore._types import State
 
 from ._host import report_readings
 from ._ledger import Ledger, look_up
 from ._nodes import run
-from ._repeat import initializing, rolled, unrolled
+from ._offload import check
+from ._repeat import initializing, unrolled
+from ._survey import spans_for
 from ._trace import Tracer
 
 
 def execute(program: Program, state: State) -> Outcome:
+    check(program.memory.destination)
     outcome = Outcome(state)
     if initializing():
         with contextlib.ExitStack() as stack:
@@ -25,9 +29,9 @@ def execute(program: Program, state: State) -> Outcome:
                 program, Span("keep", program.nodes(partial(unrolled, stack))), outcome
             )
     else:
-        for span in program.memory.spans(program.nodes(rolled)):
+        for span in spans_for(program, state):
             _run(program, span, outcome)
-    may_call_back = program.memory.guard.on_drift == "raise"
+    may_call_back = program.guard.on_drift == "raise"
     report_readings(outcome.readings, may_call_back=may_call_back)
     return outcome
 
@@ -41,7 +45,7 @@ def _run(program: Program, span: Span, outcome: Outcome) -> None:
             update, _, aux = node.apply(outcome.state)
             outcome.take(node, update, aux)
         else:
-            _trace_and_run(program, Span("keep", [node]), outcome)
+            _trace_and_run(program, replace(span, nodes=[node]), outcome)
 
 
 def _trace_and_run(program: Program, span: Span, outcome: Outcome) -> None:

@@ -13,8 +13,8 @@ from revcore._errors import Label
 from revcore._grid import read
 from revcore._types import Array, State, Tree
 
-from ._arrays import afresh, barrier, fenced, fuse, views, with_views
-from ._call import Call, scaled
+from ._arrays import afresh, barrier, fence, fuse, views, with_views
+from ._call import Call, accumulate, scaled
 from ._ledger import Env, Ref, pick
 
 
@@ -138,6 +138,8 @@ class Step(Reversible):
         revert: `None` unless it is to be undone.
         fence: Whether to keep XLA from fusing it with its neighbours. Outside a scan,
             it would chain their elementwise work, and keep every link's operands.
+        running: The log-determinant so far, this step's and their sum, if it is to add
+            them as it goes.
     """
 
     label: Label
@@ -148,6 +150,7 @@ class Step(Reversible):
     update: Call
     revert: Call | None
     fence: bool
+    running: tuple[Ref, Ref, Ref] | None
 
     @property
     def _calls(self) -> list[Call]:
@@ -159,7 +162,7 @@ class Step(Reversible):
 
     @property
     def outputs(self) -> list[Ref]:
-        return outputs_of(self._calls)
+        return [*outputs_of(self._calls), *(self.running or ())[2:]]
 
     def forward(self, env: Env, state: State) -> State:
         return self._apply(env, state, replayed=False)[0]
@@ -170,7 +173,14 @@ class Step(Reversible):
         if guard.on_drift != "ignore":
             seen = _guard.witnesses("jax", value, state, self.watched)
         # Tying the references to the state keeps XLA from putting them off.
-        return self._sealed(after, [fuse(_guard.reference)("jax", x) for x in seen])
+        references = [fuse(_guard.reference)("jax", x) for x in seen]
+        total = {}
+        if self.running is not None:
+            so_far, own, both = self.running
+            total[both] = env[so_far] + env[own]
+        after, references, total = self._sealed(after, references, total)
+        env.update(total)
+        return after, references
 
     def spread(self, active: set[Ref]) -> None:
         for call in self._calls:
@@ -181,6 +191,9 @@ class Step(Reversible):
     ) -> tuple[State, State]:
         assert self.revert is not None
         env, active, cotangents = backward.env, backward.active, backward.cotangents
+        if self.running is not None and self.running[2] in cotangents:
+            of_sum = cotangents.pop(self.running[2])
+            accumulate(cotangents, ((ref, of_sum) for ref in self.running[:2]))
         value = None
         if self.branch is not None:
             inputs = [afresh(state[i]) for i in self.reads]
@@ -212,7 +225,7 @@ class Step(Reversible):
         return before, cotangent
 
     def _sealed(self, *parts: Tree) -> Any:
-        return fuse(_fence)(None, parts) if self.fence else barrier(parts)
+        return fence(parts) if self.fence else barrier(parts)
 
     def _apply(self, env: Env, state: State, *, replayed: bool) -> tuple[State, Tree]:
         value = None
@@ -241,10 +254,6 @@ class Step(Reversible):
         if backward.guard.observer is not None:
             return None
         return jnp.where(error > tolerance, jnp.nan, 1.0)
-
-
-def _fence(_: None, tree: Tree) -> Tree:
-    return fenced(lambda tree: tree, tree)
 
 
 def _worst_drift(

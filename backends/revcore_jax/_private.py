@@ -1,5 +1,6 @@
 """Every use of JAX's and Flax's internals. `tests/jax/test_private.py` pins each."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -93,6 +94,58 @@ def used(jaxpr: Any) -> list[bool]:
     )
     read = set(map(id, atoms))
     return [id(v) in read for v in parameters(jaxpr)]
+
+
+def does_io(jaxpr: Any) -> bool:
+    """Whether it has an `io_callback`. JAX exports no name for that effect."""
+    return any(type(effect).__name__.endswith("IOEffect") for effect in jaxpr.effects)
+
+
+def new_results(closed: Any, *, skip: int, given: int) -> list[Any]:
+    """The types of the results from `skip` on, each once, less the `given` arguments."""
+    jaxpr = closed.jaxpr
+    old = {*jaxpr.constvars, *jaxpr.invars[:given]}
+    return [
+        v.aval for v in dict.fromkeys(_variables(jaxpr.outvars[skip:])) if v not in old
+    ]
+
+
+def effort(closed: Any, element_cost: int) -> tuple[float, int]:
+    """About how many operations it takes, and the bytes of its largest array."""
+    cost, largest = 0.0, 0
+    pending = [(closed.jaxpr, 1)]
+    while pending:
+        jaxpr, times = pending.pop()
+        for equation in jaxpr.eqns:
+            if inner := called(equation):
+                pending += [
+                    (one, times * equation.params.get("length", 1)) for one in inner
+                ]
+                continue
+            for v in equation.outvars:
+                if size := getattr(v.aval, "size", 0):
+                    cost += times * size * (element_cost + 2 * _terms(equation))
+                    largest = max(largest, size * v.aval.dtype.itemsize)
+    return cost, largest
+
+
+def _terms(equation: Any) -> int:
+    """How many products are summed into each element of an equation's result."""
+    if equation.primitive.name == "dot_general":
+        (axes, _), _ = equation.params["dimension_numbers"]
+        return math.prod(equation.invars[0].aval.shape[axis] for axis in axes)
+    if equation.primitive.name == "conv_general_dilated":
+        kernel, (outputs, *_) = (
+            equation.invars[1].aval,
+            equation.params["dimension_numbers"].rhs_spec,
+        )
+        return int(kernel.size // kernel.shape[outputs])
+    return 0
+
+
+def under_named_axes() -> bool:
+    """Whether this is inside `shard_map`, or a `vmap` with an `axis_name`."""
+    return bool(core.unsafe_get_axis_names_DO_NOT_USE())
 
 
 def zeros(aval: Any) -> Array:

@@ -1,7 +1,7 @@
 """A traced `Repeat`: one `lax.scan` forwards, and one the other way to undo it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast, final
 
@@ -34,6 +34,8 @@ class Scan(Reversible):
         carried: From each ref that a pass takes from the one before, or at first from
             outside, to the ref that it hands on and the ref of the last one's.
         stride: After how many passes `record` keeps a state.
+        total: The length of the whole loop, of which this may be a part.
+        first: How many of its passes run before this part.
     """
 
     length: int
@@ -46,6 +48,8 @@ class Scan(Reversible):
     summed: dict[Ref, Ref]
     carried: dict[Ref, tuple[Ref, Ref]]
     stride: int | None
+    total: int
+    first: Any = 0
 
     @cached_property
     def _shared(self) -> list[Ref]:
@@ -71,13 +75,18 @@ class Scan(Reversible):
     def spread(self, active: set[Ref]) -> None:
         active.update(filter(lambda ref: is_inexact(ref.aval), self.outputs))
 
+    def part(self, first: int, length: int) -> "Scan":
+        """So many passes, after so many others. It expects only their slices."""
+        return replace(self, first=first, length=length)
+
     def slices(self, env: Env) -> Env:
         """What the passes take in turn, still stacked."""
         return {inner: env[outer] for inner, outer in self.sliced.items()}
 
     def index(self, count: Array) -> Array:
         """The index of the pass that runs after `count` others."""
-        return self.length - 1 - count if self.backwards else count
+        count = self.first + count
+        return self.total - 1 - count if self.backwards else count
 
     def _forward(
         self, env: Env, state: State, guard: Guard | None
@@ -173,13 +182,13 @@ class Scan(Reversible):
             built, pull, inert = jax.vjp(prelude, moving, has_aux=True)
             inner |= built | inert
             state, cotangent = undo(self._reversible, inside, state, cotangent, own)
-            accumulate(found, pull(_or_zeros(found, built))[0].items())
-            of_slices = _or_zeros(found, active.intersection(self.sliced))
+            accumulate(found, pull(or_zeros(found, built))[0].items())
+            of_slices = or_zeros(found, active.intersection(self.sliced))
             carry = (
                 count - 1,
                 state,
                 cotangent,
-                _or_zeros(found, of_carried),
+                or_zeros(found, of_carried),
                 pick(found, of_shared),
             )
             return carry, (of_slices, inside.drifts)
@@ -189,7 +198,7 @@ class Scan(Reversible):
             for ref, (_, last) in self.carried.items()
             if ref in active
         }
-        of_shared = _or_zeros({}, active.intersection(self._shared))
+        of_shared = or_zeros({}, active.intersection(self._shared))
         start = jnp.int32(self.length - 1), state, cotangent, of_carried, of_shared
         xs = self.slices(backward.env), per_pass, of_stacked
         (_, state, cotangent, of_carried, of_shared), (of_slices, drifts) = lax.scan(
@@ -201,7 +210,7 @@ class Scan(Reversible):
         return state, cotangent
 
 
-def _or_zeros(cotangents: Env, refs: Any) -> Env:
+def or_zeros(cotangents: Env, refs: Any) -> Env:
     return {
         ref: cotangents[ref] if ref in cotangents else _zero_cotangent(ref)
         for ref in refs

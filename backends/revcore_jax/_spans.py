@@ -1,5 +1,6 @@
-"""Spans: traced steps under one rule for the backward."""
+"""Spans: traced steps under a `custom_vjp` that keeps states, and no activations."""
 
+import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, final
@@ -8,15 +9,19 @@ import jax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from revcore import _guard
+from revcore._binomial import Snapshots
 from revcore._grid import Accumulator
+from revcore._offload import Destination
 from revcore._state import each
 from revcore._types import State, Tree
 
 from . import _private
-from ._arrays import barrier, batched_with, is_inexact, views
+from ._arrays import barrier, batched_with, fence, is_inexact, views, with_views
+from ._call import accumulate
 from ._host import report_drifts
 from ._ledger import Env, Ref, pick
 from ._nodes import Backward, Node, Reversible, inputs_of, outputs_of, record, run, undo
+from ._offload import bring_back, put_away
 
 
 @jax.tree_util.register_static
@@ -24,14 +29,12 @@ class _Active(frozenset[Ref]):
     """The refs that are being differentiated, as a residual that holds no array."""
 
 
-@final
 @dataclass(frozen=True, eq=False)
-class Inverted(Node):
-    """A `custom_vjp` whose residuals are the last state and what the steps close over."""
+class Lowered(Node):
+    """Nodes whose residuals are what they close over, and what `_sweep` keeps."""
 
     nodes: Sequence[Reversible]
-    guard: _guard.Guard
-    tolerance: float
+    destination: Destination | None
 
     @property
     def inputs(self) -> list[Ref]:
@@ -42,16 +45,41 @@ class Inverted(Node):
         return outputs_of(self.nodes)
 
     def forward(self, env: Env, state: State) -> State:
-        lowered = jax.custom_vjp(self._primal)
-        lowered.defvjp(self._record, self._undo, symbolic_zeros=True)
-        state, written = lowered(pick(env, self.inputs), state)
+        rule = jax.custom_vjp(self._primal)
+        shell = jax.tree.map(lambda _: None, state)
+        rule.defvjp(
+            self._record,
+            lambda *args: self._backward(shell, *args),
+            symbolic_zeros=True,
+        )
+        state, written = rule(pick(env, self.inputs), state)
         env.update(written)
         return state
 
-    def _primal(self, given: Env, state: State) -> tuple[State, Env]:
+    def hold(self, state: State) -> State:
+        return put_away(self.destination, state)
+
+    def load(self, held: State) -> State:
+        return self.reread(bring_back(self.destination, held))
+
+    def reread(self, state: State) -> State:
+        """Accumulators' views from their planes, so that XLA need not keep both."""
+        return each(_reread, state)
+
+    @abc.abstractmethod
+    def _sweep(self, env: Env, state: State, *, keep: bool) -> tuple[State, Tree]:
+        """The forward, and if asked what `_reverse` needs."""
+
+    @abc.abstractmethod
+    def _reverse(
+        self, env: Env, active: set[Ref], kept: Tree, of_state: State, cotangents: Env
+    ) -> State:
+        """The cotangent of the first state. It adds to those of the refs."""
+
+    def _primal(self, given: Env, state: State) -> Any:
         env = dict(given)
-        last, _ = record(self.nodes, env, state, _guard.Guard("ignore"))
-        return batched_with((given, state), (last, pick(env, self.outputs)))  # type: ignore[no-any-return]
+        last, _ = self._sweep(env, state, keep=False)
+        return batched_with((given, state), (last, pick(env, self.outputs)))
 
     def _record(self, given: Any, state: Any) -> tuple[tuple[State, Env], Tree]:
         active = _Active(
@@ -59,38 +87,31 @@ class Inverted(Node):
         )
         given, state = custom_vjp_primal_tree_values((given, state))
         env = dict(given)
-        last, saved = record(self.nodes, env, state, self.guard)
+        last, kept = self._sweep(env, state, keep=True)
         read = pick(env, (ref for node in self.nodes for ref in node.inputs))
         outputs = batched_with((given, state), (last, pick(env, self.outputs)))
-        return outputs, (active, read, last, saved)
+        return outputs, (active, read, kept)
 
-    def _undo(self, residuals: Tree, cotangent: Tree) -> tuple[Env, State]:
-        given, env, state, saved = residuals
+    def _backward(
+        self, shell: State, residuals: Tree, cotangent: Tree
+    ) -> tuple[Env, State]:
+        given, env, kept = residuals
         of_state, of_written = cotangent
-        of_state = each(_dense, views(of_state))
         cotangents = {
             ref: x
             for ref, x in of_written.items()
             if is_inexact(ref.aval) and not isinstance(x, SymbolicZero)
         }
-        # No replay may start before the backward has reached this span.
-        state, of_state = barrier((each(_reread, state), of_state))
         active = set(given)
         for node in self.nodes:
             node.spread(active)
-        scale = (
-            None if self.guard.on_drift == "ignore" else _guard.yardstick("jax", state)
+        of_state = self._reverse(
+            env, active, kept, each(_dense, views(of_state)), cotangents
         )
-        backward = Backward(
-            env, active, self.guard, self.tolerance, scale, cotangents, []
-        )
-        state, of_state = undo(self.nodes, backward, state, of_state, saved)
-        if self.guard.on_drift == "raise":
-            report_drifts(self.guard, backward.drifts)
         of_given = {
             ref: cotangents.get(ref) if ref in given else None for ref in self.inputs
         }
-        return of_given, each(_as_cotangent, state, of_state)
+        return of_given, with_views(shell, of_state)
 
 
 def _dense(cotangent: Any) -> Any:
@@ -102,38 +123,98 @@ def _dense(cotangent: Any) -> Any:
 
 
 def _reread(stream: Any) -> Any:
-    """An accumulator's view from its planes, so that XLA need not keep both."""
     if not isinstance(stream, Accumulator):
         return stream
     return Accumulator.of(stream.grid, stream.planes, stream.dtype, stream.view)
 
 
-def _as_cotangent(stream: Any, of_view: Any) -> Any:
-    if not isinstance(stream, Accumulator):
-        return of_view
-    return Accumulator((None,) * len(stream.planes), of_view, stream.grid, stream.dtype)
+@final
+@dataclass(frozen=True, eq=False)
+class Inverted(Lowered):
+    """Keeps its last state, and undoes its steps one by one."""
+
+    guard: _guard.Guard
+    tolerance: float
+
+    def _sweep(self, env: Env, state: State, *, keep: bool) -> tuple[State, Tree]:
+        state, saved = record(
+            self.nodes, env, state, self.guard if keep else _guard.Guard("ignore")
+        )
+        return state, (self.hold(state), saved) if keep else None
+
+    def _reverse(
+        self, env: Env, active: set[Ref], kept: Tree, of_state: State, cotangents: Env
+    ) -> State:
+        held, saved = kept
+        # No replay may start before the backward has reached this span.
+        state, of_state = barrier((self.load(held), of_state))
+        guard = self.guard
+        scale = None if guard.on_drift == "ignore" else _guard.yardstick("jax", state)
+        backward = Backward(env, active, guard, self.tolerance, scale, cotangents, [])
+        _, of_state = undo(self.nodes, backward, state, of_state, saved)
+        if guard.on_drift == "raise":
+            report_drifts(guard, backward.drifts)
+        return of_state
 
 
 @final
 @dataclass(frozen=True, eq=False)
-class Recomputed(Node):
-    """Keeps its first state, and replays its steps from there."""
+class Recomputed(Lowered):
+    """Keeps its first state, and replays its steps from there.
 
-    nodes: Sequence[Node]
+    Attributes:
+        units: The nodes, in the groups that are replayed at once.
+        slots: How many states may be kept, each at the start of a group.
+    """
 
-    @property
-    def inputs(self) -> list[Ref]:
-        return inputs_of(self.nodes)
+    units: Sequence[Sequence[Node]]
+    slots: int
 
-    @property
-    def outputs(self) -> list[Ref]:
-        return outputs_of(self.nodes)
+    def _sweep(self, env: Env, state: State, *, keep: bool) -> tuple[State, Tree]:
+        return run(self.nodes, env, state), self.hold(state) if keep else None
 
-    def forward(self, env: Env, state: State) -> State:
-        def primal(given: Env, state: State) -> tuple[State, Env]:
-            env = dict(given)
-            return run(self.nodes, env, state), pick(env, self.outputs)
+    def _reverse(
+        self, env: Env, active: set[Ref], kept: Tree, of_state: State, cotangents: Env
+    ) -> State:
+        def load(held: State) -> State:
+            # Or XLA would find that the forward has done the same, and keep its results.
+            nonlocal of_state
+            state, of_state = fence((self.load(held), of_state))
+            return state
 
-        state, written = jax.checkpoint(primal)(pick(env, self.inputs), state)
-        env.update(written)
-        return state
+        def advance(index: int, state: State) -> State:
+            return run(self.units[index], dict(env), state)
+
+        snapshots = Snapshots(len(self.units), self.slots, kept)
+        for index, unit in reversed(list(enumerate(self.units))):
+            state = snapshots.reach(index, advance, self.hold, load)
+            of_state = replay(unit, env, active, state, of_state, cotangents)
+            # Finish these steps' gradients before the next replay starts.
+            of_state, own = fence((of_state, pick(cotangents, inputs_of(unit))))
+            cotangents.update(own)
+        return of_state
+
+
+def replay(
+    nodes: Sequence[Node],
+    env: Env,
+    active: set[Ref],
+    state: State,
+    of_state: State,
+    cotangents: Env,
+) -> State:
+    """Run `nodes` again from `state`, and pull the cotangents back through them."""
+    of_written = {
+        ref: cotangents.pop(ref) for ref in outputs_of(nodes) if ref in cotangents
+    }
+
+    def function(moving: Env, streams: State) -> tuple[State, Env]:
+        inner = env | moving
+        return views(run(nodes, inner, with_views(state, streams))), pick(
+            inner, of_written
+        )
+
+    moving = pick(env, active.intersection(inputs_of(nodes)))
+    moved, of_state = jax.vjp(function, moving, views(state))[1]((of_state, of_written))
+    accumulate(cotangents, moved.items())
+    return of_state

@@ -8,23 +8,24 @@ import jax
 import jax.numpy as jnp
 
 from revcore import _guard
-from revcore._errors import Label
+from revcore._errors import Label, ReconstructionError
 from revcore._grid import read
 from revcore._moves import Couple, Move
 from revcore._program import Loop, Program, invertible
 from revcore._readings import Reading
+from revcore._spans import Span, units_of
 from revcore._state import spec_of, streams
-from revcore._strategies import Span
 from revcore._types import Array, State, Tree
 
 from . import _private, _steady
 from ._arrays import is_inexact
-from ._call import assemble, trace
+from ._call import Call, assemble, trace
 from ._ledger import Entry, Ledger, Ref, differ, look_up, refs_in
 from ._lift import Lift
 from ._nodes import Node, Reversible, Step
 from ._repeat import Stack, parse_pass
 from ._scan import Scan
+from ._scheduled import schedule
 from ._spans import Inverted, Recomputed
 
 
@@ -47,20 +48,30 @@ class Tracer:
     def __init__(self, program: Program, ledger: Ledger, state: State) -> None:
         self.program, self.ledger, self.state = program, ledger, state
         self.sides = Sides()
+        self._total: Ref | None = None  # The log-determinant of the span so far.
 
     def span(self, span: Span) -> list[Node]:
-        nodes: list[Node] = [
+        self._total = None
+        nodes: list[Reversible] = [
             self._loop(node, span) if isinstance(node, Loop) else self._move(node, span)
             for node in span.nodes
         ]
+        guard, to = self.program.guard, self.program.memory.destination
         if span.mode == "invert":
-            guard = self.program.memory.guard
             tolerance = guard.limit(
                 "jax", _guard.how_rebuilt(self.state), self.sides.dtypes
             )
             self.sides.dtypes.clear()
-            return [Inverted(cast(list[Reversible], nodes), guard, tolerance)]
-        return [Recomputed(nodes)] if span.mode == "recompute" else nodes
+            return [Inverted(nodes, to, guard, tolerance)]
+        if span.mode == "keep":
+            return list(nodes)
+        if span.passes is not None:
+            return schedule(cast(Scan, nodes[0]), span.passes, to)
+        rest = iter(nodes)
+        units = [[next(rest) for _ in unit] for unit in units_of(span.nodes)]
+        return [
+            Recomputed(nodes, to, units if span.slots else [nodes], span.slots or 1)
+        ]
 
     def _move(self, move: Move, span: Span) -> Step:
         ledger, label, before = self.ledger, move.label, self.state
@@ -87,7 +98,9 @@ class Tracer:
 
             revert, _ = trace(ledger, label, undo, self.state, value, holder=holder)
         made()
-        self.sides.log_dets += refs_in(log_det)
+        running = self._add_log_det(log_det, span)
+        if span.mode == "recompute":
+            _refuse_effects(label, branch, update)
         self.sides.has_log_det &= move.has_log_det
         self.sides.readings += readings
         rebuilt = _guard.how_rebuilt(before)
@@ -97,8 +110,33 @@ class Tracer:
             self.sides.dtypes.update(x.dtype for x in seen if is_inexact(x))
         fence = rebuilt == "by inversion" and not ledger.passes
         return Step(
-            label, move.backwards, reads, watched, branch, update, revert, fence
+            label,
+            move.backwards,
+            reads,
+            watched,
+            branch,
+            update,
+            revert,
+            fence,
+            running,
         )
+
+    def _add_log_det(self, term: Ref | None, span: Span) -> tuple[Ref, Ref, Ref] | None:
+        """Note a step's term. Inverted steps outside a scan keep a running sum."""
+        if term is None:
+            return None
+        total, running = self._total, None
+        if (
+            total
+            and total.aval == term.aval
+            and span.mode == "invert"
+            and not self.ledger.passes
+        ):
+            running = total, term, Ref(term.aval)
+            self.sides.log_dets.remove(total)
+        self._total = running[2] if running else term
+        self.sides.log_dets.append(self._total)
+        return running
 
     def _loop(self, loop: Loop, span: Span) -> Scan:
         ledger, label = self.ledger, loop.label
@@ -160,15 +198,17 @@ class Tracer:
             summed=summed,
             carried=carried,
             stride=span.stride,
+            total=loop.length,
         )
 
     def _pass(self, loop: Loop, span: Span, x: Tree) -> Sequence[Node]:
         nodes = parse_pass(self.program, loop.label, loop.repeat, x)
         if not invertible(loop):
             nodes = self.program.mark_segments(nodes)
-        if span.mode == "keep":
-            spans = self.program.memory.spans(nodes)
-            return [node for inner in spans for node in self.span(inner)]
+        if span.inner is not None:
+            return [
+                node for inner in span.inner.spans(nodes) for node in self.span(inner)
+            ]
         inner = replace(span, stride=None)
         return [
             self._loop(node, inner)
@@ -176,6 +216,15 @@ class Tracer:
             else self._move(node, inner)
             for node in nodes
         ]
+
+
+def _refuse_effects(label: Label, *calls: Call | None) -> None:
+    if any(call and _private.does_io(call.jaxpr) for call in calls):
+        raise ReconstructionError(
+            f"{label} calls `io_callback`, and would call it again when it is "
+            "recomputed, perhaps with another result. Call it outside the steps, or "
+            "pass `memory=Store()`."
+        )
 
 
 def _update(move: Move, state: State, value: Tree) -> tuple[State, Tree]:

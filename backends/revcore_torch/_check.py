@@ -10,6 +10,7 @@ from revcore._types import State
 
 from . import _private
 from ._execute import execute
+from ._meter import Meter
 from ._sandbox import sandbox
 
 
@@ -28,9 +29,9 @@ def try_out(program: Program, state: State) -> Trial:
             total, leaves, retain_graph=older, materialize_grads=True
         )  # type: ignore[arg-type]
 
-    with sandbox(program.steps, state):
-        events = _private.allocations(work, streams(state)[0].device)
-    return Trial(gradients, _peak_of_what_is_freed(events))
+    with sandbox(program.steps, state), Meter() as meter:
+        work()
+    return Trial(gradients, meter.peak_of_what_was_freed())
 
 
 def _leaves(outputs: list[Tensor], start: int) -> tuple[list[Tensor], bool]:
@@ -48,19 +49,3 @@ def _leaves(outputs: list[Tensor], start: int) -> tuple[list[Tensor], bool]:
                 seen.add(child)
                 pending.append(child)
     return leaves, older
-
-
-def _peak_of_what_is_freed(events: list[tuple[int, int]]) -> int:
-    """What outlives the backward is its gradients, which do not count."""
-    changes = [0] * len(events)
-    live: dict[int, int] = {}
-    for time, (address, size) in enumerate(events):
-        if size > 0:
-            live[address] = time
-        elif address in live:
-            changes[live.pop(address)], changes[time] = -size, size
-    level = peak = 0
-    for change in changes:
-        level += change
-        peak = max(peak, level)
-    return peak

@@ -80,7 +80,7 @@ def behind_compiled_functions(holder: object) -> list[nn.Module]:
         if (source := _private.compiled_source(fn)) is not None:
             named, compiled = [source], True
         else:
-            named = _named_by(fn)
+            named = [x for x in named_by(fn) if callable(x)]
         if compiled:
             found += find(named, nn.Module)
         pending += [
@@ -93,11 +93,11 @@ def behind_compiled_functions(holder: object) -> list[nn.Module]:
     return found
 
 
-def _named_by(fn: FunctionType) -> list[Any]:
+def named_by(fn: FunctionType) -> list[Any]:
     """What `fn` closes over, takes by default, or reads from its globals."""
     named = [fn.__globals__.get(name) for name in fn.__code__.co_names]
     for cell in fn.__closure__ or ():
         with contextlib.suppress(ValueError):  # Not assigned yet.
             named.append(cell.cell_contents)
     named += fn.__defaults__ or ()
-    return [x for x in named if callable(x) and not inspect.isclass(x)]
+    return [x for x in named if not inspect.isclass(x)]

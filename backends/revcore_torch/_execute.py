@@ -1,6 +1,7 @@
 """The forward: run the moves in spans."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import cast
 
 import torch
@@ -9,50 +10,92 @@ from torch import Tensor
 from revcore._backend import describe, framework_of
 from revcore._errors import Label, warn
 from revcore._grid import read
+from revcore._guard import Guard
 from revcore._moves import Apply, Enter, Leave, Move, Update
+from revcore._planner import blocks_within
 from revcore._program import Node, Outcome, Program, count_passes
 from revcore._readings import Reading
+from revcore._spans import Span as Planned
+from revcore._spans import spans_of
 from revcore._state import each, streams
 from revcore._steps import Repeat
-from revcore._strategies import Store
+from revcore._strategies import Budget, Reverse, Schedule, Store, Strategy
 from revcore._types import State, Tree
 
-from . import _private
+from . import _private, _profiles
 from ._ambience import Ambience
 from ._arrays import flatten
 from ._audit import can_read
-from ._spans import Inverted, Recomputed, protected
-
-_SPANS = {"invert": Inverted, "recompute": Recomputed}
+from ._offload import offloading
+from ._sizing import Sizing
+from ._spans import Setting, Span, protected
 
 
 @_private.never_compiled
 def execute(program: Program, state: State) -> Outcome:
     moves = cast(list[Move], program.nodes(unroll))
-    memory = program.memory if _can_replay(program) else Store()
-    ambience = Ambience(streams(state))
-    # The caller's tensors must not be written, nor kept where the caller can write them.
-    if not moves or not isinstance(moves[0], Enter):
-        state = each(torch.clone, state)
-    outcome = Outcome(state)
-    del state  # So that the copy is freed once the first move is done with it.
-    for span in memory.spans(moves):
-        if span.mode == "keep":
-            for move in cast(Sequence[Move], span.nodes):
-                _advance(outcome, move, type(move).apply, copy=False)
-            continue
-        replayed = _SPANS[span.mode](memory.guard, ambience, outcome.state)
-        for move in cast(Sequence[Move], span.nodes):
-            _advance(outcome, move, replayed.apply, copy=True)
-        replayed.finish(outcome.state)
-    if (
-        moves
-        and not isinstance(memory, Store)
-        and not isinstance(moves[-1], Leave | Apply)
-    ):
+    memory = program.memory if moves and can_replay(program.memory) else Store()
+    setting = setting_for(program, state)
+    outcome = Outcome(own_copy(moves, state, memory))
+    if isinstance(memory, Budget):
+        key = _profiles.key_for(setting, [state, program.batch_dims], *moves)
+        if profiles := _profiles.recall(key):
+            _run(
+                spans_of(moves, blocks_within(profiles, memory.nbytes)),
+                setting,
+                outcome,
+            )
+        else:
+            sizing = Sizing(setting, memory.nbytes, partial(_profiles.remember, key))
+            sizing.start(outcome.state)
+            _run_span(sizing, moves, outcome)
+            sizing.conclude()
+    else:
+        _run(cast(Schedule, memory).spans(moves), setting, outcome)
+    # What the caller may write must not be what a span has kept.
+    if not isinstance(memory, Store) and not isinstance(moves[-1], Leave | Apply):
         outcome.state = each(torch.clone, outcome.state)
-    _review(outcome.readings, may_wait=program.memory.guard.on_drift == "raise")
+    if setting.shelf and memory.destination and memory.destination.folder:
+        setting.shelf.settle()  # So that a full disk raises here.
+    _review(outcome.readings, may_wait=program.guard.on_drift == "raise")
     return outcome
+
+
+def setting_for(program: Program, state: State) -> Setting:
+    return new_setting(program.guard, program.memory, state)
+
+
+def new_setting(guard: Guard, memory: Strategy, state: State) -> Setting:
+    shelf = memory.destination and offloading(memory.destination)
+    return Setting(guard, Ambience(streams(state)), memory.destination, shelf)
+
+
+def own_copy(moves: Sequence[Move], state: State, memory: Strategy) -> State:
+    """The caller's tensors must not be written, nor kept where it can write them."""
+    if moves and isinstance(moves[0], Enter) and isinstance(memory, Store | Reverse):
+        return state
+    return each(torch.clone, state)
+
+
+def _run(spans: Sequence[Planned], setting: Setting, outcome: Outcome) -> None:
+    shared = False  # Whether a span has kept the current state, or a view of it.
+    for planned in spans:
+        moves = cast(Sequence[Move], planned.nodes)
+        if planned.mode != "keep":
+            _run_span(
+                setting.span(planned.mode, planned.slots, outcome.state), moves, outcome
+            )
+            shared = True
+            continue
+        for move in moves:
+            advance(outcome, move, type(move).apply, copy=shared)
+            shared &= not isinstance(move, Apply | Leave)
+
+
+def _run_span(span: Span, moves: Sequence[Move], outcome: Outcome) -> None:
+    for move in moves:
+        advance(outcome, move, span.apply, copy=True)
+    span.finish(outcome.state)
 
 
 def unroll(program: Program, label: Label, repeat: Repeat) -> Iterable[Node]:
@@ -71,9 +114,9 @@ def unroll(program: Program, label: Label, repeat: Repeat) -> Iterable[Node]:
     return program.unroll(label, repeat, slices, unroll)
 
 
-def _can_replay(program: Program) -> bool:
+def can_replay(memory: Strategy) -> bool:
     """Whether there will be a backward, and one that hooks can serve."""
-    if isinstance(program.memory, Store) or not torch.is_grad_enabled():
+    if isinstance(memory, Store) or not torch.is_grad_enabled():
         return False
     if _private.in_func_transform():
         warn(
@@ -85,7 +128,7 @@ def _can_replay(program: Program) -> bool:
     return True
 
 
-def _advance(
+def advance(
     outcome: Outcome,
     move: Move,
     apply: Callable[[Move, State], tuple[Update, Tree, Tree]],

@@ -13,7 +13,7 @@ The rules:
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, final
 
 import torch
@@ -35,7 +35,11 @@ from ._modules import Modules, shield
 class Source(Protocol):
     """What fills empty slots."""
 
-    def fetch(self, slot: "Slot") -> Tensor: ...
+    def fetch(self, slot: "Slot") -> Tensor | None:
+        """The slot's tensor, or `None` if the slot now has another source."""
+
+    def poison(self, index: int) -> Tensor | None:
+        """NaN if move `index`, or one that the backward has passed, drifted; else 1."""
 
 
 @final
@@ -44,19 +48,20 @@ class Slot:
 
     __slots__ = ("__weakref__", "index", "source", "tensor", "version")
 
-    def __init__(self, source: Source | None, index: int, tensor: Tensor) -> None:
-        self.source, self.index = source, index
+    def __init__(self, tensor: Tensor) -> None:
+        self.source: Source | None = None
+        self.index = 0
         self.tensor: Tensor | None = tensor
         self.version = _private.version(tensor)
 
 
 @_private.never_compiled
 def _unpack(slot: Slot) -> Tensor:
-    if slot.source is not None:
+    tensor = None
+    while tensor is None and slot.source is not None:
         tensor = slot.source.fetch(slot)
-    elif slot.tensor is not None:
-        tensor = slot.tensor
-    else:
+    tensor = slot.tensor if tensor is None else tensor
+    if tensor is None:
         raise RuntimeError(
             "This tensor was computed while revcore replayed a step in the backward, "
             "and cannot be differentiated. A branch that appends to a list does so "
@@ -86,12 +91,13 @@ class Frame:
     Attributes:
         like: The shapes and dtypes of the move's input.
         references: The guard's record of the forward.
+        home: What fills its slots, and `index` its place there.
     """
 
-    def __init__(
-        self, move: Move, index: int, ambience: Ambience, state: State
-    ) -> None:
-        self.move, self.index, self.ambience = move, index, ambience
+    def __init__(self, move: Move, ambience: Ambience, state: State) -> None:
+        self.move, self.ambience = move, ambience
+        self.home: Callable[[], Source | None] = lambda: None
+        self.index = 0
         self.like = spec_of(state)
         self.references: list[Tensor] = []
         self._layouts = [_layout(read(stream)) for stream in streams(state)]
@@ -100,16 +106,36 @@ class Frame:
         self._saved: list[tuple[Spec, torch.device]] = []
         self._outside: list[tuple[weakref.ref[Tensor], int]] = []
 
-    def record(self, source: Source, state: State) -> tuple[Update, Tree, Tree]:
-        """Apply the move, and keep none of what it saves (rule 1)."""
+    def record(
+        self, state: State, *, retain: bool = False
+    ) -> tuple[Update, Tree, Tree]:
+        """Apply the move, and keep none of what it saves unless told to (rule 1)."""
         with self.ambience.turn():
             self._dice = Dice(self.ambience)
-            with self._modules.recording(self.move), self._collecting(source) as slots:
+            with self._modules.recording(self.move), self._collecting() as slots:
                 result = self.move.apply(state)
                 self._note(slots, (*streams(state), *streams(result[0].state)))
+                retained = [
+                    (s, s.tensor.detach())
+                    for s in slots
+                    if retain and s.tensor is not None
+                ]
             self._dice.forget_unused()
+        while retained:
+            slot, slot.tensor = retained.pop()
         self._outside = [pair for pair in self._outside if pair[0]() is not None]
         return result
+
+    def slots(self) -> Iterator[Slot]:
+        """Those that the graph still holds."""
+        return (slot for reference in self._slots if (slot := reference()) is not None)
+
+    def belong_to(self, source: Source | None, index: int = 0) -> None:
+        """Say what fills the slots. With nothing, they must be full and stay so."""
+        self.home = weakref.ref(source) if source else lambda: None
+        self.index = index
+        for slot in self.slots():
+            slot.source, slot.index = source, index
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
@@ -134,7 +160,7 @@ class Frame:
     @contextlib.contextmanager
     def refilling(self) -> Iterator[None]:
         """Fill the slots with what is saved inside this block (rule 2)."""
-        with self.restored(), self._collecting(None) as slots:
+        with self.restored(), self._collecting() as slots:
             yield
             tensors: list[Any] = [slot.tensor for slot in slots]
             if (got := list(map(_describe, tensors))) != self._saved:
@@ -156,19 +182,16 @@ class Frame:
                 slot.version = _private.version(slot.tensor)
 
     def empty(self) -> None:
-        for reference in self._slots:
-            if (slot := reference()) is not None:
-                slot.tensor = None
+        for slot in self.slots():
+            slot.tensor = None
 
     def leaf(self, index: int, x: Tensor) -> Tensor:
         """`x` as the forward saw stream `index`, cut off from any graph."""
         requires_grad, strides = self._layouts[index]
         x = x.detach()
-        if x.stride() != strides and 0 not in strides:
+        if x.stride() != strides and strides and 0 not in strides:
             x = x.new_empty_strided(x.shape, strides).copy_(x)
-        return (
-            _Source.apply(x.new_empty(0).requires_grad_(), [x]) if requires_grad else x
-        )
+        return stand_in(x) if requires_grad else x
 
     def leaves(self, state: State, indices: tuple[int, ...]) -> State:
         """`state`, with the streams at `indices` as the forward saw them."""
@@ -183,14 +206,11 @@ class Frame:
         )
 
     @contextlib.contextmanager
-    def _collecting(self, source: Source | None) -> Iterator[list[Slot]]:
+    def _collecting(self) -> Iterator[list[Slot]]:
         slots: list[Slot] = []
-        # The graph holds `pack` for as long as it holds a slot. See rule 3.
-        box = [(source, self.index, slots)]
 
         def pack(tensor: Tensor) -> Slot:
-            source, index, slots = box[0]
-            slots.append(Slot(source, index, tensor))
+            slots.append(Slot(tensor))
             return slots[-1]
 
         try:
@@ -199,8 +219,7 @@ class Frame:
         finally:
             for slot in slots:
                 slot.tensor = None
-            slots.clear()
-            box.clear()
+            slots.clear()  # The graph holds `pack`, and so this list. See rule 3.
 
     def _note(self, slots: list[Slot], own: tuple[Any, ...]) -> None:
         """Remember the slots, and the tensors in them that are not ours (rule 4)."""
@@ -215,7 +234,14 @@ class Frame:
                 self._outside.append((weakref.ref(x), _private.version(x)))
 
 
-class _Source(torch.autograd.Function):
+def stand_in(x: Tensor) -> Tensor:
+    """A detached `x` that requires grad, for a replay."""
+    anchor = torch.empty(0, device=x.device, requires_grad=True)
+    tensor: Tensor = _StandIn.apply(anchor, [x.detach()])
+    return tensor
+
+
+class _StandIn(torch.autograd.Function):
     """Makes a tensor require grad without making it a leaf.
 
     A graph holds its leaves, and a branch may let its replay's graph escape, as one

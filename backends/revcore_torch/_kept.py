@@ -37,10 +37,10 @@ class Kept:
         ]
         self._shell = each(_hollow, state)
         anchor = torch.empty(0, device=tensors[0].device, requires_grad=True)
-        self._node = _Save.apply(anchor, *tensors).grad_fn
+        self._token = _Save.apply(anchor, *tensors)
 
     def load(self) -> State:
-        saved = iter(self._node.saved_tensors)
+        saved = iter(self._token.grad_fn.saved_tensors)
 
         def fill(shell: Accumulator | None) -> Accumulator | Tensor:
             if shell is None:

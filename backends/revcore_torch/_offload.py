@@ -30,7 +30,7 @@ from revcore._errors import warn
 from revcore._offload import Destination, array_changed, weight_changed
 from revcore._offload_queue import SLACK, finish
 
-from . import _offload_copies, _private, _private_offload
+from . import _offload_copies, _private
 from ._offload_copies import Copy
 
 # How many saved tensors the read-ahead looks at, however small they are.
@@ -64,7 +64,7 @@ class Saved:
         self.version = _private.version(x)
         self.last_read: int | None = -1
         if block is not None:
-            self.tensor = _private_offload.version_watcher(x)
+            self.tensor = _private.version_watcher(x)
             self._view = (x.storage_offset(), self.shape, x.stride())
             self._conjugated, self._negated = x.is_conj(), x.is_neg()
         else:
@@ -82,7 +82,7 @@ class Saved:
 
     def view_of(self, storage: UntypedStorage) -> Tensor:
         x = self.tensor.new_empty(0).set_(storage, *self._view)
-        x = _private_offload.negated_view(x) if self._negated else x
+        x = _private.negated_view(x) if self._negated else x
         return x.conj() if self._conjugated else x
 
 
@@ -187,7 +187,7 @@ class Shelf:
         for ref in waiting:
             if (block := ref()) is None or block.storage is None:
                 continue
-            if self._at_once or _private_offload.is_abandoned(block.storage):
+            if self._at_once or _private.is_abandoned(block.storage):
                 self._send(block, block.storage)
             else:
                 self._waiting.append(ref)
@@ -280,7 +280,7 @@ def is_plain(x: Tensor) -> bool:
     return (
         type(x) in (Tensor, nn.Parameter)
         and x.layout == torch.strided
-        and not (x.is_nested or x.is_quantized or _private_offload.is_virtual_zero(x))
+        and not (x.is_nested or x.is_quantized or _private.is_virtual_zero(x))
     )
 
 

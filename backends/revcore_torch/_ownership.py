@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from . import _private, _private_rule
+from . import _private
 from ._rule_views import is_dense
 
 Census: TypeAlias = tuple[int, ...] | None
@@ -46,7 +46,7 @@ def fresh_counts() -> frozenset[Census]:
 
 def _census(cotangents: tuple[Tensor | None, ...], index: int) -> Census:
     x = cotangents[index]
-    if type(x) is not Tensor or not _private_rule.has_storage(x) or not is_dense(x):
+    if type(x) is not Tensor or not _private.has_storage(x) or not is_dense(x):
         return None
     storage, base = x.untyped_storage(), _private.base(x)
     # A storage that cannot grow was lent by NumPy or DLPack, whose users we cannot see.
@@ -54,9 +54,9 @@ def _census(cotangents: tuple[Tensor | None, ...], index: int) -> Census:
         return None
     return (
         base is x,
-        _private_rule.owners(x),
-        _private_rule.owners(base),
-        _private_rule.storage_owners(storage),
+        _private.owners(x),
+        _private.owners(base),
+        _private.storage_owners(storage),
         sys.getrefcount(x),
         sys.getrefcount(base),
         sys.getrefcount(storage),

@@ -1,4 +1,4 @@
-"""Every use of Torch's private interface. `tests/torch/test_private.py` pins each."""
+"""Every use of Torch's private interface. `tests/torch/test_*private.py` pin each."""
 
 import functools
 import sys
@@ -7,7 +7,10 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.utils._pytree as pytree
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]  # The documented way to see every operation.
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -100,28 +103,19 @@ def node_number(node: torch.autograd.graph.Node) -> int:
     return node._sequence_nr()
 
 
-def allocations(
-    work: Callable[[], None], device: torch.device
-) -> list[tuple[int, int]]:
-    """The address and signed size of each allocation and release that `work` makes.
+def call_override(module: nn.Module) -> Any:
+    """What `module(...)` runs in place of its hooks and forward, as `compile()` sets."""
+    return module._compiled_call_impl
 
-    The profiler's public events have no address.
-    """
-    with torch.autograd.profiler.profile(
-        profile_memory=True, use_kineto=True
-    ) as profiler:
-        work()
-    assert profiler.kineto_results is not None
-    events, pending = [], list(profiler.kineto_results.experimental_event_tree())
-    while pending:
-        event: Any = pending.pop()
-        pending += event.children
-        if (
-            hasattr(fields := event.extra_fields, "alloc_size")
-            and fields.device == device
-        ):
-            events.append((event.start_time_ns, fields.ptr, fields.alloc_size))
-    return [(address, size) for _, address, size in sorted(events)]
+
+def set_call_override(module: nn.Module, call: Any) -> None:
+    """Copies and pickles of the module do not inherit it."""
+    module._compiled_call_impl = call
+
+
+def own_call(module: nn.Module) -> Any:
+    """The module's hooks and forward."""
+    return module._call_impl
 
 
 def never_compiled(fn: F) -> F:
@@ -135,3 +129,72 @@ def never_compiled(fn: F) -> F:
         return fn(*args, **kwargs)
 
     return cast(F, call)
+
+
+def open_node(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """One level of a pytree and how to make its like, or `None` for a leaf.
+
+    This is the registry that Torch's containers are in. Its own `tree_flatten` leaves a
+    reference cycle behind at each call.
+    """
+    kind = pytree.SUPPORTED_NODES.get(pytree._get_node_type(node))
+    if kind is None:
+        return None
+    parts, context = kind.flatten_fn(node)
+    return list(parts), lambda new: kind.unflatten_fn(new, context)
+
+
+def owners(x: Tensor) -> int:
+    """How many C++ references there are to `x`: the engine's, `.grad`, its views."""
+    return int(x._use_count())  # type: ignore[attr-defined]
+
+
+def storage_owners(storage: UntypedStorage) -> int:
+    """How many tensors use `storage`, plus one for its Python object."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def share_storage(a: Tensor, b: Tensor) -> bool:
+    """False for tensors that have no storage, where `untyped_storage` would raise."""
+    return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
+
+
+def has_storage(x: Tensor) -> bool:
+    """False for sparse tensors, and for the cotangents of `is_grads_batched`."""
+    return torch._C._has_storage(x)
+
+
+def saved_tensor_hooks() -> (
+    tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None
+):
+    """The innermost pack and unpack hooks, which decide what a backward gets back."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_abandoned(storage: UntypedStorage) -> bool:
+    """Whether no tensor uses `storage`, so that nothing can write to it any more."""
+    return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
+def version_watcher(x: Tensor) -> Tensor:
+    """A tensor that shares the version counter of `x`, but not its memory."""
+    watcher = x.detach()
+    watcher.data = x.new_empty(0)
+    return watcher
+
+
+def negated_view(x: Tensor) -> Tensor:
+    """`-x` with no copy, as the imaginary part of a conjugate is."""
+    return torch._neg_view(x)
+
+
+def is_virtual_zero(x: Tensor) -> bool:
+    """Whether `x` is zeros by a flag, with no memory behind its storage."""
+    return x._is_zerotensor()
+
+
+def leaf_of(node: object) -> Tensor | None:
+    """The tensor whose `.grad` a node of the graph accumulates into, if any."""
+    kind = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+    leaf: Tensor | None = node.variable if isinstance(node, kind) else None
+    return leaf

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from revcore._rule_call import Call, Memo
 from revcore._types import Function
 
-from . import _private, _private_rule, _rule_eager, _rule_pure
+from . import _private, _rule_eager, _rule_pure
 from ._arrays import xp
 from ._rule_node import is_inexact
 from ._rule_trees import children, flatten
@@ -24,7 +24,7 @@ def apply(call: Call, arrays: list[Tensor]) -> tuple[list[Tensor], Memo]:
 
 
 def is_writable(*arrays: Tensor) -> bool:
-    if _is_traced() or not all(map(_private_rule.has_storage, arrays)):
+    if _is_traced() or not all(map(_private.has_storage, arrays)):
         return False
     return not (torch.is_grad_enabled() and any(x.requires_grad for x in arrays))
 

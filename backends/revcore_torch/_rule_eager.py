@@ -14,7 +14,7 @@ from torch import Tensor
 from revcore import _rule_errors
 from revcore._rule_call import Call, Memo
 
-from . import _ownership, _private, _private_rule
+from . import _ownership, _private
 from ._rule_node import Node, added, index_of
 from ._rule_objects import Keeper, guarded_hooks
 from ._rule_views import Window, window_of
@@ -53,7 +53,7 @@ def _require_writable(call: Call, tensors: Sequence[Tensor], index: int) -> None
     ):
         raise _rule_errors.overlapping(call.signature, index)
     for other, y in enumerate(tensors):
-        if other != index and _private_rule.share_storage(x, y):
+        if other != index and _private.share_storage(x, y):
             raise _rule_errors.aliased(call.signature, index, other)
 
 
@@ -224,7 +224,7 @@ def _embedded(
     if part is not None and part.is_set_to(target):
         return whole
     for other, g in enumerate(found):
-        if g is not None and _private_rule.share_storage(g, whole):
+        if g is not None and _private.share_storage(g, whole):
             found[other] = g.clone()
     target.zero_() if (part := found[index]) is None else target.copy_(part)
     return whole

@@ -18,7 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from revcore import _rule_errors
 
-from . import _frame, _private, _private_rule
+from . import _frame, _private
 from ._rule_node import Node
 
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.Size)
@@ -87,9 +87,9 @@ def guarded_hooks() -> AbstractContextManager[object]:
 
 
 def _storage(x: Tensor) -> torch.UntypedStorage | None:
-    return x.untyped_storage() if _private_rule.has_storage(x) else None
+    return x.untyped_storage() if _private.has_storage(x) else None
 
 
 def _foreign_hooks() -> Any:
-    hooks = _private_rule.saved_tensor_hooks()
+    hooks = _private.saved_tensor_hooks()
     return None if hooks is None or hooks[1] is _frame._unpack else hooks

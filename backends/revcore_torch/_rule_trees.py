@@ -8,7 +8,7 @@ import torch
 
 from revcore._types import Tree
 
-from . import _arrays, _private_rule
+from . import _arrays, _private
 
 
 def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
@@ -19,7 +19,7 @@ def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
 
 
 def children(node: Tree) -> list[Tree] | None:
-    opened = _private_rule.open_node(node)
+    opened = _private.open_node(node)
     return None if opened is None else opened[0]
 
 
@@ -27,7 +27,7 @@ def _outline(node: Tree, leaves: list[Any]) -> Any:
     """`None` for a leaf, else how to rebuild the node and the outlines of its parts."""
     if type(node) is tuple:  # Most nodes and leaves are spared the registry.
         return tuple, [_outline(part, leaves) for part in node]
-    if type(node) is torch.Tensor or (opened := _private_rule.open_node(node)) is None:
+    if type(node) is torch.Tensor or (opened := _private.open_node(node)) is None:
         leaves.append(node)
         return None
     return opened[1], [_outline(part, leaves) for part in opened[0]]

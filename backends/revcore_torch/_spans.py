@@ -5,19 +5,23 @@ nothing, stop early, or be followed by another.
 """
 
 import abc
+import bisect
 import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import torch
 from torch import Tensor
 
 from revcore import _guard
+from revcore._binomial import Snapshots
 from revcore._grid import read
-from revcore._moves import Apply, Couple, Kind, Move, Update
+from revcore._moves import Apply, Couple, Enter, Kind, Leave, Move, Update
+from revcore._offload import Destination
+from revcore._spans import Mode
 from revcore._state import each
 from revcore._types import State, Tree
 
@@ -27,54 +31,96 @@ from ._arrays import flatten
 from ._audit import Audit, Claim, auditing, can_read, errors
 from ._frame import Diverged, Frame, Slot
 from ._kept import Kept, bare
+from ._offload import Shelf
+
+
+class Setting(NamedTuple):
+    """What the spans of one forward share."""
+
+    guard: _guard.Guard
+    ambience: Ambience
+    destination: Destination | None
+    shelf: Shelf | None
+
+    def frees(self, device: torch.device) -> bool:
+        """Whether a kept state leaves the memory of `device`."""
+        to = self.destination
+        return to is not None and (to.folder is not None or device.type != "cpu")
+
+    def keep(self, state: State) -> Kept:
+        hooks = self.shelf.hooks() if self.shelf else contextlib.nullcontext()
+        with hooks, torch.enable_grad():
+            return Kept(state)
+
+    def span(self, mode: Mode, slots: int | None, state: State) -> "Span":
+        """An empty span that starts at `state`."""
+        if mode == "invert":
+            return Inverted(self, state)
+        return (
+            Recomputed(self, state) if slots is None else Binomial(self, state, slots)
+        )
 
 
 class Span(abc.ABC):
-    """Moves whose slots are refilled from one kept state."""
+    """Moves whose slots are refilled from kept states."""
 
-    rebuilt: _guard.Rebuilt
+    rebuilt: _guard.Rebuilt = "by recomputation"
 
-    def __init__(self, guard: _guard.Guard, ambience: Ambience) -> None:
-        self._guard, self._ambience = guard, ambience
+    def __init__(self, setting: Setting) -> None:
+        self._setting, self._guard = setting, setting.guard
         self._frames: list[Frame] = []
         self._filled: list[Frame] = []
         self._lock = threading.RLock()
         self._poison: Tensor | None = None
-        self._dtypes = set(ambience.autocast_dtypes)
+        self._taints: list[Tensor] = []  # Poison that outlives the span.
+        self._dtypes = set(setting.ambience.autocast_dtypes)
 
     def apply(self, move: Move, state: State) -> tuple[Update, Tree, Tree]:
         """Run the next move of the forward."""
-        frame = Frame(move, len(self._frames), self._ambience, state)
-        self._frames.append(frame)
-        update, value, aux = frame.record(self, state)
-        if self._guard.on_drift != "ignore":
-            seen = self._witnesses(frame, value, state, update.state)
-            frame.references = self._measure(_guard.reference, seen)
-            self._dtypes.update(x.dtype for x in seen)
+        frame = Frame(move, self._setting.ambience, state)
+        update, value, aux = self._record(frame, state)
+        self.adopt(frame, value, state, update.state)
         if self._guard.on_drift == "nan":
             outputs = each(read, update.state) if value is None else value
             for x in flatten((outputs, aux))[0]:
                 if isinstance(x, Tensor) and x.grad_fn is not None:
-                    x.register_hook(partial(_poisoned, weakref.ref(self), frame.index))
+                    x.register_hook(
+                        partial(_poisoned, weakref.ref(frame), self._taints)
+                    )
         return update, value, aux
 
-    def finish(self, state: State) -> None:
-        """End the forward at `state`."""
+    def adopt(self, frame: Frame, value: Tree, before: State, after: State) -> None:
+        """Take charge of a move that has just run."""
+        frame.belong_to(self, len(self._frames))
+        self._frames.append(frame)
         if self._guard.on_drift != "ignore":
-            (self._scale,) = self._measure(_guard.yardstick, [state])
+            seen = self._witnesses(frame, value, before, after)
+            frame.references = self._measure(_guard.reference, seen)
+            self._dtypes.update(x.dtype for x in seen)
+
+    def finish(self, state: State) -> None:
+        """The forward has reached `state`, which may be the span's last."""
+        if self._guard.on_drift != "ignore":
+            self._scale = self._yardstick(state)
             self._tolerance = self._guard.limit("torch", self.rebuilt, self._dtypes)
 
-    def fetch(self, slot: Slot) -> Tensor:
+    def fetch(self, slot: Slot) -> Tensor | None:
         with self._lock:
             if slot.tensor is None:
                 self._refill(slot.index)
             tensor = slot.tensor
             assert tensor is not None
             # A graph that is retained would hold every slot full. One that is not drops
-            # each slot with its node. A move's own forward still needs them all.
-            if self._filled and _private.graph_is_retained():
+            # each slot with its node.
+            if _private.graph_is_retained():
                 slot.tensor = None
             return tensor
+
+    def poison(self, index: int) -> Tensor | None:
+        with self._lock:
+            if self._frames[index] not in self._filled:
+                self._refill(index)
+            return self._poison
 
     def tidy(self) -> None:
         with self._lock:
@@ -84,6 +130,17 @@ class Span(abc.ABC):
     @abc.abstractmethod
     def _fill(self, index: int, audit: Audit) -> None:
         """Fill the slots of move `index`."""
+
+    def _record(self, frame: Frame, state: State) -> tuple[Update, Tree, Tree]:
+        return frame.record(state)
+
+    def _yardstick(self, state: State) -> Tensor:
+        # The last move's references describe it already, unless that is a coupling.
+        last = self._frames[-1]
+        if self.rebuilt == "by recomputation" and not isinstance(last.move, Couple):
+            scale: Tensor = _guard.largest("torch", last.references)
+            return scale
+        return self._measure(_guard.yardstick, [state])[0]
 
     def _refill(self, index: int) -> None:
         with auditing() as audit:
@@ -96,17 +153,17 @@ class Span(abc.ABC):
                 audit.spans.clear()  # The caller has yet to read the slot.
 
     def _give_up(self, index: int, audit: Audit, diverged: Diverged) -> None:
-        on_drift = self._guard.on_drift
+        on_drift, frame = self._guard.on_drift, self._frames[index]
         if self._guard.observer is not None:
-            frame, on_drift = self._frames[index], "nan"
             self._guard.observer(frame.move.label, torch.inf, self._tolerance)
+            on_drift = "nan"
         # A router fed with NaN may take any path, and loss scaling must still go on.
         if on_drift == "nan" or (
             on_drift == "raise" and can_read(self._scale) and not self._scale.isfinite()
         ):
             self._poison = self._scale * torch.nan
-            self._frames[index].fill_with_nan()
-            self._filled.append(self._frames[index])
+            frame.fill_with_nan()
+            self._filled.append(frame)
             return
         audit.verify()  # An earlier drift would be the cause.
         raise diverged.error from None
@@ -115,18 +172,26 @@ class Span(abc.ABC):
         while self._filled:
             self._filled.pop().empty()
 
-    def _redo(self, frame: Frame, state: State, audit: Audit, *, fill: bool) -> State:
-        """Replay a move from its input, and return its output."""
+    def _replay(self, frame: Frame, state: State, audit: Audit) -> tuple[Tree, State]:
+        """Fill a move's slots from its input. Gives its value and its output."""
         move = frame.move
         with frame.refilling():
             state = frame.leaves(state, move.inputs(state) + move.targets(state))
             update, value, _ = move.apply(protected(move, state))
-        if fill:
-            self._filled.append(frame)
-        else:
-            frame.empty()
         self._vouch(frame, audit, value, state, update.state)
-        return bare(update.state)
+        return value, bare(update.state)
+
+    def _redo(
+        self, frames: Sequence[Frame], state: State, audit: Audit, *, fill: bool
+    ) -> State:
+        """Replay moves from the first one's input, and return the last one's output."""
+        for frame in frames:
+            state = self._replay(frame, state, audit)[1]
+            if fill:
+                self._filled.append(frame)
+            else:
+                frame.empty()
+        return state
 
     def _vouch(
         self, frame: Frame, audit: Audit, value: Tree, before: State, after: State
@@ -159,23 +224,24 @@ class Span(abc.ABC):
         self, how: Callable[..., Tensor], subjects: Sequence[Any]
     ) -> list[Tensor]:
         with contextlib.ExitStack() as stack:
-            self._ambience.suspend_autocast(stack)
+            self._setting.ambience.suspend_autocast(stack)
             return [how("torch", x) for x in subjects]
-
-    def poison(self, index: int) -> Tensor | None:
-        """NaN if move `index`, or one that the backward has passed, drifted; else 1."""
-        with self._lock:
-            if self._frames[index] not in self._filled:
-                self._refill(index)
-            return self._poison
 
 
 @_private.never_compiled
-def _poisoned(span: weakref.ref[Span], index: int, cotangent: Tensor | None) -> Any:
-    if cotangent is None or (alive := span()) is None:
+def _poisoned(
+    reference: weakref.ref[Frame], taints: list[Tensor], cotangent: Any
+) -> Any:
+    if cotangent is None:
         return None
-    poison = alive.poison(index)
-    return None if poison is None else cotangent * poison.to(cotangent)
+    poison = home = None
+    # Asking may move the frame to another home.
+    while (frame := reference()) and frame.home() not in (None, home):
+        home = frame.home()
+        poison = home and home.poison(frame.index)
+    for factor in taints if poison is None else [*taints, poison]:
+        cotangent = cotangent * factor.to(cotangent)
+    return cotangent
 
 
 @final
@@ -186,8 +252,8 @@ class Inverted(Span):
     never both absent, and either leads to any move.
     """
 
-    def __init__(self, guard: _guard.Guard, ambience: Ambience, state: State) -> None:
-        super().__init__(guard, ambience)
+    def __init__(self, setting: Setting, state: State) -> None:
+        super().__init__(setting)
         self.rebuilt = _guard.how_rebuilt(state)
         self._kept: Kept | None = None
         self._cursor: State = None
@@ -195,7 +261,7 @@ class Inverted(Span):
 
     def finish(self, state: State) -> None:
         super().finish(state)
-        self._kept = Kept(state)
+        self._kept = self._setting.keep(state)
 
     def tidy(self) -> None:
         with self._lock:
@@ -209,12 +275,11 @@ class Inverted(Span):
             self._cursor, self._position = self._kept.load(), len(self._frames)
         if not _private.graph_is_retained():
             self._kept = None
-        while self._position < index:
-            frame = self._frames[self._position]
-            self._cursor = self._redo(frame, self._cursor, audit, fill=False)
-            self._position += 1
-        if self._position == index:
-            self._redo(self._frames[index], self._cursor, audit, fill=True)
+        if self._position <= index:
+            skipped = self._frames[self._position : index]
+            self._cursor = self._redo(skipped, self._cursor, audit, fill=False)
+            self._position = index
+            self._redo([self._frames[index]], self._cursor, audit, fill=True)
         while self._position > index:
             self._empty()
             self._cursor = self._undo(self._frames[self._position - 1], audit)
@@ -246,17 +311,50 @@ class Inverted(Span):
 class Recomputed(Span):
     """Keeps its first state, and replays its moves from there."""
 
-    rebuilt = "by recomputation"
-
-    def __init__(self, guard: _guard.Guard, ambience: Ambience, state: State) -> None:
-        super().__init__(guard, ambience)
-        self._kept = Kept(state)
+    def __init__(self, setting: Setting, state: State) -> None:
+        super().__init__(setting)
+        self._kept = setting.keep(state)
 
     def _fill(self, index: int, audit: Audit) -> None:
         self._empty()
-        state = self._kept.load()
-        for frame in self._frames[: index + 1]:
-            state = self._redo(frame, state, audit, fill=True)
+        self._redo(self._frames[: index + 1], self._kept.load(), audit, fill=True)
+
+
+@final
+class Binomial(Span):
+    """Keeps a few states, and replays one step at a time."""
+
+    def __init__(self, setting: Setting, state: State, slots: int) -> None:
+        super().__init__(setting)
+        self._kept, self._slots = setting.keep(state), slots
+        self._starts: list[int] = []  # Each step's first move, which may be an `Enter`.
+        self._snapshots: Snapshots[Kept] | None = None
+
+    def adopt(self, frame: Frame, value: Tree, before: State, after: State) -> None:
+        entered = self._frames and isinstance(self._frames[-1].move, Enter)
+        if not entered and not isinstance(frame.move, Leave):
+            self._starts.append(len(self._frames))
+        super().adopt(frame, value, before, after)
+
+    def tidy(self) -> None:
+        with self._lock:
+            super().tidy()
+            self._snapshots = None
+
+    def _fill(self, index: int, audit: Audit) -> None:
+        self._empty()
+        starts, frames = self._starts, self._frames
+
+        def advance(step: int, state: State) -> State:
+            return self._redo(
+                frames[starts[step] : starts[step + 1]], state, audit, fill=False
+            )
+
+        if self._snapshots is None:
+            self._snapshots = Snapshots(len(starts), self._slots, self._kept)
+        step = bisect.bisect_right(starts, index) - 1
+        state = self._snapshots.reach(step, advance, self._setting.keep, Kept.load)
+        self._redo(frames[starts[step] : index + 1], state, audit, fill=True)
 
 
 def protected(move: Move, state: State) -> State:

@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage, nn
 from revcore._offload import array_changed, weight_changed
 from revcore._types import Function
 
-from . import _private, _private_offload
+from . import _private
 from ._offload import Saved, is_plain
 from ._offload_copies import as_bytes
 
@@ -85,7 +85,7 @@ def weights_behind(
         if (node := pending.pop()) not in seen:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
-            if (leaf := _private_offload.leaf_of(node)) is not None:
+            if (leaf := _private.leaf_of(node)) is not None:
                 weights.append(leaf)
     return weights
 

@@ -18,6 +18,8 @@ OPTIONS = [
     {"exact": False},
     {"memory": rc.Store()},
     {"memory": rc.Reverse(every=5)},
+    {"memory": rc.Checkpoint()},
+    {"memory": rc.Checkpoint(3)},
 ]
 
 

@@ -34,7 +34,14 @@ programs = st.lists(
     max_size=5,
 )
 strategies = st.sampled_from(
-    [rc.Reverse(), rc.Reverse(), rc.Reverse(every=2), rc.Store()]
+    [
+        rc.Reverse(),
+        rc.Reverse(),
+        rc.Reverse(every=2),
+        rc.Store(),
+        rc.Checkpoint(),
+        rc.Checkpoint(6),
+    ]
 )
 
 

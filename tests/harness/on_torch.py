@@ -24,8 +24,11 @@ def peak_bytes(work):
         start = torch.cuda.memory_allocated()
         work()
         return torch.cuda.max_memory_allocated() - start
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with profile(
+        activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
+    ) as profiler:
         work()
+        profiler.acc_events = False  # It only quiets a warning, and is slow.
     events = [
         e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"
     ]

@@ -13,6 +13,12 @@ from tests.conformance.models import normal, plain_couplings, score
 from tests.harness import ROUNDING, assert_close
 from tests.harness.on_jax import quick_compile
 
+strategies = pytest.mark.parametrize(
+    "memory",
+    [rc.Reverse(), rc.Store(), rc.Checkpoint(3)],
+    ids=lambda m: type(m).__name__,
+)
+
 
 class Block(nnx.Module):
     def __init__(self, rngs):
@@ -56,7 +62,7 @@ def doubled(block, x):
     return 2 * block(x)
 
 
-@pytest.mark.parametrize("memory", [rc.Reverse(), rc.Store()], ids=["Reverse", "Store"])
+@strategies
 def test_in_a_list(memory):
     def branches(m):
         return [m[0], partial(doubled, m[1]), m[0].__call__]
@@ -78,7 +84,7 @@ def test_in_a_list(memory):
     agree(blocks(2), run, plain)
 
 
-@pytest.mark.parametrize("memory", [rc.Reverse(), rc.Store()], ids=["Reverse", "Store"])
+@strategies
 def test_tied_under_repeat(memory):
     def run(m):
         inner = rc.Repeat(lambda _: rc.alternate([m[0], m[1]]), length=2)
@@ -95,7 +101,7 @@ def stacked(*modules):
     return jax.tree.map(lambda *xs: jnp.stack(xs), *modules)
 
 
-@pytest.mark.parametrize("memory", [rc.Reverse(), rc.Store()], ids=["Reverse", "Store"])
+@strategies
 def test_stacked_under_repeat(memory):
     def run(m):
         twice = [rc.Repeat(rc.alternate, list(m))] * 2

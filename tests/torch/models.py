@@ -1,12 +1,16 @@
 """Branches, and the ways to run them that must all behave alike."""
 
+import itertools
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import revcore as rc
+import revcore_torch._profiles
+from revcore._spans import Block
 from tests.conformance.models import plain_couplings
 
 WIDTH = 8
@@ -15,6 +19,8 @@ OPTIONS = {
     "exact": {},
     "floating": {"exact": False},
     "every": {"memory": rc.Reverse(every=2)},
+    "checkpoint": {"memory": rc.Checkpoint()},
+    "slots": {"memory": rc.Checkpoint(2)},
 }
 
 
@@ -35,8 +41,24 @@ def as_layers(branches, state):
     )
 
 
+def within_a_budget(branches, state, measured=True):
+    """With a plan of every kind of block, from sizes just measured or remembered."""
+    if not measured:
+        revcore_torch._profiles._KNOWN.clear()
+    with mock.patch("revcore._planner.best_blocks", every_kind_of_block):
+        return couple(branches, state, memory=rc.Budget("1TB"))
+
+
+def every_kind_of_block(profiles, budget):
+    modes = itertools.cycle(["invert", "keep", "recompute"])
+    ends = sorted({*range(1, len(profiles), 2), 0, len(profiles) - 1, len(profiles)})
+    return tuple(Block(next(modes), *pair) for pair in itertools.pairwise(ends))
+
+
 RUNS = {name: partial(couple, **options) for name, options in OPTIONS.items()}
 RUNS["layers"] = as_layers
+RUNS["budget"] = within_a_budget
+RUNS["measuring"] = partial(within_a_budget, measured=False)
 every_run = pytest.mark.parametrize("run", RUNS.values(), ids=RUNS)
 
 

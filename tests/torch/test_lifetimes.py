@@ -37,10 +37,10 @@ def failing(calls):
 
         def flaky(x):
             left[0] -= 1
-            return fs[1](x) * (1 / left[0])
+            return fs[0](x) * (1 / left[0])
 
         with contextlib.suppress(ZeroDivisionError):
-            score(run([fs[0], flaky, *fs[2:]], state)).backward()
+            score(run([flaky, *fs[1:]], state)).backward()
         assert left == [0]
 
     return step

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import revcore as rc
 from revcore import ops
-from revcore_torch import _ownership, _private_rule
+from revcore_torch import _ownership, _private
 from tests.harness.on_torch import peak_bytes
 
 pytestmark = pytest.mark.usefixtures("on_torch")
@@ -126,7 +126,7 @@ def missing(x):
     ("name", "broken"), [("storage_owners", lambda s: 1), ("owners", missing)]
 )
 def test_a_probe_that_misbehaves_means_copying(monkeypatch, name, broken):
-    monkeypatch.setattr(_private_rule, name, broken)
+    monkeypatch.setattr(_private, name, broken)
     _ownership.fresh_counts.cache_clear()
     try:
         assert not writes_the_original()

@@ -1,0 +1,297 @@
+"""`wrap`, on models that run their own loops, against their own gradients."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import revcore as rc
+from revcore.torch import wrap
+from tests.harness.on_torch import peak_bytes
+from tests.torch.models import WIDTH, data, grads, mlp
+
+STRATEGIES = {
+    "Reverse": rc.Reverse(),
+    "Checkpoint": rc.Checkpoint(),
+    "slots": rc.Checkpoint(2),
+    "roomy": rc.Budget("1GB"),
+}
+strategies = pytest.mark.parametrize("name", [*STRATEGIES, "tight"])
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.f = mlp(nn.Dropout(0.2), nn.BatchNorm1d(16))
+
+    def forward(self, x, context=None, *, extras=None):
+        y = self.f(x if context is None else x * context)
+        return x + y * (extras or {"gain": 1})["gain"], y.square().mean(), "label"
+
+
+def chained(model, x):
+    for layer in model.layers:
+        x = layer(x)[0]
+    return x.sin().sum()
+
+
+def with_arguments_and_side_outputs(model, x):
+    context, total = model.stem(x), 0
+    for layer in model.layers:
+        x, aux, label = layer(
+            x, context.tanh(), extras={"gain": context[:, :1], "name": "x"}
+        )
+        total = total + aux
+        assert label == "label"
+    return x.sin().sum() + total
+
+
+def skipping_layers(model, x):
+    for layer in model.layers:
+        if torch.rand(()) < 0.6:
+            x = layer(x=x)[0]
+    return x.sin().sum()
+
+
+def with_code_between(model, x):
+    for i, layer in enumerate(model.layers):
+        x = layer(x)[0]
+        x = [x, x.roll(1, 0), x][i % 3]
+        if i % 3 == 2:
+            x.mul_(0.5)
+    return x.sin().sum()
+
+
+def densely_connected(model, x):
+    older = x
+    for layer in model.layers:
+        x, older = layer(x, older.tanh() if older is x else older)[0].tanh(), x
+    return x.sin().sum()
+
+
+def looping_twice_and_in_two_towers(model, x):
+    towers = []
+    for x in (x, -x):  # noqa: B020
+        for layer in [*model.layers, *model.layers[:3]]:
+            x = layer(x)[0]
+        towers.append(x)
+    return (towers[0] * towers[1]).sin().sum()
+
+
+def only_an_early_side_output(model, x):
+    losses = []
+    for layer in model.layers:
+        x, aux, _ = layer(x)
+        losses.append(aux)
+    return losses[3]
+
+
+LOOPS = [
+    chained,
+    with_arguments_and_side_outputs,
+    skipping_layers,
+    with_code_between,
+    densely_connected,
+    looping_twice_and_in_two_towers,
+    only_an_early_side_output,
+]
+
+
+class Model(nn.Module):
+    def __init__(self, loop=chained, depth=9):
+        super().__init__()
+        torch.manual_seed(0)
+        self.loop, self.stem = loop, mlp()
+        self.layers = nn.ModuleList(Layer() for _ in range(depth))
+
+    def forward(self, x):
+        return self.loop(self, x)
+
+
+def train(model, lengths=(50, 60, 50, 50)):
+    torch.manual_seed(1)
+    for rows in lengths:
+        model(data(rows)[0]).backward()
+    return grads(model), model.state_dict(), torch.rand(2)
+
+
+@strategies
+@pytest.mark.parametrize("loop", LOOPS)
+def test_dynamic_graphs_bit_for_bit(loop, name):
+    model = Model(loop)
+    wrap(model.layers, memory=STRATEGIES.get(name, rc.Budget(120_000)))
+    torch.testing.assert_close(train(model), train(Model(loop)), rtol=0, atol=0)
+
+
+def peak(model, x):
+    for p in model.parameters():
+        p.grad = torch.zeros_like(p)
+    return peak_bytes(lambda: model(x).backward())
+
+
+def test_memory():
+    x, stored = data(4096)[0], peak(Model(depth=36), data(4096)[0])
+    for memory, most in [
+        (rc.Checkpoint(), 0.25),
+        (rc.Checkpoint(3), 0.08),
+        (rc.Reverse(), 0.2),
+    ]:
+        with wrap((model := Model(depth=36)).layers, memory=memory):
+            assert peak(model, x) < most * stored
+
+
+@pytest.mark.parametrize("loop", [chained, skipping_layers, with_code_between])
+@pytest.mark.parametrize("share", [0.2, 0.6])
+def test_a_budget_holds_from_the_first_call(loop, share):
+    x, model = data(4096)[0], Model(loop, 24)
+    budget = int(share * peak(Model(depth=24), x))
+    with wrap(model.layers, memory=rc.Budget(budget)):
+        assert max(peak(model, x) for _ in range(3)) <= 1.05 * budget
+
+
+def test_an_impossible_budget_raises_in_the_forward():
+    with (
+        wrap((model := Model()).layers, memory=rc.Budget(1000)),
+        pytest.raises(ValueError, match="least possible"),
+    ):
+        model(data(50)[0])
+
+
+def calls(model):
+    count = []
+    handle = model.layers[0].f.register_forward_hook(lambda *_: count.append(1))
+    train(model, [5])
+    handle.remove()
+    return len(count)
+
+
+def test_the_handle_undoes_it_and_copies_are_plain():
+    model = Model()
+    keys, handle = list(model.state_dict()), wrap(model.layers)
+    assert list(model.state_dict()) == keys
+    assert [
+        calls(m)
+        for m in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)))
+    ] == [2, 1, 1]
+    with pytest.raises(ValueError, match=r"Layer 0 \(Layer\) is wrapped already"):
+        wrap(model.layers)
+    loss = model(data()[0])
+    handle.remove()
+    handle.remove()
+    loss.backward()
+    assert calls(model) == 1
+
+
+@pytest.mark.parametrize("layers", [nn.Linear(2, 2), [], [abs], None])
+def test_what_is_not_a_list_of_layers(layers):
+    with pytest.raises(TypeError, match="list of modules"):
+        wrap(layers)
+
+
+@strategies
+@pytest.mark.parametrize("loop", [with_arguments_and_side_outputs, densely_connected])
+def test_a_forward_that_is_dropped_leaks_nothing(loop, name):
+    model = Model(loop)
+    wrap(model.layers, memory=STRATEGIES.get(name, rc.Budget(120_000)))
+    gc.disable()
+    try:
+        for _ in range(2):
+            x = data(50)[0].requires_grad_()
+            model(x)
+            alive, x = weakref.ref(x), None
+            assert alive() is None
+    finally:
+        gc.enable()
+
+
+def test_layers_that_write_their_input_or_take_integers():
+    def gradients(wrapped):
+        torch.manual_seed(0)
+        model = nn.Sequential(
+            nn.Embedding(5, WIDTH).double(),
+            nn.ReLU(True),
+            mlp(),
+            nn.ELU(inplace=True),
+            mlp(),
+        )
+        if wrapped:
+            wrap(model, memory=rc.Reverse())
+        model(torch.arange(5)).sum().backward()
+        return grads(model)
+
+    torch.testing.assert_close(gradients(True), gradients(False), rtol=0, atol=0)
+
+
+def hugging_face(name):
+    torch.manual_seed(0)
+    ids = torch.randint(50, (2, 12))
+    text = {
+        "input_ids": ids,
+        "labels": ids,
+        "attention_mask": (torch.arange(12) < torch.tensor([[12], [9]])).long(),
+        "use_cache": False,
+    }
+    sizes = {"hidden_size": 16, "num_hidden_layers": 5, "num_attention_heads": 2}
+    if name == "gpt2":
+        config = transformers.GPT2Config(
+            vocab_size=50, bos_token_id=0, eos_token_id=0, **sizes
+        )
+        model = transformers.GPT2LMHeadModel(config)
+        return model, model.transformer.h, text
+    if name == "llama":
+        config = transformers.LlamaConfig(
+            vocab_size=50, intermediate_size=32, attention_dropout=0.1, **sizes
+        )
+        model = transformers.LlamaForCausalLM(config)
+        return model, model.model.layers, text
+    config = transformers.ViTConfig(
+        image_size=8,
+        patch_size=2,
+        intermediate_size=32,
+        hidden_dropout_prob=0.1,
+        **sizes,
+    )
+    model = transformers.ViTForImageClassification(config)
+    layers = next(m for m in model.modules() if isinstance(m, nn.ModuleList))
+    return (
+        model,
+        layers,
+        {"pixel_values": torch.randn(2, 3, 8, 8), "labels": torch.tensor([0, 1])},
+    )
+
+
+@strategies
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "vit"])
+def test_hugging_face_models_with_dropout(architecture, name):
+    def gradients(wrapped):
+        model, layers, batch = hugging_face(architecture)
+        if wrapped:
+            wrap(layers, memory=STRATEGIES.get(name, rc.Budget(130_000)))
+        for _ in range(2):
+            model.train()(**batch).loss.backward()
+        return grads(model)
+
+    torch.testing.assert_close(gradients(True), gradients(False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_a_key_value_cache_is_refused_by_name_but_generation_works(architecture):
+    model, layers, batch = hugging_face(architecture)
+    wrap(layers)
+    with pytest.raises(
+        TypeError,
+        match=r"Step 0.*`(cache|past_key_values)`, a DynamicCache.*use_cache=False",
+    ):
+        model.train()(batch["input_ids"], use_cache=True)
+    with torch.no_grad():
+        assert (
+            model.eval()(
+                batch["input_ids"], use_cache=True
+            ).past_key_values.get_seq_length()
+            == 12
+        )
