@@ -38,7 +38,7 @@ class HostRule:
             cannot tell that one will never run. Beyond that the oldest are dropped, and
             recomputed if needed. Elsewhere, residuals live as long as the graph.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> def exp(x):
         ...     y = np.exp(x)

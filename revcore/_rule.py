@@ -31,7 +31,7 @@ class Rule:
             `x *= 2`. Callers must use the output in their place from then on. If there
             are any, `backward` may write its cotangent.
 
-    Example:
+    Examples:
         >>> def square(x):
         ...     return x * x, x
         >>> Rule(square, lambda x, cotangent, needs: (2 * x * cotangent,))

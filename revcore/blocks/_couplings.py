@@ -35,7 +35,7 @@ def affine_coupling(
         branch: Returns `(log_scale, shift)`.
         bound: The scale stays between `exp(-bound)` and `exp(bound)`.
 
-    Example:
+    Examples:
         >>> step = affine_coupling(lambda x: (x, x), update=1, bound=1.0)
     """
     if not isinstance(bound, Real) or not 0 < float(bound) < math.inf:
@@ -63,7 +63,7 @@ def momentum(branches: Iterable[Function], *, gamma: Any = 0.9) -> list[Coupling
         branches: Each maps `x` to an array of its shape.
         gamma: Between 0 and 1: a number, or an array that broadcasts to `v`.
 
-    Example:
+    Examples:
         >>> [step.update for step in momentum([abs, abs])]
         [1, 0, 1, 0]
     """
@@ -93,7 +93,7 @@ def grouped(branches: Iterable[Function], combine: Combine = add) -> list[Coupli
         branches: At least two. Streams beyond their number are left alone.
         combine: How each value enters its stream.
 
-    Example:
+    Examples:
         >>> [step.reads for step in grouped([abs, abs, abs])]
         [(1, 2), (0,), (1,)]
     """
@@ -130,7 +130,7 @@ def leapfrog(
         mass: Likewise. It broadcasts to `p`.
         length: The number of time steps.
 
-    Example:
+    Examples:
         >>> oscillator = leapfrog(lambda q: -q, 0.01, length=100_000)
     """
     require_callable("leapfrog", force=force)

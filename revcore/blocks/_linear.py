@@ -23,7 +23,7 @@ def actnorm(
         axis: The channel axis.
         stream: The stream to act on, if the state is a tuple.
 
-    Example:
+    Examples:
         >>> step = actnorm([0.0, -1.0], [0.5, 0.5], axis=1)
     """
     how = Site("actnorm", axis, stream), log_scale, shift
@@ -80,7 +80,7 @@ def lu_linear(
         axis: The channel axis.
         stream: The stream to act on, if the state is a tuple.
 
-    Example:
+    Examples:
         >>> swap = lu_linear([[0.0, 0.0], [0.0, 0.0]], order=[1, 0])
     """
     if order is not None:

@@ -25,7 +25,7 @@ def split(
         axis: The axis to cut.
         stream: The stream of a tuple to cut. Its parts take its place.
 
-    Example:
+    Examples:
         >>> halves, uneven = split(), split([3, 5], axis=1)
     """
     how = Site("split", axis, stream), _parts("split", parts)
@@ -56,7 +56,7 @@ def permute(order: Any, *, axis: int = -1, stream: int | None = None) -> Rearran
         axis: The axis to reorder.
         stream: The stream to reorder. By default, every one.
 
-    Example:
+    Examples:
         >>> flip = permute([3, 2, 1, 0])
     """
     require_permutation("permute", order)
@@ -82,7 +82,7 @@ def squeeze(
         axis: The channel axis.
         stream: The stream to squeeze. By default, every one.
 
-    Example:
+    Examples:
         >>> frames = squeeze(3, factor=(1, 2, 2), axis=1)
     """
     how = Site("squeeze", axis, stream), _factors("squeeze", dims, factor)

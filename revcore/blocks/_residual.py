@@ -39,19 +39,20 @@ def residual(
 
     Args:
         branch: Maps the stream to an array of its shape.
-        tolerance: The iteration ends when no element moves by more than this fraction
-            of the largest. By default it goes on until rounding stalls it, and must
-            reach the dtype's epsilon to the power 3/4.
+        tolerance: The iteration ends when no element moves, or has yet to move, by
+            more than this fraction of the largest. By default it goes on until rounding
+            stalls it, and must reach the dtype's epsilon to the power 3/4.
         max_iterations: After how many it has failed.
         on_failure: Whether to `"raise"` a `ReconstructionError` then, or to return
             `"nan"`, which needs no host callback under `jit`.
         log_det: `True` computes it from each example's dense Jacobian, at the cost of
             one backward pass of the branch per element of an example. The first axis
-            must then count independent examples. For large ones, pass an estimator,
-            which takes the stream and returns what a `Bijection`'s `log_det` does.
+            must count independent examples, which two more passes check. For large
+            ones, pass an estimator, which takes the stream and returns what a
+            `Bijection`'s `log_det` does.
         stream: The stream to act on, if the state is a tuple.
 
-    Example:
+    Examples:
         >>> step = residual(lambda x: 0.5 * abs(x), tolerance=1e-6)
     """
     require_callable("residual", branch=branch)
@@ -116,7 +117,12 @@ class _Iteration:
             return _Iterate(last.calls + 1, x, _relative(x - last.x, x, b), last.change)
 
         def go_on(last: _Iterate) -> Array:
-            gaining = (last.change > self.goal) & (last.change < last.earlier_change)
+            # Changes that shrink by the ratio r have r / (1 - r) of this one to come.
+            ratio = last.change / last.earlier_change
+            short = (last.change > self.goal) | (
+                last.change * ratio > self.goal * (1 - ratio)
+            )
+            gaining = short & (ratio < 1)
             return ((last.change > self.tolerance) | gaining) & (
                 last.calls < self.limit
             )
@@ -202,9 +208,11 @@ def _dense_log_det(site: Site, raises: bool, branch: Function, state: State) -> 
     earlier = branch(x)
     value, frozen = mechanics.freeze(branch, x)
     change = _relative(detach(value - earlier), detach(value), detach(x))
+    mixing = _mixing(frozen, detach(x))
     if raises:
         excess = xp.where(change > _REPEATABLE, change, 0.0)
         mechanics.report(Reading(excess, partial(_refuse_randomness, site)))
+        mechanics.report(Reading(mixing, partial(_refuse_mixing, site)))
     count, size = x.shape[0], math.prod(x.shape[1:])
 
     def on_rows(rows: Array) -> Array:
@@ -213,7 +221,38 @@ def _dense_log_det(site: Site, raises: bool, branch: Function, state: State) -> 
     jacobians = widened(mechanics.jacobian(on_rows, xp.reshape(x, (count, size))))
     identity = xp.eye(size, dtype=jacobians.dtype, device=device_of(x))
     log_det = xp.linalg.slogdet(identity + jacobians)[1]
-    return xp.where(change > _REPEATABLE, math.nan, log_det)
+    return xp.where((change > _REPEATABLE) | (mixing > 0), math.nan, log_det)
+
+
+def _mixing(f: Function, x: Array) -> Array:
+    """How much even examples depend on odd ones, and odd on even. Zero if not at all."""
+    xp, count, size = namespace_of(x), x.shape[0], math.prod(x.shape[1:])
+    index = partial(xp.arange, device=device_of(x))
+    odd = index(count)[:, None] % 2 == 1
+    # Uneven weights, so that a branch that normalises its rows does not cancel them.
+    weights = xp.astype(xp.cos(xp.astype(index(size), xp.float32)), x.dtype)
+
+    def crossed(t: Array) -> Array:
+        """Column 0 of `t` moves the odd examples, and is read from the even ones."""
+        move = xp.where(odd, t[:, :1], t[:, 1:]) * weights
+        rows = xp.reshape(f(x + xp.reshape(move, x.shape)), move.shape)
+        read = xp.sum(rows * weights, axis=1, keepdims=True)
+        return xp.concat([xp.where(odd, 0.0, read), xp.where(odd, read, 0.0)], axis=1)
+
+    zeros = xp.zeros((count, 2), dtype=x.dtype, device=device_of(x))
+    slopes = widened(detach(mechanics_of(x).jacobian(crossed, zeros)))
+    total = xp.sum(xp.abs(xp.linalg.diagonal(slopes)))
+    # A shift that cancels, such as a softmax's by the overall maximum, leaves rounding.
+    rounding = count * size * float(xp.finfo(total.dtype).eps)
+    return xp.where(xp.isfinite(total) & (total > rounding), total, 0.0)
+
+
+def _refuse_mixing(site: Site, _: float) -> None:
+    raise ValueError(
+        f"{site.block}: `log_det=True` takes the first axis for independent examples, "
+        "but the branch mixes them, as a batch norm in training does. Keep them apart, "
+        "or give a single example a first axis of length 1."
+    )
 
 
 def _refuse_randomness(site: Site, change: float) -> None:
