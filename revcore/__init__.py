@@ -8,6 +8,7 @@ import importlib as _importlib
 
 from . import blocks, ops
 from ._check import check
+from ._chunked import chunked
 from ._combine import Combine, add, affine
 from ._errors import ReconstructionError
 from ._host_rule import HostRule
@@ -39,6 +40,7 @@ __all__ = [
     "alternate",
     "blocks",
     "check",
+    "chunked",
     "forward",
     "inverse",
     "ops",

@@ -41,6 +41,9 @@ class Backend(Protocol):
     def add_into(self, scratch: Array, other: Array) -> Array:
         """`scratch + other`, where `scratch` may be overwritten."""
 
+    def accumulate(self, plane: Array, steps: Array) -> Array:
+        """`plane + steps`, in the plane's wider dtype. It may be the plane, overwritten."""
+
     def fuse(self, formula: F) -> F:
         """`formula`, or something faster. Its first argument is hashable."""
 

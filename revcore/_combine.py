@@ -25,7 +25,7 @@ class Combine(Transparent):
         log_det: `(x, value) -> log |dy/dx|`, elementwise or already summed. Its leading
             axes are the batch axes, and `run` sums any others.
 
-    Example:
+    Examples:
         >>> average = Combine(lambda x, v: (x + v) / 2, lambda y, v: 2 * y - v)
         >>> average.inverse(average.forward(3.0, 5.0), 5.0)
         3.0

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, final
 
 from ._backend import describe, framework_of, load
 from ._callables import substitute
+from ._chunked import Chunked
 from ._errors import Label
 from ._program import flatten_steps, name_of_step, not_a_step
 from ._run import Result, forward, inverse, run
@@ -61,13 +62,31 @@ def _hollow(
 ) -> tuple[Any, dict[Part, Any]]:
     parts: dict[Part, Any] = {}
 
-    def stand_in(item: Any) -> Part:
+    def stand_in(item: Any) -> Any:
+        if _is_building_us(item):
+            return item
         known = (part for part, other in parts.items() if other is item)
         part = next(known, Part(position, field, None if item is held else len(parts)))
         parts[part] = item
         return part
 
     return substitute(held, kind, stand_in), parts
+
+
+def _is_building_us(module: object) -> bool:
+    """Whether one of the module's methods is running, as a parent's `__init__` is.
+
+    A step may use the container's parent, but to own that would be a cycle.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if (
+            frame.f_code.co_varnames[:1] == ("self",)
+            and frame.f_locals.get("self") is module
+        ):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def put_together(templates: Templates, fetch: Callable[[Part], Any]) -> list[Step]:
@@ -139,10 +158,9 @@ class Invocation:
         return dataclasses.replace(step, **changes) if changes else step
 
     def _taken_by(self, fn: Function) -> dict[str, Any]:
-        if isinstance(fn, partial):
-            code = partial(self.code_of(fn.func), *fn.args, **fn.keywords)
-        else:
-            code = partial(self.code_of(fn))
+        bound = fn if isinstance(fn, partial) else partial(fn)
+        inner = bound.func.fn if isinstance(bound.func, Chunked) else bound.func
+        code = partial(self.code_of(inner), *bound.args, **bound.keywords)
         try:
             _, *parameters = everything = inspect.signature(code).parameters.values()
         except ValueError:  # Built in, or takes nothing.

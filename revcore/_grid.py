@@ -64,7 +64,7 @@ class Grid:
         return self.resolution / min(epsilon * 2.0**8, 2.0**-8)
 
     def add(self, planes: Planes | None, value: Array, sign: int = 1) -> Planes:
-        """New planes that hold `planes + sign * value`, the value rounded."""
+        """`planes + sign * value`, the value rounded. This may use up `planes`."""
         backend = self.backend
         formula = backend.fuse(_add_wide if self.wide else _add_split)
         return formula((self, sign), planes, backend.detach(value))
@@ -78,9 +78,11 @@ def _add_wide(how: tuple[Grid, int], planes: Planes | None, value: Array) -> Pla
     grid, sign = how
     xp = grid.backend.xp
     steps = xp.astype(value, xp.float32, copy=False) * (sign / grid.resolution)
-    steps = xp.astype(xp.round(steps), xp.float64)
-    # Adding zero turns -0.0 into 0.0, which is what a sum and its undoing give.
-    return (grid.backend.add_into(steps, 0.0 if planes is None else planes[0]),)
+    steps = xp.round(steps)
+    if planes is None:
+        # Adding zero turns -0.0 into 0.0, which is what a sum and its undoing give.
+        return (grid.backend.add_into(xp.astype(steps, xp.float64), 0.0),)
+    return (grid.backend.accumulate(planes[0], steps),)
 
 
 def _add_split(how: tuple[Grid, int], planes: Planes | None, value: Array) -> Planes:
@@ -114,7 +116,7 @@ def _decode(how: tuple[Grid, Any], planes: Planes) -> Array:
 @final
 @dataclass(frozen=True, slots=True)
 class Accumulator:
-    """One stream of an exact segment. It is never written in place.
+    """One stream of an exact segment.
 
     Attributes:
         planes: The exact value. It has no derivative.
@@ -141,7 +143,7 @@ class Accumulator:
         return tuple(self.planes[0].shape)
 
     def plus(self, value: Array, sign: int, dtype: Any) -> "Accumulator":
-        """The stream `self + sign * value`, to be read as `dtype`."""
+        """`self + sign * value`, to be read as `dtype`. This may use up the planes."""
         planes = self.grid.add(self.planes, value, sign)
         if self.view is None:
             return self.of(self.grid, planes, dtype)

@@ -185,7 +185,8 @@ def _probes(
 _REPLAY_ADVICE = (
     "A step must compute the same thing when it is replayed. Look for randomness from "
     "a private generator, NumPy or `random`; an attribute, a weight or a closed-over "
-    "value that changed since the forward; or a kernel that is not deterministic."
+    "value that changed since the forward; a hook or a context that has been "
+    "left; a lazy module's first call; or a kernel that is not deterministic."
 )
 
 

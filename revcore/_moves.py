@@ -22,7 +22,7 @@ from ._combine import Combine, add, affine
 from ._errors import Label, ReconstructionError
 from ._grid import Accumulator, Grid, read
 from ._readings import Reading, arithmetic_in, range_of, refuse_arithmetic
-from ._state import as_state, checked, each, put, spec_of, streams
+from ._state import Spec, as_state, checked, each, put, spec_of, streams
 from ._types import Array, Function, State, Tree
 
 
@@ -224,6 +224,17 @@ class Couple(Move):
             undo = self.combine.forward if self.backwards else self.combine.inverse
             old = self._rebuilt(undo(new, value), spec)
         return put(state, self.target, old)
+
+    def check_slice(
+        self, value: Tree, shape: tuple[int, ...], axis: int, length: int
+    ) -> None:
+        """Refuse a value that is not so long a slice of a stream of this shape."""
+        want = list(shape)
+        want[axis] = length
+        self._check_value(value)
+        self._check_shape(
+            "a slice of the branch returned", value, Spec(tuple(want), None)
+        )
 
     def _check_value(self, value: Tree) -> None:
         if self.kind is Kind.ADDS:

@@ -33,7 +33,7 @@ def parse_size(owner: str, size: object) -> int:
 def format_size(count: int) -> str:
     """`count` bytes in three or four digits.
 
-    Example:
+    Examples:
         >>> format_size(3 * 2**19)
         '1.50 MiB'
     """

@@ -26,7 +26,7 @@ class Coupling(Transparent):
             others, in order.
         has_aux: Whether the branch returns `(value, aux)`. `run` hands `aux` back.
 
-    Example:
+    Examples:
         >>> Coupling(abs, update=0, reads=[2]).reads
         (2,)
     """
@@ -72,7 +72,7 @@ def alternate(branches: Iterable[Function], combine: Combine = add) -> list[Coup
         branches: Each maps one stream to a value for the other.
         combine: How each value enters its stream.
 
-    Example:
+    Examples:
         >>> [step.update for step in alternate([abs, abs, abs])]
         [0, 1, 0]
     """
@@ -96,7 +96,7 @@ class Rearrange(Transparent):
         forward: `state -> state`.
         inverse: Puts every element back.
 
-    Example:
+    Examples:
         >>> swap = Rearrange(lambda s: s[::-1], lambda s: s[::-1])
     """
 
@@ -121,7 +121,7 @@ class Bijection(Transparent):
             leading axes are the batch axes, and `run` sums any others. A scalar counts
             for every example.
 
-    Example:
+    Examples:
         >>> double = Bijection(lambda x: 2 * x, lambda y: y / 2)
     """
 
@@ -144,7 +144,7 @@ class Layer(Transparent):
     Args:
         fn: `state -> state`.
 
-    Example:
+    Examples:
         >>> merge = Layer(lambda streams: streams[0] + streams[1])
     """
 
@@ -166,7 +166,7 @@ class Repeat(Transparent):
             tied weights. Leaves that are not arrays reach every pass as they are.
         length: The number of passes, needed when `xs` holds no array.
 
-    Example:
+    Examples:
         >>> tied = Repeat(lambda _: alternate([abs, abs]), length=1000)
     """
 

@@ -103,7 +103,7 @@ class Reverse(_Replaying, Schedule):
             dtype and on whether the segment is exact.
         offload: Where the kept states wait: `"host"`, or on Torch a folder.
 
-    Example:
+    Examples:
         >>> Reverse(every=8, on_drift="nan").every
         8
     """
@@ -166,7 +166,7 @@ class Checkpoint(_Replaying, Schedule):
             schedule, which takes the fewest evaluations. By default about sqrt(n)
             states are kept, and as many steps replayed at once, for one extra forward.
 
-    Example:
+    Examples:
         >>> Checkpoint(20).slots
         20
     """
@@ -264,7 +264,7 @@ class Budget(_Replaying):
         size: Bytes, or text such as `"2GiB"`, `"500 MB"` or `"1.5G"`. `GiB` counts in
             1024s, and `GB` and `G` in 1000s.
 
-    Example:
+    Examples:
         >>> Budget("1.5G").nbytes
         1500000000
     """

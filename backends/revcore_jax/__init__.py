@@ -1,6 +1,7 @@
 """revcore's lowering to JAX. This package is a `revcore._backend.Backend`."""
 
 from ._arrays import (
+    accumulate,
     add_into,
     attach,
     constant,
@@ -14,6 +15,7 @@ from ._arrays import (
 from ._execute import execute
 
 __all__ = [
+    "accumulate",
     "add_into",
     "attach",
     "constant",

@@ -33,24 +33,14 @@ def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
 
 def attach(decode: Function, planes: Sequence[Array], terms: Sequence[Array]) -> Array:
     view = decode(detach(tuple(planes)))
-    return _standing_for(view, sum(terms[1:], terms[0]).astype(view.dtype))
-
-
-@jax.custom_jvp
-def _standing_for(exact: Array, rounded: Array) -> Array:
-    """`exact`, differentiated as `rounded`, whose own value XLA never computes."""
-    return exact
-
-
-@_standing_for.defjvp
-def _(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    return _standing_for(*primals), tangents[1]
+    return _private.standing_for(view, sum(terms[1:], terms[0]).astype(view.dtype))
 
 
 def add_into(scratch: Array, other: Array) -> Array:
     return scratch + other
+
+
+accumulate = add_into
 
 
 @functools.cache

@@ -142,7 +142,14 @@ def trace(
         given = look_up(before, env)
         with policing(label):
             copies = lift.copy(look_up(before, env), look_up(ledger.passes, env))
-            result, side = fn(copies.modules, *args)
+            try:
+                result, side = fn(copies.modules, *args)
+            except jax.errors.JAXTypeError as error:
+                error.add_note(
+                    f"{label} is traced, even outside `jit`, so Python cannot look at "
+                    "its values. Use `jax.numpy.where` or `jax.lax.cond`."
+                )
+                raise
         refs, written = _changes(before, given, copies.collect())
         after[:] = refs, list(written), copies.advance
         return result, side, list(written.values())

@@ -44,11 +44,27 @@ def _if_any(faults: list[Array], act: Callable[[Any], None], evidence: Any) -> N
         return
     leaves, rebuild = flatten(evidence)
 
-    def call_back() -> None:
+    def call_back(*leaves: Array) -> None:
         jax.debug.callback(lambda *leaves: act(rebuild(leaves)), *leaves)
 
-    # Under `vmap` both sides run, so `act` looks at the evidence itself.
-    jax.lax.cond(fault, call_back, lambda: None)
+    @jax.custom_batching.custom_vmap
+    def maybe(fault: Array, leaves: list[Array]) -> tuple[()]:
+        jax.lax.cond(fault, call_back, lambda *_: None, *leaves)
+        return ()
+
+    @maybe.def_vmap
+    def _(size: int, batched: Any, fault: Array, leaves: list[Array]) -> Any:
+        """For the first example at fault. JAX would call back once for every example."""
+        first = jnp.argmax(fault) if size else None
+        if first is not None:
+            maybe(
+                *jax.tree.map(
+                    lambda x, b: x[first] if b else x, [fault, leaves], batched
+                )
+            )
+        return (), ()
+
+    maybe(fault, jax.lax.stop_gradient(leaves))
 
 
 def _judge(guard: Guard, drifts: Sequence[Drift]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jax.interpreters import ad
+from jax.interpreters import ad, batching, mlir
 
 from revcore._types import Array
 
@@ -187,3 +187,37 @@ def linen_scope() -> Any:
     if (linen := sys.modules.get("flax.linen.module")) is None:
         return None
     return getattr(linen._context.module_stack[-1], "scope", None)
+
+
+def standing_for(exact: Array, rounded: Array) -> Array:
+    """`exact`, differentiated as `rounded`, whose own value XLA never computes.
+
+    It is a primitive because a `custom_jvp` would not do: differentiating a scan inlines
+    those, and the second derivative is then silently zero.
+    """
+    return _STANDING_FOR.bind(exact, rounded)
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:
+    size = next(
+        x.shape[axis]
+        for x, axis in zip(operands, axes, strict=True)
+        if axis is not None
+    )
+    return standing_for(
+        *(
+            batching.bdim_at_front(x, axis, size)
+            for x, axis in zip(operands, axes, strict=True)
+        )
+    ), 0
+
+
+_STANDING_FOR = core.Primitive("standing_for")
+_STANDING_FOR.def_impl(lambda exact, rounded: exact)
+_STANDING_FOR.def_abstract_eval(lambda exact, rounded: exact)
+mlir.register_lowering(_STANDING_FOR, lambda context, exact, rounded: [exact])
+ad.primitive_jvps[_STANDING_FOR] = lambda primals, tangents: (
+    standing_for(*primals),
+    tangents[1],
+)
+batching.primitive_batchers[_STANDING_FOR] = _batch

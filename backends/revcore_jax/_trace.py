@@ -20,6 +20,7 @@ from revcore._types import Array, State, Tree
 from . import _private, _steady
 from ._arrays import is_inexact
 from ._call import Call, assemble, trace
+from ._chunked import as_loops
 from ._ledger import Entry, Ledger, Ref, differ, look_up, refs_in
 from ._lift import Lift
 from ._nodes import Node, Reversible, Step
@@ -52,10 +53,7 @@ class Tracer:
 
     def span(self, span: Span) -> list[Node]:
         self._total = None
-        nodes: list[Reversible] = [
-            self._loop(node, span) if isinstance(node, Loop) else self._move(node, span)
-            for node in span.nodes
-        ]
+        nodes = self._each(span.nodes, span)
         guard, to = self.program.guard, self.program.memory.destination
         if span.mode == "invert":
             tolerance = guard.limit(
@@ -209,13 +207,18 @@ class Tracer:
             return [
                 node for inner in span.inner.spans(nodes) for node in self.span(inner)
             ]
-        inner = replace(span, stride=None)
-        return [
-            self._loop(node, inner)
-            if isinstance(node, Loop)
-            else self._move(node, inner)
-            for node in nodes
-        ]
+        return self._each(nodes, replace(span, stride=None))
+
+    def _each(self, nodes: Sequence[Move | Loop], span: Span) -> list[Reversible]:
+        traced: list[Reversible] = []
+        for node in nodes:
+            if isinstance(node, Loop):
+                traced.append(self._loop(node, span))
+            elif span.mode == "invert" and (loops := as_loops(node, self.state)):
+                traced += (self._loop(loop, span) for loop in loops)
+            else:
+                traced.append(self._move(node, span))
+        return traced
 
 
 def _refuse_effects(label: Label, *calls: Call | None) -> None:

@@ -1,14 +1,22 @@
 """The global state that a step ran under: autocast, the default device and the RNGs."""
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, final
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _CPU = torch.device("cpu")
+_KERNELS = {
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
+}
 _TURNS: dict[torch.device, Any] = {}
 
 
@@ -25,6 +33,7 @@ class Ambience:
             for kind in {"cpu", *(device.type for device in devices)}
             if torch.amp.is_autocast_available(kind)
         }
+        self._attention = _attention_kernels()
         self._turn = _TURNS.setdefault(next(iter(devices)), threading.RLock())
 
     @property
@@ -39,14 +48,19 @@ class Ambience:
                 # A cached cast would outlive the replay, and serve a later forward.
                 context = torch.autocast(kind, dtype, enabled, cache_enabled=False)
                 stack.enter_context(context)
+        if _attention_kernels() != self._attention:
+            kernels = itertools.compress(_KERNELS, self._attention)
+            stack.enter_context(sdpa_kernel(list(kernels)))
         if torch.get_default_device() != self._default_device:
             stack.enter_context(self._default_device)
 
-    def suspend_autocast(self, stack: contextlib.ExitStack) -> None:
-        """Compute in the dtypes given, until `stack` closes."""
+    def without_autocast(self) -> contextlib.ExitStack:
+        """A context in which operations compute in the dtypes given."""
+        stack = contextlib.ExitStack()
         for kind in self._autocast:
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
+        return stack
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -85,6 +99,10 @@ class Dice:
         for device, state in self._states.items():
             stack.callback(_set_state, device, _get_state(device))
             _set_state(device, _as_tensor(state))
+
+
+def _attention_kernels() -> list[bool]:
+    return [enabled() for enabled in _KERNELS.values()]
 
 
 def _copy_state(device: torch.device) -> Any:

@@ -15,6 +15,8 @@ from . import _private
 
 __all__ = ["xp"]
 
+_BLOCK = 2**16
+
 
 def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
     leaves, structure = _private.tree_flatten(tree)
@@ -73,6 +75,36 @@ class _TransformableSum(torch.autograd.Function):
 def add_into(scratch: Tensor, other: Tensor) -> Tensor:
     # Under vmap, `other` may have a batch axis that `scratch` has no room for.
     return scratch + other if _private.in_func_transform() else scratch.add_(other)
+
+
+def pin(x: Tensor) -> Tensor:
+    """Keep `accumulate` from writing `x`, which someone else holds."""
+    x.__dict__["_revcore_pinned"] = True
+    return x
+
+
+def is_pinned(x: Tensor) -> bool:
+    return "_revcore_pinned" in x.__dict__ or _private.base(x) is not x
+
+
+def accumulate(plane: Tensor, steps: Tensor) -> Tensor:
+    if _private.in_func_transform():
+        return plane + steps
+    if is_pinned(plane):
+        return steps.to(plane.dtype).add_(plane)
+    if (
+        plane.is_cpu
+        and plane.numel() > _BLOCK
+        and plane.is_contiguous()
+        and steps.is_contiguous()
+    ):
+        # The CPU kernel would first widen all of `steps`. A block stays in the cache.
+        for into, block in zip(
+            plane.view(-1).split(_BLOCK), steps.view(-1).split(_BLOCK), strict=True
+        ):
+            into.add_(block)
+        return plane
+    return plane.add_(steps)
 
 
 def fuse(formula: F) -> F:

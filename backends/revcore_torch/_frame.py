@@ -91,6 +91,7 @@ class Frame:
     Attributes:
         like: The shapes and dtypes of the move's input.
         references: The guard's record of the forward.
+        guarded: Whether its replays are checked.
         home: What fills its slots, and `index` its place there.
     """
 
@@ -102,6 +103,9 @@ class Frame:
         self.references: list[Tensor] = []
         self._layouts = [_layout(read(stream)) for stream in streams(state)]
         self._modules = Modules()
+        self.guarded = True
+        self._sampled: list[tuple[int, bool]] | None = None
+        self._sample: list[tuple[Tensor, bool]] = []
         self._slots: list[weakref.ref[Slot]] = []
         self._saved: list[tuple[Spec, torch.device]] = []
         self._outside: list[tuple[weakref.ref[Tensor], int]] = []
@@ -115,6 +119,7 @@ class Frame:
             with self._modules.recording(self.move), self._collecting() as slots:
                 result = self.move.apply(state)
                 self._note(slots, (*streams(state), *streams(result[0].state)))
+                self._take_sample(slots)
                 retained = [
                     (s, s.tensor.detach())
                     for s in slots
@@ -167,9 +172,23 @@ class Frame:
                 raise Diverged(
                     _guard.diverged(self.move.label, _differ(got, self._saved))
                 )
+            self._take_sample(slots)
             for reference, tensor, new in zip(self._slots, tensors, slots, strict=True):
                 if (slot := reference()) is not None:
                     slot.tensor, slot.version = tensor.detach(), new.version
+
+    def sample(self, *, constants: bool) -> list[Tensor]:
+        """A few elements of each activation that the last run saved.
+
+        A replay can give the right value from the wrong activations, as when they meet
+        a weight of zero. With `constants`, masks and the like are in it too.
+        """
+        parts = [x for x, moving in self._sample if moving or constants]
+        return [torch.cat(parts)] if parts else []
+
+    def drop_sample(self) -> None:
+        """Its views hold the activations."""
+        self._sample = []
 
     def fill_with_nan(self) -> None:
         """Make the gradients that pass through this move not finite."""
@@ -221,6 +240,33 @@ class Frame:
                 slot.tensor = None
             slots.clear()  # The graph holds `pack`, and so this list. See rule 3.
 
+    def _take_sample(self, slots: list[Slot]) -> None:
+        if self._sampled is None:
+            # Other tensors may be a kernel's workspace, and partly uninitialised.
+            shapes, first = {spec.shape for spec in _specs(self.like)}, None
+            self._sampled = []
+            for i, slot in enumerate(slots):
+                x = slot.tensor
+                if (
+                    type(x) is Tensor
+                    and x.layout == torch.strided
+                    and x.is_floating_point()
+                ):
+                    moving, first = (
+                        _private.base(x).grad_fn is not None,
+                        first or x.device,
+                    )
+                    if (
+                        x.device == first
+                        and (moving or x.shape in shapes)
+                        and x.is_contiguous()
+                    ):
+                        self._sampled.append((i, moving))
+        if self.guarded:
+            self._sample = [
+                (_spread(slots[i].tensor), moving) for i, moving in self._sampled
+            ]
+
     def _note(self, slots: list[Slot], own: tuple[Any, ...]) -> None:
         """Remember the slots, and the tensors in them that are not ours (rule 4)."""
         seen = {id(_private.base(read(stream))) for stream in own}
@@ -268,6 +314,17 @@ def _with_view(stream: Any, view: Tensor) -> Any:
     if isinstance(stream, Tensor):
         return view
     return type(stream)(stream.planes, view, stream.grid, stream.dtype)
+
+
+def _specs(like: State) -> tuple[Spec, ...]:
+    return (like,) if isinstance(like, Spec) else like  # type: ignore[no-any-return]
+
+
+def _spread(x: Any) -> Tensor:
+    """A view of up to 16 elements, from all over a contiguous tensor."""
+    count = min(x.numel(), 16)
+    view: Tensor = x.detach().as_strided((count,), (max((x.numel() - 1) // 15, 1),))
+    return view
 
 
 def _layout(x: Tensor) -> _Layout:

@@ -10,15 +10,25 @@ from revcore._grid import Accumulator
 from revcore._state import each, streams
 from revcore._types import State
 
+from ._arrays import is_pinned, pin
+
 
 def bare(state: State) -> State:
     """`state` with no graph, and of its accumulators only the planes."""
     return each(_bare, state)
 
 
+def pinned(state: State) -> State:
+    """`state`, safe from the moves that follow."""
+    for stream in streams(state):
+        for x in getattr(stream, "planes", [stream]):
+            pin(x)
+    return state
+
+
 def _bare(stream: Accumulator | Tensor) -> Accumulator | Tensor:
     if isinstance(stream, Tensor):
-        return stream.detach()
+        return pin(stream.detach()) if is_pinned(stream) else stream.detach()
     return Accumulator(stream.planes, None, stream.grid, stream.dtype)
 
 
@@ -31,7 +41,7 @@ class Kept:
     """
 
     def __init__(self, state: State) -> None:
-        state = bare(state)
+        state = pinned(bare(state))
         tensors = [
             x for stream in streams(state) for x in getattr(stream, "planes", [stream])
         ]
@@ -48,7 +58,7 @@ class Kept:
                 return tensor
             return replace(shell, planes=tuple(next(saved) for _ in shell.planes))
 
-        return each(fill, self._shell)
+        return pinned(each(fill, self._shell))
 
 
 def _hollow(stream: Accumulator | Tensor) -> Accumulator | None:

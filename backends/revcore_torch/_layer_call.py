@@ -1,7 +1,8 @@
 """One call of a wrapped layer, as a move from a state to a state.
 
 The state that it takes is the previous layer's floating outputs, if it is given any of
-them, and otherwise its first floating argument. Its other arguments are held detached.
+them, and otherwise its first floating argument; for a call on its own, all of those. Its
+other arguments are held detached.
 """
 
 import inspect
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, final
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from revcore._callables import Transparent
 from revcore._errors import Label
@@ -43,24 +44,25 @@ class LayerCall:
     def __init__(
         self,
         label: Label,
-        module: nn.Module,
+        module: Any,
         inner: Function,
         args: Any,
         kwargs: Any,
-        previous: Outputs,
+        previous: Outputs | None = None,
     ) -> None:
         self._label, self._module, self._inner = label, module, inner
         self._args, self._kwargs = args, kwargs
         self.arguments, self._rebuild = flatten((args, kwargs))
         given = {id(x) for x in self.arguments}
-        alive = [(reference(), version) for reference, version in previous]
+        alive = [(reference(), version) for reference, version in previous or []]
         chained = [
             x if x is not None and id(x) in given and _private.version(x) == v else None
             for x, v in alive
         ]
         self.follows = any(x is not None for x in chained)
         if not self.follows:
-            chained = [next(filter(_is_stream, self.arguments), None)]
+            floats = list(filter(_is_stream, self.arguments)) or [None]
+            chained = floats if previous is None else floats[:1]
         device = next((x.device for x in self.arguments if isinstance(x, Tensor)), None)
         self.state = tuple(
             torch.zeros((), device=device) if x is None else x for x in chained
@@ -105,7 +107,11 @@ class LayerCall:
         if all(isinstance(x, _PLAIN) for x in (*self._args, *self._kwargs.values())):
             return {}
         try:
-            names = list(inspect.signature(self._module.forward).parameters)
+            names = list(
+                inspect.signature(
+                    getattr(self._module, "forward", self._module)
+                ).parameters
+            )
         except ValueError:
             names = []
         names += [f"at position {i}" for i in range(len(names), len(self._args))]
@@ -161,7 +167,7 @@ class _Replay(Transparent):
     """`state -> state`. The first call is the real one: its result goes in `first`."""
 
     label: Label
-    module: nn.Module
+    module: Any
     inner: Function
     template: list[Any]
     rebuild: Function

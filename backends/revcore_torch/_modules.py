@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import MethodType
 from typing import Any, NamedTuple, final
 
+import torch
 from torch import Tensor, nn
 
 from revcore._callables import find
@@ -17,7 +18,7 @@ from revcore._callables import find
 from . import _discovery, _private
 
 # A buffer with more elements is taken for a constant, such as a mask or a graph, and is
-# not copied. If a step does write one, its backward raises.
+# not copied. If a step writes one other than through `.data`, its backward raises.
 _LARGE = 2**22
 
 
@@ -26,6 +27,7 @@ class _Record(NamedTuple):
     training: bool
     parameters: dict[str, Any]
     buffers: dict[str, Any]
+    trainable: list[bool]
 
 
 @final
@@ -74,8 +76,17 @@ class Modules:
     def restore(self, stack: contextlib.ExitStack) -> None:
         """Put the modules back as they were, until `stack` closes."""
         scratch: dict[int, Tensor] = {}
-        for module, training, parameters, buffers in self._records.values():
-            stack.callback(_reset_tensors, module, vars(module).copy())
+        for module, training, parameters, buffers, trainable in self._records.values():
+            stack.callback(_reset_tensors, module, attributes := vars(module).copy())
+            for x in attributes.values():
+                if type(x) is Tensor and _is_small_state(x):
+                    shield(stack, x)
+            for x, flag in zip(parameters.values(), trainable, strict=True):
+                if x is not None and x.requires_grad != flag and x.is_leaf:
+                    stack.callback(x.requires_grad_, not flag)
+                    x.requires_grad_(flag)
+                if not flag and type(x) is nn.Parameter and _is_small_state(x):
+                    shield(stack, x)
             if module.training != training:
                 stack.callback(setattr, module, "training", module.training)
                 module.training = training
@@ -108,7 +119,11 @@ class Modules:
         buffers = dict(_private.buffers(module).items())
         parameters = dict(_private.parameters(module).items())
         self._records[id(module)] = _Record(
-            module, module.training, parameters, buffers
+            module,
+            module.training,
+            parameters,
+            buffers,
+            [x is not None and x.requires_grad for x in parameters.values()],
         )
         for x in buffers.values():
             if (
@@ -125,7 +140,16 @@ class Modules:
         for key in list(self._copies):
             x, version = self._versions[key]
             # BatchNorm writes its statistics without counting a version.
-            if x.ndim <= 1 or _private.version(x) != version:
+            # So does anything that goes through `.data`, which on the CPU we can see.
+            if (
+                (x.ndim <= 1 and _is_small_state(x))
+                or _private.version(x) != version
+                or (
+                    x.is_cpu
+                    and x.layout == torch.strided
+                    and not torch.equal(x, self._copies[key])
+                )
+            ):
                 del self._versions[key]
             else:
                 del self._copies[key]
@@ -146,6 +170,12 @@ def spare(stack: contextlib.ExitStack, module: nn.Module) -> None:
     stack.callback(_reset_tensors, module, vars(module).copy())
     copies = {name: x.clone() if _is_copied(x) else x for name, x in buffers.items()}
     _rebind(stack, buffers, copies, always=True)
+
+
+def _is_small_state(x: Tensor) -> bool:
+    """Whether `x` could be a running average, or a count."""
+    plain = x.layout == torch.strided and x.is_contiguous() and not x.is_inference()
+    return plain and not x.requires_grad and x.numel() <= 2**14
 
 
 def _is_copied(x: Tensor | None) -> bool:

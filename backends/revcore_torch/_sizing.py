@@ -9,6 +9,7 @@ the plan. Later forwards of that shape follow the plan from the start.
 from collections.abc import Callable
 from typing import NamedTuple, final
 
+import torch
 from torch import Tensor
 
 from revcore._footprint import Profile, undo_cost
@@ -118,7 +119,7 @@ class Sizing(Span):
             if self._frames:
                 self.conclude()
             if self._frames:
-                with auditing() as audit:
+                with auditing() as audit, torch.inference_mode(False), torch.no_grad():
                     self._fill(index, audit)
         return None
 
@@ -192,9 +193,10 @@ class Sizing(Span):
                     )
                     if span is None and planned.mode != "keep":
                         span = self._setting.span(planned.mode, planned.slots, before)
-                    value, state = self._replay(frame, before, audit)
+                    value, state = self._replay(frame, before, audit, keep_sample=True)
                     if span is None:
                         frame.belong_to(None)
+                        frame.drop_sample()
                     else:
                         frame.empty()
                         span.adopt(frame, value, before, state)

@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple, cast, final
 
 import torch
 from torch import Tensor
@@ -30,8 +30,9 @@ from ._ambience import Ambience
 from ._arrays import flatten
 from ._audit import Audit, Claim, auditing, can_read, errors
 from ._frame import Diverged, Frame, Slot
-from ._kept import Kept, bare
+from ._kept import Kept, bare, pinned
 from ._offload import Shelf
+from ._slices import Slice, sliced_call, slices_of
 
 
 class Setting(NamedTuple):
@@ -78,6 +79,7 @@ class Span(abc.ABC):
     def apply(self, move: Move, state: State) -> tuple[Update, Tree, Tree]:
         """Run the next move of the forward."""
         frame = Frame(move, self._setting.ambience, state)
+        frame.guarded = self._guard.on_drift != "ignore"
         update, value, aux = self._record(frame, state)
         self.adopt(frame, value, state, update.state)
         if self._guard.on_drift == "nan":
@@ -94,9 +96,10 @@ class Span(abc.ABC):
         frame.belong_to(self, len(self._frames))
         self._frames.append(frame)
         if self._guard.on_drift != "ignore":
-            seen = self._witnesses(frame, value, before, after)
-            frame.references = self._measure(_guard.reference, seen)
-            self._dtypes.update(x.dtype for x in seen)
+            frame.references = self._measure(
+                _guard.reference, frame, value, before, after
+            )
+        frame.drop_sample()
 
     def finish(self, state: State) -> None:
         """The forward has reached `state`, which may be the span's last."""
@@ -137,13 +140,13 @@ class Span(abc.ABC):
     def _yardstick(self, state: State) -> Tensor:
         # The last move's references describe it already, unless that is a coupling.
         last = self._frames[-1]
-        if self.rebuilt == "by recomputation" and not isinstance(last.move, Couple):
-            scale: Tensor = _guard.largest("torch", last.references)
-            return scale
-        return self._measure(_guard.yardstick, [state])[0]
+        with self._setting.ambience.without_autocast():
+            if self.rebuilt == "by recomputation" and not isinstance(last.move, Couple):
+                return cast(Tensor, _guard.largest("torch", last.references))
+            return cast(Tensor, _guard.yardstick("torch", state))
 
     def _refill(self, index: int) -> None:
-        with auditing() as audit:
+        with auditing() as audit, torch.inference_mode(False), torch.no_grad():
             audit.spans.add(self)
             try:
                 self._fill(index, audit)
@@ -172,13 +175,17 @@ class Span(abc.ABC):
         while self._filled:
             self._filled.pop().empty()
 
-    def _replay(self, frame: Frame, state: State, audit: Audit) -> tuple[Tree, State]:
+    def _replay(
+        self, frame: Frame, state: State, audit: Audit, *, keep_sample: bool = False
+    ) -> tuple[Tree, State]:
         """Fill a move's slots from its input. Gives its value and its output."""
         move = frame.move
         with frame.refilling():
             state = frame.leaves(state, move.inputs(state) + move.targets(state))
             update, value, _ = move.apply(protected(move, state))
         self._vouch(frame, audit, value, state, update.state)
+        if not keep_sample:
+            frame.drop_sample()
         return value, bare(update.state)
 
     def _redo(
@@ -199,9 +206,7 @@ class Span(abc.ABC):
         """Have a replay compared with the forward."""
         if not frame.references:
             return
-        sketches = self._measure(
-            _guard.sketch, self._witnesses(frame, value, before, after)
-        )
+        sketches = self._measure(_guard.sketch, frame, value, before, after)
         about = self._guard, frame.move.label, self.rebuilt, self._tolerance
         claims = [
             Claim(*about, kept, new, self._scale)
@@ -213,19 +218,22 @@ class Span(abc.ABC):
             factor = torch.where(errors(claims).max() > self._tolerance, torch.nan, 1.0)
             self._poison = factor if self._poison is None else self._poison * factor
 
-    def _witnesses(
-        self, frame: Frame, value: Tree, before: State, after: State
+    def _measure(
+        self,
+        how: Callable[..., Tensor],
+        frame: Frame,
+        value: Tree,
+        before: State,
+        after: State,
     ) -> list[Tensor]:
+        """`how`, for each array that vouches for a run of the frame's move."""
         state = after if self.rebuilt == "by recomputation" else before
         indices = _guard.watched(frame.move, self.rebuilt, state)
-        return _guard.witnesses("torch", value, state, indices)
-
-    def _measure(
-        self, how: Callable[..., Tensor], subjects: Sequence[Any]
-    ) -> list[Tensor]:
-        with contextlib.ExitStack() as stack:
-            self._setting.ambience.suspend_autocast(stack)
-            return [how("torch", x) for x in subjects]
+        with self._setting.ambience.without_autocast():
+            seen = _guard.witnesses("torch", value, state, indices)
+            seen += frame.sample(constants=self.rebuilt != "by inversion")
+            self._dtypes.update(x.dtype for x in seen)
+            return [how("torch", x) for x in seen]
 
 
 @_private.never_compiled
@@ -259,6 +267,14 @@ class Inverted(Span):
         self._cursor: State = None
         self._position = 0
 
+    def apply(self, move: Move, state: State) -> tuple[Update, Tree, Tree]:
+        if (call := sliced_call(move, state)) is None:
+            return super().apply(move, state)
+        assert isinstance(move, Couple)
+        apply = super().apply
+        value = call.join([apply(*pair)[1] for pair in slices_of(move, call, state)])
+        return move.update(state, value), value, None
+
     def finish(self, state: State) -> None:
         super().finish(state)
         self._kept = self._setting.keep(state)
@@ -275,11 +291,13 @@ class Inverted(Span):
             self._cursor, self._position = self._kept.load(), len(self._frames)
         if not _private.graph_is_retained():
             self._kept = None
-        if self._position <= index:
-            skipped = self._frames[self._position : index]
-            self._cursor = self._redo(skipped, self._cursor, audit, fill=False)
-            self._position = index
-            self._redo([self._frames[index]], self._cursor, audit, fill=True)
+        while self._position < index:
+            self._cursor = self._again(
+                self._frames[self._position], audit, move_on=True
+            )
+            self._position += 1
+        if self._position == index:
+            self._again(self._frames[index], audit, move_on=False)
         while self._position > index:
             self._empty()
             self._cursor = self._undo(self._frames[self._position - 1], audit)
@@ -287,9 +305,27 @@ class Inverted(Span):
         if self._position == 0 and self._kept is not None:
             self._cursor = None
 
+    def _again(self, frame: Frame, audit: Audit, *, move_on: bool) -> State:
+        """Replay the move at the cursor: for its output, or else to fill its slots."""
+        move = frame.move
+        if not isinstance(move, Slice):
+            return self._redo([frame], pinned(self._cursor), audit, fill=not move_on)
+        value = self._replay_slice(frame, move, audit)
+        if not move_on:
+            return None
+        self._empty()
+        return move.shift(self._cursor, value, undo=False)
+
+    def _replay_slice(self, frame: Frame, move: Slice, audit: Audit) -> Tensor:
+        value: Tensor = self._replay(frame, move.taken_from(self._cursor), audit)[0]
+        self._filled.append(frame)
+        return value.detach()
+
     def _undo(self, frame: Frame, audit: Audit) -> State:
         """Replay the move before the cursor, and return its input."""
         move, after = frame.move, self._cursor
+        if isinstance(move, Slice):
+            return move.shift(after, self._replay_slice(frame, move, audit), undo=True)
         value = before = None
         if not isinstance(move, Couple):
             with frame.restored(), torch.no_grad():
@@ -304,6 +340,7 @@ class Inverted(Span):
                 move.update(frame.leaves(before, move.targets(before)), value)
         self._filled.append(frame)
         self._vouch(frame, audit, value, before, after)
+        frame.drop_sample()
         return before
 
 

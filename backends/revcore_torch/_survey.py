@@ -8,6 +8,7 @@ from revcore._plan import Survey
 from revcore._planner import blocks_within
 from revcore._program import Outcome, Program
 from revcore._spans import blocks_of, is_step
+from revcore._state import each
 from revcore._strategies import Budget, Schedule
 from revcore._types import State
 
@@ -17,6 +18,7 @@ from ._sizing import Sizing
 
 
 def survey(program: Program, state: State) -> Survey:
+    state = each(lambda x: x.detach().requires_grad_(), state)
     with sandbox(program.steps, state):
         moves = cast(list[Move], program.nodes(unroll))
         # With no room, it keeps nothing.

@@ -110,6 +110,7 @@ def test_with_room_for_everything_nothing_is_recomputed(backend, model):
 
 def test_plan_says_what_each_step_keeps_and_predicts_the_peak(backend):
     xp, (ws, x) = backend.xp, inputs(backend, Unequal)
+    ws = backend.trainable(ws)
     stored, replayed = (
         rc.plan(Unequal.steps(xp, ws), x, memory=m) for m in (rc.Store(), rc.Reverse())
     )

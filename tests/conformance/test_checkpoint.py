@@ -137,7 +137,9 @@ def test_side_outputs_and_log_det_in_either_direction(backend, memory, inverse):
 
 
 @pytest.mark.parametrize(
-    "memory", [rc.Checkpoint(), rc.Checkpoint(2)], ids=["sqrt", "slots"]
+    "memory",
+    [rc.Checkpoint(), rc.Checkpoint(2), rc.Store(), rc.Reverse()],
+    ids=["sqrt", "slots", "Store", "Reverse"],
 )
 def test_second_order(backend, memory):
     xp, (xs, (a, b)) = backend.xp, REPEAT.inputs(backend)

@@ -4,7 +4,7 @@ A harness has:
 
 - `name`, and `xp`, the array API namespace;
 - `arrays(tree, dtype)`, which puts NumPy data on the device, floats as `dtype`;
-- `numpy(tree)`, the way back;
+- `numpy(tree)`, the way back, and `trainable(tree)`, which on Torch requires grad;
 - `gradients(loss, *args)`, a NumPy tree for each argument. JAX compiles it quickly,
   unless `optimised=True` asks for the code that users get;
 - `grad(fn)`, differentiable, for a scalar function of one array;

@@ -48,6 +48,9 @@ class Harness:
 
         return jax.tree.map(convert, tree)
 
+    def trainable(self, tree):
+        return tree
+
     def numpy(self, tree):
         return jax.tree.map(
             lambda x: np.array(x, "float32" if x.dtype == jnp.bfloat16 else None), tree

@@ -54,6 +54,9 @@ class Harness:
 
         return optree.tree_map(convert, tree)
 
+    def trainable(self, tree):
+        return optree.tree_map(lambda x: x.detach().requires_grad_(), tree)
+
     def numpy(self, tree):
         def convert(x):
             x = x.detach().cpu()
@@ -62,7 +65,7 @@ class Harness:
         return optree.tree_map(convert, tree)
 
     def gradients(self, loss, *args, optimised=False):
-        args = optree.tree_map(lambda x: x.detach().requires_grad_(), args)
+        args = self.trainable(args)
         leaves, structure = optree.tree_flatten(args)
         found = torch.autograd.grad(loss(*args), leaves, materialize_grads=True)
         return self.numpy(structure.unflatten(found))
@@ -75,7 +78,7 @@ class Harness:
         return gradient
 
     def peak(self, loss, weights, state):
-        weights = optree.tree_map(lambda w: w.detach().requires_grad_(), weights)
+        weights = self.trainable(weights)
         for w in optree.tree_leaves(weights):
             w.grad = torch.zeros_like(w)
         return peak_bytes(lambda: loss(weights, state).backward())

@@ -229,6 +229,20 @@ def test_randomness_from_the_host_raises(on_jax, transform):
     assert (caught.type is rc.ReconstructionError) == (transform is not jax.jit)
 
 
+def test_one_example_at_fault_raises_through_one_callback(on_jax):
+    def loss(xs):
+        wrong = rc.Bijection(
+            jnp.square, jnp.sqrt
+        )  # Right unless its input is negative.
+        return jax.vmap(lambda x: rc.forward(wrong, x))(xs).sum()
+
+    gradient, xs = jax.jit(jax.grad(loss)), jnp.ones((50, 2))
+    assert str(gradient.trace(xs).jaxpr).count("debug_callback[") == 1
+    assert (gradient(xs) == 2).all()
+    with on_jax.raises_drift("Step 0"):
+        gradient(xs.at[17].set(-1)).block_until_ready()
+
+
 def test_a_mutable_array_is_refused():
     counter, x = jax.new_ref(jnp.zeros(2)), jnp.ones(2)
     with pytest.raises(TypeError, match=r"Step 0.*jax.Ref"):

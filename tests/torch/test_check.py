@@ -22,7 +22,7 @@ def test_check_leaves_no_trace():
 
 
 def test_check_sees_a_wrong_gradient_behind_a_right_value():
-    """The guard cannot: with a weight of zero, the value is zero for any mask."""
+    """With a weight of zero, the value is zero for any mask."""
     zero, generator = (
         nn.Linear(8, 8, bias=False).double(),
         torch.Generator(torch.get_default_device()),

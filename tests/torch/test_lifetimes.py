@@ -122,11 +122,12 @@ def test_everyday_uses_stay_flat(work):
     assert peak(24, work) <= 1.05 * peak(4, work)
 
 
-def test_a_large_constant_buffer_is_not_kept_per_step():
+@pytest.mark.parametrize("shape", [(512, 512), (2**18,)])
+def test_a_large_constant_buffer_is_not_kept_per_step(shape):
     class Masked(nn.Identity):
         def __init__(self):
             super().__init__()
-            self.register_buffer("mask", torch.ones(512, 512))
+            self.register_buffer("mask", torch.ones(shape))
 
     def work(fs, state):
         score(couple(fs, state)).backward()

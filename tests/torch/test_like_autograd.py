@@ -8,9 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, spectral_norm
 from torch.utils.checkpoint import checkpoint
 
+import revcore as rc
+from tests.conformance.models import plain_couplings
 from tests.torch.models import (
     WIDTH,
     agrees_with_plain,
@@ -268,6 +271,83 @@ def a_loss_stashed_on_a_module(run):
     fs = nn.ModuleList(Stashing(WIDTH, WIDTH).double() for _ in range(3))
     score(run(fs, data())).backward(retain_graph=True)
     fs[1].penalty.backward()
+    return grads(fs)
+
+
+@scenario
+def frozen_before_the_backward(run):
+    fs = stack()
+    fs[2].requires_grad_(False)
+    loss = score(run(fs, data()))
+    fs[2].requires_grad_(True)
+    with torch.inference_mode():
+        loss.backward()
+    return grads(fs), [p.requires_grad for p in fs.parameters()]
+
+
+@scenario
+def an_attention_kernel_chosen_for_the_forward(run):
+    fs = stack(2)
+    with sdpa_kernel(SDPBackend.MATH):
+        loss = score(
+            run(
+                [
+                    lambda x, f=f: F.scaled_dot_product_attention(
+                        *[f(x)[None, None]] * 3
+                    )[0, 0]
+                    for f in fs
+                ],
+                data(),
+            )
+        )
+    loss.backward()
+    return grads(fs)
+
+
+class Averaging(nn.Linear):
+    """Keeps averages in the three ways that are not a buffer's ordinary update."""
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH, dtype=torch.float64)
+        self.plain = torch.zeros(WIDTH, dtype=torch.float64)
+        self.frozen = nn.Parameter(self.plain.clone(), requires_grad=False)
+        self.register_buffer("codes", torch.ones(1, WIDTH, dtype=torch.float64))
+
+    def forward(self, x):
+        y = super().forward(x) * self.codes.clone()
+        for average in (self.plain, self.frozen, self.codes):
+            average.data.lerp_(y.detach().mean(0), 0.1)
+        return y
+
+
+@scenario
+def running_averages_are_updated_once(run):
+    fs = nn.ModuleList(Averaging() for _ in range(3))
+    return trained(run, fs, fs), fs.state_dict(), [f.plain for f in fs]
+
+
+@scenario
+def chunked_branches_in_any_order_of_backwards(run):
+    fs, losses = stack(extra=dropout), []
+
+    def branch(f, x):
+        losses.append((y := f(x)).square().mean())
+        return y
+
+    def by_hand(f, x):
+        return torch.cat([branch(f, part) for part in x.tensor_split(3)])
+
+    cut = [
+        partial(by_hand, f)
+        if run is plain_couplings
+        else rc.chunked(partial(branch, f), 3)
+        for f in fs
+    ]
+    out, first = run(cut, data()), list(losses)
+    for i in (4, 10, 0):
+        first[i].backward(retain_graph=True)
+    (slope,) = torch.autograd.grad(score(out), fs[0][1].bias, create_graph=True)
+    (score(out) + slope.square().sum()).backward()
     return grads(fs)
 
 

@@ -32,6 +32,19 @@ def test_randomness_that_cannot_be_replayed(run, source):
         loss_with(run, lambda x: f(x) * noise()).backward()
 
 
+@every_run
+def test_a_wrong_replay_behind_a_right_value(run):
+    """An adapter's second weight starts at zero, so the value is zero for any mask."""
+    up, generator = (
+        nn.Linear(WIDTH, WIDTH).double(),
+        torch.Generator(torch.get_default_device()),
+    )
+    nn.init.zeros_(up.weight)
+    loss = loss_with(run, lambda x: up(x * torch.rand(x.shape, generator=generator)))
+    with pytest.raises(rc.ReconstructionError, match="Step 1 "):
+        loss.backward()
+
+
 class Scaled(nn.Linear):
     gain = 1.0
 

@@ -180,6 +180,18 @@ def test_a_keyword_that_none_takes_is_an_error(repeat):
         seq(data(), mask=1, maks=1, x=1)
 
 
+class Parent(Owner):
+    def __init__(self):
+        super().__init__()
+        self.seq = Sequential(rc.alternate([self.method, self.method]))
+
+
+def test_it_may_use_its_parents_methods():
+    parent, state = copy.deepcopy(Parent().double().eval()), data()
+    assert list(parent.state_dict()) == ["inner.weight", "inner.bias"]
+    close(parent.seq(state), plain_couplings([parent.inner] * 2, state))
+
+
 def test_a_bare_module_is_not_a_step():
     with pytest.raises(TypeError, match=r"Step 1 \(Linear\).*not a step"):
         Sequential(rc.Layer(mlp()), nn.Linear(2, 2))

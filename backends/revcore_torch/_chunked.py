@@ -1,0 +1,37 @@
+"""`chunked` on its own: each slice is a span that is recomputed."""
+
+from typing import Any
+
+from revcore._chunked import SlicedCall
+from revcore._errors import Label
+from revcore._run import REVERSE
+from revcore._types import Tree
+
+from . import _private
+from ._execute import can_replay, new_setting
+from ._layer_call import LayerCall
+
+
+def key_for(key: Any, index: int) -> Any:
+    raise TypeError(
+        "chunked: `keys` is for JAX. On Torch each slice draws from the default "
+        "generator in turn, so leave `keys` out."
+    )
+
+
+@_private.never_compiled
+def over_slices(call: SlicedCall) -> Tree:
+    slices = zip(*(x.split(call.sizes, call.axis) for x in call.arrays), strict=True)
+    if not can_replay(REVERSE):
+        return call.join([call.piece(i, own) for i, own in enumerate(slices)])
+    setting, results = new_setting(REVERSE.guard, REVERSE, tuple(call.arrays)), []
+    for i, own in enumerate(slices):
+        one = LayerCall(
+            Label((i,), f"a slice of {call.piece.chunked.__name__}"),
+            call.piece,
+            call.piece,
+            (i, own),
+            {},
+        )
+        results.append(one.through(setting.span("recompute", None, one.state))[0])
+    return call.join(results)

@@ -1,0 +1,81 @@
+"""Memory and time beside the peers, printed as Markdown: `nox -s bench`."""
+
+import argparse
+import importlib
+import os
+from pathlib import Path
+
+from tests.benchmarks.measure import table
+
+FRAMEWORKS = {"torch": "Torch", "jax": "JAX"}
+PARTS = ["workloads", "depths", "residual", "gpt2"]
+
+
+def plot(curves, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4.6 * len(curves), 3.6), layout="constrained")
+    panels = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
+    for axes, (framework, peaks) in zip(panels, curves.items(), strict=True):
+        for name in next(iter(peaks.values())):
+            style = (
+                {"color": "black", "linewidth": 2}
+                if name == "revcore"
+                else {"linewidth": 1}
+            )
+            axes.loglog(
+                list(peaks),
+                [row[name] for row in peaks.values()],
+                ".-",
+                label=name.strip("`"),
+                **style,
+            )
+        axes.set(title=framework, xlabel="transformer layers")
+        axes.legend(frameon=False)
+    panels[0].set_ylabel("peak activation memory, MiB")
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda", "gpu", "tpu"], default="cpu"
+    )
+    parser.add_argument(
+        "--backend", choices=FRAMEWORKS, nargs="+", default=list(FRAMEWORKS)
+    )
+    parser.add_argument("--only", choices=PARTS, nargs="+", default=PARTS)
+    parser.add_argument(
+        "--seconds", type=float, default=30, help="of timing per workload"
+    )
+    parser.add_argument("--plot", type=Path, help="where to draw memory against depth")
+    args = parser.parse_args()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Keep Torch's profiler quiet.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leave Torch room.
+    curves = {}
+    for name in args.backend:
+        device = {("jax", "cuda"): "gpu", ("torch", "gpu"): "cuda"}.get(
+            (name, args.device), args.device
+        )
+        importlib.import_module(f"tests.harness.on_{name}").select_device(device)
+        suite = importlib.import_module(f"tests.benchmarks.on_{name}")
+        if "workloads" in args.only:
+            for title, sizes in suite.WORKLOADS.items():
+                suite.compare(title, *sizes, args.seconds)
+        if "depths" in args.only:
+            peaks = curves[FRAMEWORKS[name]] = suite.depths([4, 16, 64, 250, 1000])
+            cells = {
+                depth: {k: f"{v:.1f}" for k, v in row.items()}
+                for depth, row in peaks.items()
+            }
+            table(f"{FRAMEWORKS[name]}: MiB against depth", cells)
+        if name == "torch" and "residual" in args.only:
+            suite.residual_net()
+        if name == "torch" and "gpt2" in args.only:
+            importlib.import_module("tests.benchmarks.gpt2").compare()
+    if args.plot and curves:
+        plot(curves, args.plot)
+
+
+if __name__ == "__main__":
+    main()

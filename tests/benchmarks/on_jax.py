@@ -1,0 +1,143 @@
+"""revcore beside a plain scan, and `jax.checkpoint` in one."""
+
+import statistics
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import revcore as rc
+from tests.benchmarks.measure import interleaved, ratio, relative_times, table, verdict
+from tests.harness import relative_error
+
+
+def norm(x):
+    return jax.nn.standardize(x)
+
+
+def attention(w, x):
+    q, k, v = jnp.unstack((norm(x) @ w[0]).reshape(*x.shape[:2], 3, 4, -1), axis=2)
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ w[1]
+
+
+def mlp(w, x):
+    return jax.nn.gelu(norm(x) @ w[0]) @ w[1]
+
+
+def conv(w, x):
+    layout = "NDHWC", "DHWIO", "NDHWC"
+    return jax.lax.conv_general_dilated(
+        jax.nn.leaky_relu(norm(x)), w[0], (1, 1, 1), "SAME", dimension_numbers=layout
+    )
+
+
+def tiny(w, x):
+    return jnp.tanh(x @ w[0])
+
+
+def transformer(layers, shape):
+    d = shape[-1]
+    return (
+        (attention, mlp),
+        [[(d, 3 * d), (d, d)], [(d, 4 * d), (4 * d, d)]],
+        layers,
+        shape,
+    )
+
+
+WORKLOADS = {
+    "Transformer": (transformer(16, (8, 256, 64)), transformer(8, (8, 128, 256))),
+    "3-D convolutions": (
+        ((conv, conv), [[(3, 3, 3, 16, 16)]] * 2, 4, (8, 8, 8, 8, 16)),
+    )
+    * 2,
+    "Tiny steps": (((tiny, tiny), [[(32, 32)]] * 2, 100, (64, 32)),) * 2,
+}
+
+
+def compiled(branches, shapes, layers, shape):
+    """Each contender's gradient, and their arguments."""
+    rng, (f, g) = np.random.default_rng(0), branches
+    ws = [
+        [rng.normal(size=(layers, *s)) * 0.5 / np.prod(s[:-1]) ** 0.5 for s in own]
+        for own in shapes
+    ]
+    args = jax.tree.map(
+        lambda x: jnp.asarray(x, "float32"), (ws, rng.normal(size=shape))
+    )
+
+    def layer(state, w):
+        a = state[0] + f(w[0], state[1])
+        return (a, state[1] + g(w[1], a)), None
+
+    def ours(ws, state, cut=lambda f: f, **options):
+        steps = rc.Repeat(
+            lambda w: rc.alternate([cut(partial(f, w[0])), cut(partial(g, w[1]))]), ws
+        )
+        return rc.forward(steps, state, **options)
+
+    runs = {
+        "plain scan": lambda ws, state: jax.lax.scan(layer, state, ws)[0],
+        "`jax.checkpoint`": lambda ws, state: jax.lax.scan(
+            jax.checkpoint(layer, prevent_cse=False), state, ws
+        )[0],
+        "revcore, `exact=False`": partial(ours, exact=False),
+        "revcore": ours,
+        "revcore, 8 chunks": partial(ours, cut=partial(rc.chunked, chunks=8)),
+    }
+
+    def loss(run, ws, x):
+        return jnp.mean(jnp.add(*run(ws, (x, x))) ** 2)
+
+    return {
+        name: jax.jit(jax.grad(partial(loss, run))).lower(*args).compile()
+        for name, run in runs.items()
+    }, args
+
+
+def compare(title, for_memory, for_time, seconds):
+    programs, args = compiled(*for_memory)
+    peaks = {
+        name: f.memory_analysis().temp_size_in_bytes / args[1].nbytes
+        for name, f in programs.items()
+    }
+    if for_time != for_memory:
+        programs, args = compiled(*for_time)
+    want = programs["plain scan"](*args)
+    errors = {name: relative_error(f(*args), want) for name, f in programs.items()}
+    assert max(errors.values()) < 1e-2, errors
+    times = interleaved(
+        {
+            name: lambda f=f: jax.block_until_ready(f(*args))
+            for name, f in programs.items()
+        },
+        seconds,
+    )
+    columns = {
+        "Time against plain": relative_times(times, "plain scan"),
+        "Peak, in streams": {name: f"{peak:.1f}" for name, peak in peaks.items()},
+        "Gradient error": {name: f"{error:.0e}" for name, error in errors.items()},
+    }
+    table(f"JAX: {title}", columns)
+    print(
+        f"\nA plain step takes {1000 * statistics.median(times['plain scan']):.0f} ms.\n"
+    )
+    verdict(
+        "Time against `jax.checkpoint`",
+        ratio(times, "revcore", ["`jax.checkpoint`"]),
+        1.05,
+    )
+
+
+def depths(layers):
+    """MiB at each depth, for a smaller transformer."""
+    peaks = {}
+    for depth in layers:
+        programs = list(compiled(*transformer(depth, (2, 128, 64)))[0].items())
+        peaks[depth] = {
+            name: f.memory_analysis().temp_size_in_bytes / 2**20
+            for name, f in programs
+            if "," not in name
+        }
+    return peaks
