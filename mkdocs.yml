@@ -1,0 +1,56 @@
+site_name: revcore
+site_description: Differentiate deep computations without keeping their activations.
+use_directory_urls: false  # So that site/index.html works from the disk.
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer]
+
+nav:
+  - First steps: index.md
+  - Choosing a strategy: strategies.md
+  - Exactness and the guard: exactness.md
+  - Torch, JAX and Flax: frameworks.md
+  - Blocks: blocks.md
+  - Custom gradients: rules.md
+  - Offloading: offload.md
+  - Distributed training: distributed.md
+  - Moving over: migration.md
+  - Benchmarks: benchmarks.md
+  - Reference: reference.md
+  - Architecture: architecture.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [., backends]
+          options:
+            # The source is only parsed, so building needs no framework.
+            allow_inspection: false
+            preload_modules: [revcore_torch, revcore_jax]
+            docstring_section_style: list
+            docstring_options:
+              warn_missing_types: false
+            filters: ["!^_", "!^(guard|spans|blocks|destination|extra_repr|setup)$"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false

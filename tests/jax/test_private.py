@@ -1,0 +1,185 @@
+"""Each private JAX and Flax call still does what we rely on. Most are only traced."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+from jax.experimental import io_callback
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from revcore_jax import _private
+
+X = np.arange(3, dtype="float32")
+
+
+def code(f, *args):
+    return _private.without_constants(jax.make_jaxpr(f)(*args))
+
+
+def inside(transform, ask, x=X):
+    """What `ask(x)` gives while `transform` traces it."""
+    answers = []
+    jax.make_jaxpr(transform(lambda x: answers.append(ask(x)) or x))(x)
+    return answers[0]
+
+
+def mesh():
+    return jax.make_mesh((1,), ("x",), (AxisType.Auto,))
+
+
+def mapped(f):
+    return jax.shard_map(f, mesh=mesh(), in_specs=P("x"), out_specs=P("x"))
+
+
+def test_a_transformation_has_its_own_trace_and_tracers():
+    assert _private.current_trace() == _private.current_trace()
+    assert (
+        inside(jax.vmap, lambda _: _private.current_trace()) != _private.current_trace()
+    )
+    assert inside(jax.vmap, _private.is_traced)
+    assert not _private.is_traced(jnp.asarray(X))
+
+
+def test_code_runs_on_other_constants_and_without_unused_arguments():
+    w = jnp.asarray(X)
+    jaxpr, (constant,) = code(lambda x, unused: w * x, X, X)
+    assert constant is w
+    assert len(_private.parameters(jaxpr)) == 3
+    assert _private.used(jaxpr) == [True, True, False]
+    assert _private.evaluate(jaxpr, [X + 1], [X, None])[0].tolist() == [0, 2, 6]
+
+
+def test_an_atom_is_a_variable_or_a_literal():
+    jaxpr, _ = code(lambda x: jax.lax.mul(x, np.float32(2)), X)
+    values = {jaxpr.invars[0]: 5}
+    assert [_private.value_of(v, values) for v in jaxpr.eqns[0].invars] == [5, 2]
+
+
+def test_the_code_inside_an_equation_is_found():
+    jaxpr, _ = code(lambda p: jax.lax.cond(p, lambda: 1.0, lambda: 2.0), True)
+    assert len(_private.called(jaxpr.eqns[-1])) == 2
+    assert not _private.called(code(jax.lax.sin, X)[0].eqns[0])
+
+
+def test_only_a_jit_without_shardings_is_inlinable():
+    def inlined(f):
+        return _private.inlinable(code(f, X)[0].eqns[0])
+
+    jaxpr, _ = inlined(jax.jit(jax.lax.sin))
+    assert [equation.primitive.name for equation in jaxpr.eqns] == ["sin"]
+    assert inlined(jax.lax.sin) is None
+    sharding = NamedSharding(mesh(), P("x"))
+    assert inlined(jax.jit(jax.lax.sin, out_shardings=sharding)) is None
+
+
+def test_the_parts_of_a_cut_hand_on_only_what_is_read_later():
+    jaxpr, _ = code(lambda x: (x * x + x) * x, X)
+    first, second = _private.cut(jaxpr, [jaxpr.eqns[:2], jaxpr.eqns[2:]])
+    (middle,) = _private.evaluate(first, [], [X])
+    assert _private.evaluate(second, [], [middle, X])[0].tolist() == [0, 2, 12]
+
+
+def test_outputs_know_what_they_depend_on():
+    w = jnp.asarray(X)
+    jaxpr, _ = code(lambda a, b: (a * w + 1, b, 1.0), X, X)
+    assert _private.dependencies(jaxpr) == [{0, 1}, {2}, set()]
+
+
+def test_io_is_told_from_printing():
+    assert _private.does_io(code(lambda x: io_callback(abs, X, x), X)[0])
+    assert not _private.does_io(code(lambda x: jax.debug.print("{}", x), X)[0])
+
+
+def test_new_results_leave_out_repeats_and_given_arguments():
+    closed = jax.make_jaxpr(lambda w, x: (-w, w, x, y := x[:1], y))(X, X[:2])
+    found = _private.new_results(closed, skip=1, given=1)
+    assert [aval.shape for aval in found] == [(2,), (1,)]
+
+
+@pytest.mark.parametrize(
+    ("f", "elements", "terms", "times"),
+    [
+        (lambda: jnp.matmul(np.ones((2, 5), "f"), np.ones((5, 3), "f")), 6, 5, 1),
+        (
+            lambda: jax.lax.conv(
+                np.ones((1, 2, 6), "f"), np.ones((5, 2, 3), "f"), [1], "VALID"
+            ),
+            20,
+            6,
+            1,
+        ),
+        (lambda: jax.lax.scan(lambda x, _: (x * x, None), X, length=7), 3, 0, 7),
+    ],
+    ids=["product", "convolution", "scan"],
+)
+def test_effort_counts_elements_and_products(f, elements, terms, times):
+    cost = times * elements * (10 + 2 * terms)
+    assert _private.effort(jax.make_jaxpr(f)(), 10) == (cost, 4 * elements)
+
+
+def test_named_axes_are_noticed():
+    def named(transform):
+        return inside(transform, lambda _: _private.under_named_axes())
+
+    assert named(mapped)
+    assert named(lambda f: jax.vmap(f, axis_name="batch"))
+    assert not named(jax.vmap)
+
+
+def test_zeros_vary_over_the_axes_of_their_type():
+    def axes(x):
+        arrays = x, _private.zeros(jax.typeof(x)), jnp.zeros(3)
+        return list(map(_private.varying_axes, arrays))
+
+    assert inside(mapped, axes) == [{"x"}, {"x"}, set()]
+    assert _private.zeros(jax.typeof(X)).tolist() == [0, 0, 0]
+
+
+def test_types_of_cotangents_slices_and_stacks():
+    row, table = jax.typeof(X), jax.typeof(np.stack([X, X]))
+    assert _private.sliced(table) == row
+    assert _private.stacked(2, row) == table
+    assert _private.cotangent_type(row) == row
+    assert _private.cotangent_type(jax.typeof(X > 0)).dtype == jax.dtypes.float0
+
+
+def test_an_nnx_variable_remembers_its_trace():
+    outer = nnx.Variable(X)
+
+    def is_local(x):
+        here = _private.current_trace()
+        return [_private.nnx_trace(v) == here for v in (outer, nnx.Variable(x))]
+
+    assert inside(jax.vmap, is_local) == [False, True]
+
+
+def test_a_linen_method_finds_its_scope_and_the_table_behind_it(monkeypatch):
+    class Probe(nn.Module):
+        def __call__(self):
+            assert _private.linen_scope() is self.scope
+            _private.linen_variables(self.scope)["notes"] = {"a": 1}
+            return self.get_variable("notes", "a")
+
+    assert Probe().apply({}) == 1
+    assert _private.linen_scope() is None
+    monkeypatch.delitem(sys.modules, "flax.linen.module")
+    assert _private.linen_scope() is None
+
+
+def test_a_stand_in_has_one_value_and_the_others_derivatives_even_in_a_scan():
+    def f(x):
+        def step(x, _):
+            return _private.standing_for(jnp.full_like(x, 7), x**3), None
+
+        return jax.lax.scan(step, x, length=1)[0]
+
+    def orders(x):
+        return f(x), jax.grad(f)(x), jax.grad(jax.grad(f))(x)
+
+    assert np.array_equal(jax.jit(jax.vmap(orders))(X), [[7] * 3, 3 * X**2, 6 * X])
+    assert _private.standing_for(jnp.asarray(X), X + 1).tolist() == [0, 1, 2]

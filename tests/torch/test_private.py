@@ -1,0 +1,164 @@
+"""Each private Torch call behind the engine still does what we rely on."""
+
+import collections
+import copy
+import pickle
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+
+from revcore_torch import _private
+
+
+def in_backward(ask, **options):
+    """What `ask()` gives during one backward."""
+    answers, x = [], torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: answers.append(ask()))
+    x.sin().backward(**options)
+    return answers[0]
+
+
+def test_each_backward_has_its_own_id():
+    ids = [in_backward(_private.backward_id) for _ in range(2)]
+    assert _private.backward_id() is None
+    assert len({None, *ids}) == 3
+
+
+@pytest.mark.parametrize("retain", [True, False])
+def test_a_backward_knows_whether_its_graph_is_retained(retain):
+    assert in_backward(_private.graph_is_retained, retain_graph=retain) is retain
+    assert _private.graph_is_retained()
+
+
+def test_a_callback_waits_for_the_end_of_the_backward():
+    log, x = [], torch.ones((), requires_grad=True)
+    y = x.sin()
+    y.register_hook(lambda _: _private.after_backward(lambda: log.append("end")))
+    x.register_hook(lambda _: log.append("leaf"))
+    y.backward()
+    assert log == ["leaf", "end"]
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.vmap])
+def test_func_transforms_are_noticed(transform):
+    seen = []
+    transform(lambda x: seen.append(_private.in_func_transform()) or x.sum())(
+        torch.ones(2)
+    )
+    assert (seen, _private.in_func_transform()) == ([True], False)
+
+
+def test_meta_and_fake_tensors_hold_no_data():
+    x = torch.ones(2)
+    assert _private.holds_data(x)
+    assert not _private.holds_data(x.to("meta"))
+    assert not _private.holds_data(FakeTensorMode().from_tensor(x))
+
+
+def test_an_inference_tensor_has_a_version_too():
+    with torch.inference_mode():
+        x = torch.ones(2)
+    assert _private.version(x) == 0
+
+
+def test_views_lead_to_their_base():
+    x = torch.ones(4)
+    assert _private.base(x[1:][1:]) is _private.base(x) is x
+
+
+def test_writing_a_modules_tables_rebinds_its_attributes():
+    norm, x = nn.BatchNorm1d(2), torch.ones(2)
+    _private.parameters(norm)["weight"] = _private.buffers(norm)["running_var"] = x
+    assert norm.weight is norm.running_var is x
+
+
+def test_fsdp_marks_every_module_that_it_manages():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    model = nn.Sequential(nn.Linear(2, 2))
+    assert not _private.is_fully_sharded(model[0])
+    torch.distributed.init_process_group(
+        "fake", rank=0, world_size=1, store=FakeStore()
+    )
+    try:
+        fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert _private.is_fully_sharded(model[0])
+
+
+def test_a_hook_in_the_global_table_sees_every_call(monkeypatch):
+    seen, module = [], nn.Identity()
+    monkeypatch.setitem(_private.global_pre_hooks(), "key", lambda m, _: seen.append(m))
+    module(1)
+    assert seen == [module]
+
+
+def test_compiled_things_lead_to_their_sources():
+    def f(x):
+        return x
+
+    module = nn.Linear(2, 2)
+    assert _private.compiled_source(torch.compile(f, backend="eager")) is f
+    assert _private.compiled_source(f) is None
+    assert _private.uncompiled(torch.compile(module, backend="eager")) is module
+    assert _private.uncompiled(module) is module
+
+
+def test_the_compiler_is_known_by_its_module(monkeypatch):
+    torch.compile(abs, backend="eager")
+    assert _private.compiler_is_loaded()
+    monkeypatch.delitem(sys.modules, "torch._dynamo")
+    assert not _private.compiler_is_loaded()
+
+
+def test_the_compiler_leaves_a_function_alone_when_asked():
+    def traced(x):
+        return x + torch.compiler.is_compiling()
+
+    eager = _private.never_compiled(traced)
+    both = torch.compile(lambda x: (traced(x), eager(x)), backend="eager")
+    assert both(torch.zeros(())) == (1, 0)
+
+
+def test_nodes_are_numbered_in_order():
+    x, first = torch.ones((), requires_grad=True), _private.next_node_number()
+    assert [_private.node_number(x.sin().grad_fn) for _ in range(2)] == [
+        first,
+        first + 1,
+    ]
+
+
+def test_an_override_takes_the_call_outside_the_hooks_and_is_not_copied():
+    module = nn.Identity()
+    assert _private.call_override(module) is None
+    with module.register_forward_hook(lambda _, args, y: y + 1):
+        _private.set_call_override(module, lambda x: 10 * _private.own_call(module)(x))
+        assert module(1) == _private.call_override(module)(1) == 20
+    assert copy.deepcopy(module)(1) == pickle.loads(pickle.dumps(module))(1) == 1
+
+
+def test_pytrees_include_torchs_own_containers():
+    tree = collections.OrderedDict(a=torch.ones(2).max(0))
+    leaves, structure = _private.tree_flatten(tree)
+    assert leaves == [1, 0]
+    assert _private.tree_unflatten([2, 3], structure)["a"].indices == 3
+
+
+def test_a_dispatch_mode_sees_the_backward_too():
+    seen = []
+
+    class Listening(_private.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    x = torch.ones((), requires_grad=True)
+    with Listening():
+        x.sin().backward()
+    assert {torch.ops.aten.sin.default, torch.ops.aten.cos.default} <= set(seen)
