@@ -45,7 +45,7 @@ plugins:
             docstring_section_style: list
             docstring_options:
               warn_missing_types: false
-            filters: ["!^_", "!^(guard|spans|blocks|destination|extra_repr|setup)$"]
+            filters: ["!^_", "^__call__$", "!^(guard|spans|blocks|destination|extra_repr|setup)$"]
             heading_level: 3
             members_order: source
             merge_init_into_class: true
