@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, final
 from ._backend import describe, framework_of
 from ._callables import name_of
 from ._rule_backend import Lowering, framework_in, lowering
-from ._rule_trees import Layout, Mismatch, align, paths, places, split
+from ._rule_trees import Layout, Mismatch, align, hidden_arrays, paths, places, split
 from ._state import Spec
 from ._types import Array, Function, Tree
 
@@ -160,6 +160,16 @@ class Call:
                 f"a pytree of {signature.framework} arrays. For NumPy code, use "
                 "`HostRule`."
             )
+        for leaf in output_layout.objects():
+            if any(
+                self._is_ours(y) and signature.backend.is_inexact(y)
+                for y in hidden_arrays(leaf)
+            ):
+                raise TypeError(
+                    f"{signature}: the forward's output has an array inside a "
+                    f"{type(leaf).__name__}, where it would get no gradient. Return "
+                    "arrays in tuples, lists, dicts or registered pytrees."
+                )
         kept, residual_layout = split(signature.backend, residuals, self._is_ours)
         return outputs, kept, Memo(residual_layout, output_layout, _specs(outputs))
 

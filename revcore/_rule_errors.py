@@ -43,7 +43,7 @@ def aliased(rule: Signature, index: int, other: int) -> ValueError:
 def overlapping(rule: Signature, index: int) -> ValueError:
     return ValueError(
         f"{rule} would overwrite {rule.array(index)}, whose elements share memory, as "
-        "after `expand`. Pass a `.clone()`."
+        "after `expand` or `unfold`. Pass a `.clone()`."
     )
 
 

@@ -109,11 +109,13 @@ def paths(
         yield from paths(backend, child, f"{path}[{key!r}]")
 
 
-def hides_array(holder: object, depth: int = 4) -> bool:
-    """Whether an array lies just under the surface of an object that is no pytree."""
+def hidden_arrays(holder: object, depth: int = 4) -> list[Array]:
+    """The arrays that lie just under the surface of an object that is no pytree."""
     if framework_of(holder):
-        return True
-    return depth > 0 and any(hides_array(part, depth - 1) for part in _parts(holder))
+        return [holder]
+    if depth == 0 or holder is None or isinstance(holder, (int, float, str)):
+        return []
+    return [x for part in _parts(holder) for x in hidden_arrays(part, depth - 1)]
 
 
 def _parts(holder: Any) -> list[Any]:

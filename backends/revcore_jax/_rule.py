@@ -13,7 +13,7 @@ from revcore._rule_call import Call, Memo
 from revcore._types import Function, Tree
 
 from . import _private
-from ._arrays import is_inexact, xp
+from ._arrays import batched_with, is_inexact, xp
 
 __all__ = ["is_inexact", "xp"]
 
@@ -37,6 +37,11 @@ def apply(call: Call, arrays: list[Array]) -> tuple[list[Array], Memo]:
         outputs, kept, memo = call.forward(_as_arrays(values), primal=primal)
         if first is not None:
             first.append(memo)
+        if any(map(_private.is_traced, values)):  # Eagerly, it would copy the outputs.
+            tied = batched_with(values, outputs)
+            # A residual that is an output must go on sharing its buffer.
+            twins = dict(zip(map(id, outputs), tied, strict=True))
+            outputs, kept = tied, [twins.get(id(x), x) for x in kept]
         return outputs, kept, memo
 
     @jax.custom_vjp

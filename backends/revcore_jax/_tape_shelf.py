@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, final
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from revcore._offload import Destination, no_folder
@@ -27,6 +28,7 @@ class Shelf:
         self._filed: list[_Filed] = []
         # An array that came back committed to one device could not meet a sharded one.
         self._loose = [not (_private.is_traced(x) or x.committed) for x in arrays]
+        self._weak = [jax.typeof(x).weak_type for x in arrays]
         if destination is None or destination.folder is None:
             self._held = put_away(destination, arrays)
             if destination is not None and not any(map(_private.is_traced, self._held)):
@@ -45,6 +47,12 @@ class Shelf:
         """All the arrays, back where they were."""
         if self._destination is None:
             return self._held
+        return [
+            _weakened(x) if weak and not jax.typeof(x).weak_type else x
+            for x, weak in zip(self._brought_back(), self._weak, strict=True)
+        ]
+
+    def _brought_back(self) -> list[Array]:
         if self._held:
             return [
                 jax.device_put(np.asarray(x))
@@ -81,6 +89,11 @@ class _Filed:
         host = np.empty(self._shape, self._dtype)
         self.file.read_into(_bytes_of(host))
         return jax.device_put(host, self._sharding)
+
+
+def _weakened(x: Array) -> Array:
+    """`x` with the weak type that NumPy lost, or it would promote what it meets."""
+    return jnp.full(x.shape, np.zeros((), x.dtype).item()).at[...].set(x)
 
 
 def _write(file: File, x: Array) -> None:

@@ -23,8 +23,7 @@ def known(x: Tensor) -> Any:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    with contextlib.ExitStack() as stack:
-        Ambience([a]).suspend_autocast(stack)
+    with Ambience([a]).without_autocast():
         return a @ b
 
 

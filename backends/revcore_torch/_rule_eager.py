@@ -17,7 +17,7 @@ from revcore._rule_call import Call, Memo
 from . import _ownership, _private
 from ._rule_node import Node, added, index_of
 from ._rule_objects import Keeper, guarded_hooks
-from ._rule_views import Window, window_of
+from ._rule_views import Window, may_overlap, window_of
 
 
 @_private.never_compiled
@@ -39,6 +39,7 @@ def apply(call: Call, tensors: list[Tensor]) -> tuple[list[Tensor], Memo]:
     results = [*outputs, *(kept[position] for position in node.intermediates)]
     with guarded_hooks():
         linked = _Link.apply((node, wiring, arguments, results), *inputs)
+    node.watch([*arguments, *outputs])
     return [wiring.seen(k, y) for k, y in enumerate(linked[: len(outputs)])], memo
 
 
@@ -47,10 +48,7 @@ def _require_writable(call: Call, tensors: Sequence[Tensor], index: int) -> None
     x = tensors[index]
     if any(t.requires_grad and t.is_leaf for t in (_private.base(x), x)):
         raise _rule_errors.leaf_overwritten(call.signature, index)
-    if (
-        any(s == 0 and n > 1 for s, n in zip(x.stride(), x.shape, strict=True))
-        and x.numel()
-    ):
+    if may_overlap(x):
         raise _rule_errors.overlapping(call.signature, index)
     for other, y in enumerate(tensors):
         if other != index and _private.share_storage(x, y):

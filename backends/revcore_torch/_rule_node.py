@@ -20,7 +20,7 @@ from torch import Tensor
 
 from revcore import _rule_errors
 from revcore._rule_call import Call, Memo
-from revcore._rule_trees import hides_array
+from revcore._rule_trees import hidden_arrays
 
 from . import _private
 
@@ -31,7 +31,7 @@ def is_inexact(x: Any) -> bool:
 
 @final
 class Node:
-    """One finished forward, with no tensor in it.
+    """One finished forward, with no tensor in it but those that its objects hide.
 
     Attributes:
         sources: Where each residual is among arguments, outputs and intermediates, in
@@ -65,6 +65,19 @@ class Node:
                 known.append(x)
                 self.intermediates.append(position)
             self.sources.append(source)
+        self._watched: list[tuple[Tensor, int]] = []
+
+    def watch(self, public: Sequence[Tensor]) -> None:
+        """Have the backward notice a write to any of these that a residual hides.
+
+        Autograd cannot, as it never saved them. Other hidden tensors are the rule's own.
+        """
+        self._watched = [
+            (x, _private.version(x))
+            for x in hidden_arrays(self.memo.residuals.objects())
+            if isinstance(x, Tensor)
+            and any(_private.share_storage(x, y) for y in public)
+        ]
 
     def filled(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The outputs' cotangents, with zeros for a floating output that was not used."""
@@ -93,8 +106,11 @@ class Node:
             kind, _, dtype = next(state for state in self._autocast if state[1])
             with torch.autocast(kind, dtype):
                 return call.backward(self.memo, kept, cotangents, needs, cast=True)
-        if torch.is_grad_enabled() and hides_array(self.memo.residuals.objects()):
+        if torch.is_grad_enabled() and hidden_arrays(self.memo.residuals.objects()):
             raise _rule_errors.hidden_residual(call.signature)
+        for x, version in self._watched:
+            if _private.version(x) != version:
+                raise _rule_errors.residual_written(tuple(x.shape))
         lent = [] if call.overwritten else [g for g in cotangents if g is not None]
         versions = list(map(_private.version, lent))
         with self._as_in_forward():

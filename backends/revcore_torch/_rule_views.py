@@ -72,6 +72,16 @@ def is_dense(x: Tensor) -> bool:
     return True
 
 
+def may_overlap(x: Tensor) -> bool:
+    """Whether a step along some axis fails to clear all the axes of smaller stride."""
+    reach = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return x.numel() > 0
+        reach += stride * (size - 1)
+    return False
+
+
 @final
 class _Geometry:
     def __init__(self, x: Tensor) -> None:

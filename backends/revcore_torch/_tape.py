@@ -46,7 +46,9 @@ class Recording:
         self.leaves = [x if _is_inexact(x) else None for x in leaves]
         self.nbytes = self._shelf.nbytes
         weights = weights_behind(self._roots, called)
-        self._seal = Seal(self._shelf.saved(), weights, given)
+        # In training, a later forward may update statistics that no backward reads.
+        buffers = [b for m in called if not m.training for b in m.buffers(False)]
+        self._seal = Seal(self._shelf.saved(), weights, [*given, *buffers])
 
     def match(self, cotangent: Tree) -> list[Any]:
         return self._structure.flatten_up_to(cotangent)
@@ -90,7 +92,7 @@ class _Inlet:
         self._like = x.shape, x.dtype, x.device
 
     def enter(self, x: Tensor) -> Tensor:
-        """`x` as a tensor that is no leaf, so that `fn` may write to it."""
+        """`x` as a tensor that is no leaf. `fn` may write to it, if it is no weight."""
         if x.is_inference():
             x = x.clone()
         elif not isinstance(x, nn.Parameter):
@@ -113,7 +115,8 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inlet: _Inlet, anchor: Tensor, x: Tensor) -> Any:
         ctx.inlet = inlet
-        return x.detach()
+        # Autograd refuses a write to a view, as it would to the parameter itself.
+        return x.view_as(x) if ctx.needs_input_grad[2] else x.detach()
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:

@@ -1,7 +1,7 @@
 """Noticing, before a backward starts, that what it will read has changed.
 
 Version counters miss a write through `.data` or NumPy, and a fused optimizer's step. So
-the weights, and the arguments that the backward reads, are also summed, as integers.
+the weights, and the inputs that the backward reads, are also summed, as integers.
 """
 
 import weakref
@@ -31,15 +31,16 @@ class Seal:
         self,
         saved: Sequence[Saved],
         weights: Iterable[Tensor],
-        arguments: Sequence[Any],
+        inputs: Sequence[Any],
     ) -> None:
         # What the forward itself overwrote is an error only if the backward reads it.
         self._saved = [weakref.ref(one) for one in saved if one.is_intact()]
         self._versions = {x: _private.version(x) for x in weights}
+        self._data = {x: data for x in self._versions if (data := _data(x)) is not None}
         self._sums: dict[UntypedStorage, tuple[Tensor, Function]] = {}
         for x in self._versions:
             self._add(_storage_of(x), partial(weight_changed, tuple(x.shape)))
-        given = set(map(_storage_of, arguments))
+        given = set(map(_storage_of, inputs))
         for one in saved:
             storage = one.block.storage if one.block else _storage_of(one.tensor)
             if one.is_weight or storage in given:
@@ -50,6 +51,9 @@ class Seal:
         """Raise if any has changed. This waits for the device once."""
         for weight, version in self._versions.items():
             if _private.version(weight) != version:
+                raise weight_changed(tuple(weight.shape))
+        for weight, data in self._data.items():
+            if _is_replaced(data, _data(weight)):
                 raise weight_changed(tuple(weight.shape))
         for ref in self._saved:
             if (saved := ref()) is not None:
@@ -90,13 +94,29 @@ def weights_behind(
     return weights
 
 
-def _storage_of(x: object) -> UntypedStorage | None:
+def _data(x: object) -> Tensor | None:
+    """The elements that `x` has now, as a plain tensor, if it has any."""
     if isinstance(x, Tensor) and hasattr(x, "to_local"):  # A shard of a DTensor.
         with torch.no_grad():
             x = x.to_local()
     if isinstance(x, Tensor) and is_plain(x) and _private.holds_data(x):
-        return x.untyped_storage()
+        return x.detach()
     return None
+
+
+def _storage_of(x: object) -> UntypedStorage | None:
+    return None if (data := _data(x)) is None else data.untyped_storage()
+
+
+def _is_replaced(old: Tensor, new: Tensor | None) -> bool:
+    """Whether `weight.data = ...` brought other values, and did not only move them."""
+    if new is None or old.shape != new.shape:  # FSDP swaps a whole for its shard.
+        return False
+    if not all(x.untyped_storage().nbytes() for x in (old, new)):
+        return False
+    if old.device == new.device and old.is_set_to(new):
+        return False
+    return not torch.allclose(old, new.to(old), rtol=0, atol=0, equal_nan=True)
 
 
 def _sum(storage: UntypedStorage) -> Tensor:

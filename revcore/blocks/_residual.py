@@ -228,12 +228,12 @@ def _mixing(f: Function, x: Array) -> Array:
     """How much even examples depend on odd ones, and odd on even. Zero if not at all."""
     xp, count, size = namespace_of(x), x.shape[0], math.prod(x.shape[1:])
     index = partial(xp.arange, device=device_of(x))
-    odd = index(count)[:, None] % 2 == 1
-    # Uneven weights, so that a branch that normalises its rows does not cancel them.
-    weights = xp.astype(xp.cos(xp.astype(index(size), xp.float32)), x.dtype)
 
     def crossed(t: Array) -> Array:
         """Column 0 of `t` moves the odd examples, and is read from the even ones."""
+        odd = index(count)[:, None] % 2 == 1
+        # Uneven weights, so that a branch that normalises its rows does not cancel them.
+        weights = xp.astype(xp.cos(xp.astype(index(size), xp.float32)), x.dtype)
         move = xp.where(odd, t[:, :1], t[:, 1:]) * weights
         rows = xp.reshape(f(x + xp.reshape(move, x.shape)), move.shape)
         read = xp.sum(rows * weights, axis=1, keepdims=True)

@@ -1,5 +1,6 @@
 """Scaling part of a huge array in place."""
 
+import math
 from numbers import Real
 from typing import Any
 
@@ -14,7 +15,8 @@ def scale_where(x: Array, condition: Array, factor: Array | float) -> Array:
 
     Neither pass allocates anything near the size of `x`. Only `condition` and `factor`
     are kept, unless `factor` needs a gradient. Then the output is kept too, and divided
-    to recover `x`, so that gradient is NaN where a factor of zero was applied.
+    to recover `x`, so that gradient is NaN for a factor of zero, or one so small that
+    the output underflows.
 
     Args:
         x: A floating array. On Torch it is overwritten, so it must not be a leaf.
@@ -69,12 +71,16 @@ def _backward(residuals: Tree, cotangent: Array, needs: Tree) -> Tree:
     d_x = d_factor = None
     if needs[2]:
         xp, dtype = backend_of(y).xp, wide(y)
+        # Below this, an `x` of order one keeps under half of its digits in `y`.
+        limits = xp.finfo(y.dtype)
+        least = float(limits.smallest_normal) * float(limits.eps) ** 0.5
+        divisor = xp.where(xp.abs(factor) < least, math.nan, factor)
 
         def term(g: Array, y: Array, c: Array, f: Array) -> Array:
             x = xp.astype(y, dtype, copy=False) / xp.where(c, f, 1.0)
             return xp.where(c, g * x, 0.0)
 
-        d_factor = total(term, tuple(factor.shape), cotangent, y, condition, factor)
+        d_factor = total(term, tuple(factor.shape), cotangent, y, condition, divisor)
         d_factor = xp.astype(d_factor, factor.dtype)
         # The sum reads the cotangent, so it must end before that is overwritten.
         factor = backend_of(y).after(factor, d_factor)

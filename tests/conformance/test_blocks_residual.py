@@ -71,6 +71,30 @@ def test_the_tolerance_sets_the_error(backend):
     assert 1e-3 < error < 1e-2
 
 
+def test_small_moves_are_not_taken_for_a_small_error(backend):
+    got = undone(backend, scaling(-0.95, tolerance=1e-2))
+    assert relative_error(got, X / 0.05) < 1e-2
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [lambda xp, x: x - xp.mean(x, axis=0), lambda xp, x: xp.cumulative_sum(x, axis=0)],
+    ids=["batch norm", "causal"],
+)
+def test_a_dense_log_det_refuses_a_branch_that_mixes_examples(backend, mix):
+    def log_det(**options):
+        steps = blocks.residual(
+            lambda x: 0.3 * mix(backend.xp, x), log_det=True, **options
+        )
+        return values(
+            backend, lambda x: rc.run(steps, x).log_det, backend.arrays(X[:2])
+        )
+
+    with pytest.raises(Exception, match="mixes them"):  # JAX wraps it under `jit`.
+        log_det()
+    assert np.isnan(log_det(on_failure="nan")).all()
+
+
 def test_the_default_tolerance_suits_half_precision(backend):
     steps = blocks.residual(partial(bend, backend.arrays(W, "bfloat16")))
     got = undone(backend, steps, X + bend(W, X), "bfloat16")
@@ -115,7 +139,7 @@ def test_gradients_through_the_inverse_of_a_stack(backend):
 
 
 def test_memory_does_not_grow_with_the_iterations(backend):
-    """Even under `Store()`: it takes 3 of them at one tolerance, and 110 at the other."""
+    """Even under `Store()`: one tolerance takes many times as many as the other."""
     xp, (gain, y) = backend.xp, backend.arrays((-0.9, *normal(0, (4096, 1))), "float32")
 
     def peak(tolerance):

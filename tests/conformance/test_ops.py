@@ -153,6 +153,15 @@ def test_a_learned_factor_of_zero_gives_nan_and_not_a_wrong_number(backend):
     assert list(np.isnan(d_factor[:, 0])) == [False, True, False]
 
 
+def test_a_learned_factor_that_underflows_the_output_gives_nan(backend):
+    mask, x = backend.arrays((MASK, X), "float16")
+    (d_factor,) = backend.gradients(
+        lambda f: ops.scale_where(x * 1, mask, f).sum(),
+        backend.arrays(np.array([[2.0], [1e-8], [1e-4]]), "float32"),
+    )
+    assert list(np.isnan(d_factor[:, 0])) == [False, True, False]
+
+
 def test_a_batch_norm_weight_of_zero_is_loud(backend):
     x, weight, bias = backend.arrays((X, np.array([1.0, 0, 1]), BIAS))
     slope = backend.grad(lambda w: ops.batch_norm_leaky_relu(x * 1, w, bias)[0].sum())

@@ -172,3 +172,25 @@ def test_batch_norm_keeps_one_large_array_and_is_nan_for_a_zero_weight():
     y, pull = jax.vjp(norm, x, jnp.arange(4.0))
     assert [r.shape for r in jax.tree.leaves(pull)].count(x.shape) == 1
     assert jnp.isnan(pull(y)[1]).tolist() == [True, False, False, False]
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["direct", "jitted"])
+def test_an_output_that_vmap_does_not_batch_counts_once(on_jax, inner):
+    def plain(x, b):
+        return x * b, b * b
+
+    def backward(kept, g, needs):
+        return g[0] * kept[1], g[0] * kept[0] + 2 * kept[1] * g[1]
+
+    def transform(f):
+        return both(lambda x, b: jnp.add(*jax.vmap(inner(f), (0, None))(x, b)))
+
+    rule = rc.Rule(lambda x, b: (plain(x, b), (x, b)), backward)
+    assert_same_under(transform, rule, plain, on_jax.arrays((X, B)))
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["eager", "jitted"])
+def test_a_kept_output_is_the_output_and_no_copy(inner):
+    y, pull = jax.vjp(inner(ops.leaky_relu), jnp.asarray(X, "float32"))
+    (kept,) = jax.tree.leaves(pull)
+    assert kept.unsafe_buffer_pointer() == y.unsafe_buffer_pointer()

@@ -192,3 +192,14 @@ def test_an_nnx_module_keeps_its_statistics_and_draws_afresh(passed, tmp_path):
             assert_right(got[0].norm.scale[...], np.asarray(want[0].norm.scale[...]))
     assert_right(model.norm.mean[...], np.asarray(twin.norm.mean[...]))
     assert model.drop.rngs.count[...] == 2
+
+
+def test_a_weakly_typed_residual_comes_back_weak(offload):
+    def leak(x):
+        slopes = jnp.where(x > 0, 1.0, 0.5)
+        return x * slopes, slopes
+
+    x = jnp.array([-1, 1], "bfloat16")
+    tape = rc.record(rc.Rule(leak, lambda s, g, needs: g * s), x, offload=offload)
+    (got,) = tape.backward(x)
+    assert (got.dtype, got.tolist()) == (x.dtype, [-0.5, 1])

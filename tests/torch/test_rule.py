@@ -331,3 +331,25 @@ def test_without_a_graph(mode):
         got = with_ops(*args)
     assert not got.requires_grad
     assert_close(got, without_ops(*args))
+
+
+def test_an_output_that_hides_a_tensor_is_refused():
+    rule = rc.Rule(lambda x: ((x * 2, SimpleNamespace(y=x * 3)), None), print)
+    with pytest.raises(TypeError, match="inside a SimpleNamespace"):
+        rule(leaf(3))
+
+
+@pytest.mark.parametrize("written", [None, "argument", "output", "workspace"])
+def test_a_write_to_what_a_closure_keeps_is_noticed(written):
+    def forward(x):
+        y = x.exp()
+        return y, lambda g: g * (y + x.exp()) / 2 + 0 * workspace
+
+    x, workspace = leaf(3), torch.zeros(3)
+    y = rc.Rule(forward, lambda pull, g, needs: pull(g))(h := x * 1)
+    {"argument": h, "output": y, "workspace": workspace, None: x * 1}[written].add_(1)
+    if written in ("argument", "output"):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+    else:
+        assert_close(torch.autograd.grad(y.sum(), x)[0], x.exp())

@@ -305,3 +305,12 @@ def test_a_slice_costs_no_more_than_slicing_does():
 
 def test_the_measurement_sees_a_copy():
     assert min(peaks(lambda x: x * 2, SHAPE)) > 0.9
+
+
+def test_overlapping_windows_are_refused_and_disjoint_ones_are_not():
+    h = leaf(7) * 1
+    before = h.detach().clone()
+    with pytest.raises(ValueError, match="elements share memory"):
+        tripler()(h.unfold(0, 3, 2))
+    assert torch.equal(h, before)
+    assert torch.equal(tripler()(h.unfold(0, 3, 4)), 3 * before.unfold(0, 3, 4))

@@ -222,6 +222,9 @@ CHANGES = {
     "load": lambda model: model.load_state_dict(mlp(width=64).state_dict()),
     "doubled data": lambda model: model[0].weight.data.mul_(2),
     "one element": lambda model: model[2].weight.data[5, 5].add_(1e-7),
+    "rebound data": lambda model: setattr(
+        model[0].weight, "data", model[0].weight.data - 0.1
+    ),
 }
 
 
@@ -440,3 +443,27 @@ def test_a_fully_sharded_model(mesh, tmp_path):
     stepped(fused=True)(model[2])
     with pytest.raises(RuntimeError, match="before the optimizer's step"):
         tape.backward(x)
+
+
+def test_weights_may_move_away_and_back():
+    model, x = mlp(), torch.randn(2, 8, requires_grad=True)
+    tape = rc.record(model, x)
+    model.double().float()
+    assert torch.equal(*tape.backward(x), *torch.autograd.grad(model(x), x, x))
+
+
+def test_statistics_that_the_backward_reads_must_not_change():
+    norm, x = nn.BatchNorm1d(8), torch.randn(4, 8)
+    training, evaluating = rc.record(norm, x), rc.record(norm.eval(), x)
+    norm.train()(x)
+    training.backward(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        evaluating.backward(x)
+
+
+@pytest.mark.parametrize("write", [torch.relu_, rc.ops.leaky_relu])
+def test_a_parameter_passed_as_an_argument_cannot_be_overwritten(write):
+    weight = nn.Parameter(-torch.ones(2))
+    with pytest.raises(RuntimeError, match=r"view|leaf"):
+        rc.record(write, weight)
+    assert weight.tolist() == [-1, -1]
