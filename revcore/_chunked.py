@@ -222,11 +222,8 @@ def call_of(branch: Function, inputs: Sequence[Array]) -> SlicedCall | None:
     args: tuple[Any, ...] = tuple(inputs)
     kwargs: dict[str, Any] = {}
     while isinstance(branch, partial):
-        branch, args, kwargs = (
-            branch.func,
-            (*branch.args, *args),
-            branch.keywords | kwargs,
-        )
+        args, kwargs = (*branch.args, *args), branch.keywords | kwargs
+        branch = branch.func
     if not isinstance(branch, Chunked) or not inputs:
         return None
     call = SlicedCall.of(branch, args, kwargs)

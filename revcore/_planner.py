@@ -225,7 +225,7 @@ class _Sweep:
         keep = opened[:, _PARENT] == 0
         keep[_firsts(band, self._score(opened))] = True
         keep[_firsts(band, -opened[:, _LIMIT])] = True
-        return opened[keep]
+        return np.compress(keep, opened, axis=0)
 
     def _close(self, i: int, closed: Table, opened: Table) -> Table:
         """The plans that end with step `i`, from the one that holds least."""
@@ -250,7 +250,8 @@ class _Sweep:
         plans = plans[plans[:, _COST] < cheapest]
         if len(plans) <= 2 * _BANDS or i + 1 == chain.length:
             return plans
-        return plans[np.union1d([0], _firsts(self._band(plans), self._score(plans)))]
+        best = _firsts(self._band(plans), self._score(plans))
+        return np.take(plans, np.union1d([0], best), axis=0)
 
     def _band(self, plans: Table) -> np.ndarray[Any, Any]:
         return (plans[:, _HELD] * (_BANDS / self._budget)).astype(int)

@@ -33,7 +33,8 @@ def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
 
 def attach(decode: Function, planes: Sequence[Array], terms: Sequence[Array]) -> Array:
     view = decode(detach(tuple(planes)))
-    return _private.standing_for(view, sum(terms[1:], terms[0]).astype(view.dtype))
+    rounded = sum(terms[1:], terms[0]).astype(view.dtype)
+    return cast(Array, _private.standing_for(view, rounded))
 
 
 def add_into(scratch: Array, other: Array) -> Array:

@@ -108,6 +108,9 @@ class Call:
 def scaled(cotangent: Tree, factor: Array | None) -> Tree:
     """`cotangent * factor`, wherever that leaves a leaf's type as it is."""
 
+    if factor is None:
+        return cotangent
+
     def scale(x: Array) -> Array:
         if not is_inexact(x) or _private.varying_axes(factor) - _private.varying_axes(
             x
@@ -115,7 +118,7 @@ def scaled(cotangent: Tree, factor: Array | None) -> Tree:
             return x
         return x * jnp.astype(factor, x.dtype)
 
-    return cotangent if factor is None else jax.tree.map(scale, cotangent)
+    return jax.tree.map(scale, cotangent)
 
 
 def accumulate(cotangents: Env, terms: Iterable[tuple[Ref, Array]]) -> None:

@@ -1,5 +1,7 @@
 """One measured forward and backward, for `revcore.check`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -22,12 +24,12 @@ def try_out(program: Program, state: State) -> Trial:
         start = _private.next_node_number()
         outputs = [x for x in streams(execute(program, state).state) if x.requires_grad]
         leaves, older = _leaves(outputs, start)
-        total = sum(torch.sum(x * cotangent("torch", x)) for x in outputs)
+        total: Any = sum(torch.sum(x * cotangent("torch", x)) for x in outputs)
         del outputs
         # What the steps close over may have a graph, which is not ours to free.
         gradients[:] = torch.autograd.grad(
             total, leaves, retain_graph=older, materialize_grads=True
-        )  # type: ignore[arg-type]
+        )
 
     with sandbox(program.steps, state), Meter() as meter:
         work()

@@ -14,7 +14,8 @@ The rules:
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol, final
+from functools import partial
+from typing import Any, Protocol, final
 
 import torch
 from torch import Tensor
@@ -22,14 +23,16 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from revcore import _guard
 from revcore._errors import ReconstructionError
-from revcore._grid import read
-from revcore._moves import Move, Update
+from revcore._grid import Accumulator, read
+from revcore._moves import Couple, Kind, Move, Update
 from revcore._state import Spec, each, spec_of, streams
 from revcore._types import State, Tree
 
 from . import _private
 from ._ambience import Ambience, Dice
+from ._inputs import decoded, is_same, laid_out, layout_of, stand_in
 from ._modules import Modules, shield
+from ._sample import spread, worth_sampling
 
 
 class Source(Protocol):
@@ -46,12 +49,13 @@ class Source(Protocol):
 class Slot:
     """Stands in the graph for one saved tensor."""
 
-    __slots__ = ("__weakref__", "index", "source", "tensor", "version")
+    __slots__ = ("__weakref__", "index", "remake", "source", "tensor", "version")
 
     def __init__(self, tensor: Tensor) -> None:
         self.source: Source | None = None
         self.index = 0
         self.tensor: Tensor | None = tensor
+        self.remake: Callable[[], Tensor] | None = None
         self.version = _private.version(tensor)
 
 
@@ -77,13 +81,6 @@ def _unpack(slot: Slot) -> Tensor:
     return tensor
 
 
-class _Layout(NamedTuple):
-    """What, besides its values, decides how a function treats a tensor."""
-
-    requires_grad: bool
-    strides: tuple[int, ...]
-
-
 @final
 class Frame:
     """What a replay of one move needs.
@@ -101,7 +98,7 @@ class Frame:
         self.index = 0
         self.like = spec_of(state)
         self.references: list[Tensor] = []
-        self._layouts = [_layout(read(stream)) for stream in streams(state)]
+        self._layouts = [layout_of(read(stream)) for stream in streams(state)]
         self._modules = Modules()
         self.guarded = True
         self._sampled: list[tuple[int, bool]] | None = None
@@ -116,7 +113,10 @@ class Frame:
         """Apply the move, and keep none of what it saves unless told to (rule 1)."""
         with self.ambience.turn():
             self._dice = Dice(self.ambience)
-            with self._modules.recording(self.move), self._collecting() as slots:
+            with (
+                self._modules.recording(_functions(self.move)),
+                self._collecting() as slots,
+            ):
                 result = self.move.apply(state)
                 self._note(slots, (*streams(state), *streams(result[0].state)))
                 self._take_sample(slots)
@@ -127,7 +127,9 @@ class Frame:
                 ]
             self._dice.forget_unused()
         while retained:
-            slot, slot.tensor = retained.pop()
+            slot, tensor = retained.pop()
+            slot.tensor = tensor
+            del slot, tensor
         self._outside = [pair for pair in self._outside if pair[0]() is not None]
         return result
 
@@ -202,15 +204,26 @@ class Frame:
 
     def empty(self) -> None:
         for slot in self.slots():
-            slot.tensor = None
+            slot.tensor = slot.remake = None
+
+    def defer(self, index: int, view: Tensor, stream: Accumulator) -> None:
+        """Empty the slots that hold `view`, and decode it again when they are read.
+
+        A branch's input is needed last, and would otherwise sit under its peak.
+        """
+        for slot in self.slots():
+            x = slot.tensor
+            if x is not None and is_same(x, view):
+                slot.tensor, slot.remake = (
+                    None,
+                    partial(decoded, stream, self._layouts[index]),
+                )
 
     def leaf(self, index: int, x: Tensor) -> Tensor:
         """`x` as the forward saw stream `index`, cut off from any graph."""
-        requires_grad, strides = self._layouts[index]
-        x = x.detach()
-        if x.stride() != strides and strides and 0 not in strides:
-            x = x.new_empty_strided(x.shape, strides).copy_(x)
-        return stand_in(x) if requires_grad else x
+        layout = self._layouts[index]
+        x = laid_out(x.detach(), layout)
+        return stand_in(x) if layout.requires_grad else x
 
     def leaves(self, state: State, indices: tuple[int, ...]) -> State:
         """`state`, with the streams at `indices` as the forward saw them."""
@@ -241,31 +254,14 @@ class Frame:
             slots.clear()  # The graph holds `pack`, and so this list. See rule 3.
 
     def _take_sample(self, slots: list[Slot]) -> None:
+        if not self.guarded:
+            return
+        tensors: list[Any] = [slot.tensor for slot in slots]
         if self._sampled is None:
-            # Other tensors may be a kernel's workspace, and partly uninitialised.
-            shapes, first = {spec.shape for spec in _specs(self.like)}, None
-            self._sampled = []
-            for i, slot in enumerate(slots):
-                x = slot.tensor
-                if (
-                    type(x) is Tensor
-                    and x.layout == torch.strided
-                    and x.is_floating_point()
-                ):
-                    moving, first = (
-                        _private.base(x).grad_fn is not None,
-                        first or x.device,
-                    )
-                    if (
-                        x.device == first
-                        and (moving or x.shape in shapes)
-                        and x.is_contiguous()
-                    ):
-                        self._sampled.append((i, moving))
-        if self.guarded:
-            self._sample = [
-                (_spread(slots[i].tensor), moving) for i, moving in self._sampled
-            ]
+            self._sampled = worth_sampling(
+                tensors, {spec.shape for spec in _specs(self.like)}
+            )
+        self._sample = [(spread(tensors[i]), moving) for i, moving in self._sampled]
 
     def _note(self, slots: list[Slot], own: tuple[Any, ...]) -> None:
         """Remember the slots, and the tensors in them that are not ours (rule 4)."""
@@ -278,29 +274,6 @@ class Frame:
             if id(x) not in seen and not self._modules.knows(x):
                 seen.add(id(x))
                 self._outside.append((weakref.ref(x), _private.version(x)))
-
-
-def stand_in(x: Tensor) -> Tensor:
-    """A detached `x` that requires grad, for a replay."""
-    anchor = torch.empty(0, device=x.device, requires_grad=True)
-    tensor: Tensor = _StandIn.apply(anchor, [x.detach()])
-    return tensor
-
-
-class _StandIn(torch.autograd.Function):
-    """Makes a tensor require grad without making it a leaf.
-
-    A graph holds its leaves, and a branch may let its replay's graph escape, as one
-    that appends a loss to a list does.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, box: list[Tensor]) -> Tensor:
-        return box[0]
-
-    @staticmethod
-    def backward(ctx: Any, *_: Any) -> tuple[None, None]:
-        return None, None
 
 
 class Diverged(Exception):
@@ -316,19 +289,13 @@ def _with_view(stream: Any, view: Tensor) -> Any:
     return type(stream)(stream.planes, view, stream.grid, stream.dtype)
 
 
+def _functions(move: Move) -> object:
+    """What holds the user's code. Searching less is faster."""
+    return move.branch if isinstance(move, Couple) and move.kind is Kind.ADDS else move
+
+
 def _specs(like: State) -> tuple[Spec, ...]:
-    return (like,) if isinstance(like, Spec) else like  # type: ignore[no-any-return]
-
-
-def _spread(x: Any) -> Tensor:
-    """A view of up to 16 elements, from all over a contiguous tensor."""
-    count = min(x.numel(), 16)
-    view: Tensor = x.detach().as_strided((count,), (max((x.numel() - 1) // 15, 1),))
-    return view
-
-
-def _layout(x: Tensor) -> _Layout:
-    return _Layout(x.requires_grad, x.stride())
+    return (like,) if isinstance(like, Spec) else like
 
 
 def _describe(x: Tensor) -> tuple[Spec, torch.device]:

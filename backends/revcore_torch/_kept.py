@@ -10,7 +10,7 @@ from revcore._grid import Accumulator
 from revcore._state import each, streams
 from revcore._types import State
 
-from ._arrays import is_pinned, pin
+from ._arrays import pin
 
 
 def bare(state: State) -> State:
@@ -21,14 +21,14 @@ def bare(state: State) -> State:
 def pinned(state: State) -> State:
     """`state`, safe from the moves that follow."""
     for stream in streams(state):
-        for x in getattr(stream, "planes", [stream]):
-            pin(x)
+        for plane in getattr(stream, "planes", ()):
+            pin(plane)
     return state
 
 
 def _bare(stream: Accumulator | Tensor) -> Accumulator | Tensor:
     if isinstance(stream, Tensor):
-        return pin(stream.detach()) if is_pinned(stream) else stream.detach()
+        return stream.detach()
     return Accumulator(stream.planes, None, stream.grid, stream.dtype)
 
 

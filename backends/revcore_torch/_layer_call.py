@@ -21,7 +21,7 @@ from revcore._moves import Apply
 from revcore._types import Function, State
 
 from . import _private
-from ._frame import stand_in
+from ._inputs import stand_in
 from ._rule_trees import flatten
 from ._spans import Span
 

@@ -44,13 +44,17 @@ class Modules:
     @contextlib.contextmanager
     def recording(self, holder: object) -> Iterator[None]:
         """Note the modules in `holder`, and any that are called, before they run."""
-        for found in find(holder, (nn.Module, MethodType)):
+        direct = isinstance(holder, nn.Module)
+        visible: list[Any] = (
+            [holder] if direct else find(holder, (nn.Module, MethodType))
+        )
+        for found in visible:
             if isinstance(found, nn.Module):
                 self._add_tree(found)
             elif isinstance(found.__self__, nn.Module):
                 # The owner may be the whole model. The hook finds what it calls.
                 self._add(found.__self__)
-        if _private.compiler_is_loaded():
+        if _private.compiler_is_loaded() and not direct:
             for module in _discovery.behind_compiled_functions(holder):
                 self._add_tree(module)
         with _discovery.listening(self._notice):

@@ -96,7 +96,7 @@ def uncompiled(module: Any) -> Any:
 
 def next_node_number() -> int:
     """Graph nodes are numbered as this thread makes them."""
-    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined, no-any-return]
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
 
 def node_number(node: torch.autograd.graph.Node) -> int:

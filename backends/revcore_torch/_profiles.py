@@ -25,7 +25,7 @@ def key_for(setting: Setting, *holders: object) -> Hashable:
     return shapes, tuple(setting.ambience.autocast_dtypes), setting.destination
 
 
-def _shapes(holder: object, depth: int) -> Iterator[Hashable]:
+def _shapes(holder: object, depth: int) -> Iterator[Any]:
     for x in find(holder, (Tensor, nn.Module, FunctionType, int)):
         if isinstance(x, Tensor):
             yield () if nn.parameter.is_lazy(x) or x.is_nested else x.shape

@@ -83,8 +83,8 @@ class Slice(Move):
                 stream,
                 planes=tuple(p.clone() if is_pinned(p) else p for p in stream.planes),
             )
-        elif is_pinned(stream):
-            stream = stream.clone()
+        else:
+            stream = stream.clone()  # Earlier replays have saved views of it.
         part = put(state, target, old := self._cut(stream))
         if undo:
             new = self.whole.revert(

@@ -109,8 +109,11 @@ class Span(abc.ABC):
 
     def fetch(self, slot: Slot) -> Tensor | None:
         with self._lock:
-            if slot.tensor is None:
+            if slot.tensor is None and slot.remake is None:
                 self._refill(slot.index)
+            if slot.remake is not None:
+                slot.tensor, slot.remake = slot.remake(), None
+                slot.version = _private.version(slot.tensor)
             tensor = slot.tensor
             assert tensor is not None
             # A graph that is retained would hold every slot full. One that is not drops
@@ -242,11 +245,12 @@ def _poisoned(
 ) -> Any:
     if cotangent is None:
         return None
-    poison = home = None
+    poison: Tensor | None = None
+    home = None
     # Asking may move the frame to another home.
     while (frame := reference()) and frame.home() not in (None, home):
         home = frame.home()
-        poison = home and home.poison(frame.index)
+        poison = home.poison(frame.index) if home else None
     for factor in taints if poison is None else [*taints, poison]:
         cotangent = cotangent * factor.to(cotangent)
     return cotangent
@@ -327,13 +331,14 @@ class Inverted(Span):
         if isinstance(move, Slice):
             return move.shift(after, self._replay_slice(frame, move, audit), undo=True)
         value = before = None
+        inputs: dict[int, Tensor] = {}
         if not isinstance(move, Couple):
             with frame.restored(), torch.no_grad():
                 before = bare(move.revert(after, None, frame.like))
         with frame.refilling():
             if before is None:
-                inputs = (frame.leaf(i, read(after[i])) for i in move.inputs(after))
-                value, _ = move.evaluate(*inputs)
+                inputs = {i: frame.leaf(i, read(after[i])) for i in move.inputs(after)}
+                value, _ = move.evaluate(*(inputs[i] for i in move.inputs(after)))
                 with torch.no_grad():
                     before = bare(move.revert(after, value, frame.like))
             if move.kind is not Kind.ADDS:
@@ -341,6 +346,9 @@ class Inverted(Span):
         self._filled.append(frame)
         self._vouch(frame, audit, value, before, after)
         frame.drop_sample()
+        if self.rebuilt == "exactly":
+            for i, view in inputs.items():
+                frame.defer(i, view, after[i])
         return before
 
 

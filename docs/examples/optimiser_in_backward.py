@@ -88,9 +88,8 @@ def main(argv=None):
         losses, most = results[name] = train(
             model, args.width, args.steps, in_backward=in_backward
         )
-        print(
-            f"Stepping {name}: loss {losses[0]:.4f} to {losses[-1]:.4f}, {most / 2**20:.2f} MiB of gradients"
-        )
+        learned = f"loss {losses[0]:.4f} to {losses[-1]:.4f}"
+        print(f"Stepping {name}: {learned}, {most / 2**20:.2f} MiB of gradients")
     return results
 
 

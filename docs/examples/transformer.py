@@ -235,9 +235,7 @@ def main(argv=None):
             )
 
     print(f"\n{'':5}  {'bits per byte':>14}  peak activation memory, MiB")
-    print(
-        f"{'':5}  {'first':>6}  {'last':>6}  {'plain':>7}  {'checkpoint':>10}  {'revcore':>7}"
-    )
+    print(f"{'':5}   first    last    plain  checkpoint  revcore")
     for name, (losses, _, (plain, checkpoint, ours)) in results.items():
         learned = (
             f"{losses[0]:6.3f}  {np.mean(losses[-max(1, args.steps // 10) :]):6.3f}"

@@ -1,4 +1,4 @@
-"""Pretrained GPT-2 on 1,024 tokens: `wrap` and a chunked head against Hugging Face's own."""
+"""Pretrained GPT-2 on 1,024 tokens, beside Hugging Face's own checkpointing."""
 
 import torch
 import torch.nn.functional as F
@@ -58,6 +58,6 @@ def compare():
     }
     table("Torch: GPT-2", columns)
     (_, (peak, grads), (rival, _)) = results.values()
-    assert error(grads) < 1e-4
+    assert error(grads) < 1e-3  # Float32 sums over 50,257 classes, in another order.
     print()
     verdict("Memory against Hugging Face's checkpointing", peak / rival, 0.8)

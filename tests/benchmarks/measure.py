@@ -43,15 +43,12 @@ def ratio(times, ours, rivals):
 
 def table(title, columns):
     """Print `{heading: {row: cell}}` as Markdown."""
-    rows = list(next(iter(columns.values())))
-    print(
-        f"\n### {title}\n\n| | {' | '.join(map(str, columns))} |\n|---|{'---|' * len(columns)}"
-    )
-    for row in rows:
-        print(
-            f"| {row} | {' | '.join(str(column.get(row, '')) for column in columns.values())} |",
-            flush=True,
-        )
+    lines = [["", *columns], ["---"] * (len(columns) + 1)]
+    for row in next(iter(columns.values())):
+        lines.append([row, *(column.get(row, "") for column in columns.values())])
+    print(f"\n### {title}\n")
+    for cells in lines:
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def verdict(what, value, most):

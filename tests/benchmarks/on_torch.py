@@ -18,6 +18,8 @@ with warnings.catch_warnings(action="ignore"):
     import revlib
     import revtorch
 
+warnings.filterwarnings("ignore", module="memcnn")
+
 PEERS = ["memcnn", "revlib", "revtorch"]
 OURS, FLOATING, CHUNKED = "revcore", "revcore, `exact=False`", "revcore, 8 chunks"
 BUDGET = "revcore, `Budget` of half"

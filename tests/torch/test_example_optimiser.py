@@ -1,0 +1,43 @@
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import revcore as rc
+from tests.torch.models import couple, data, mlp, score
+
+EXAMPLE = runpy.run_path(
+    Path(__file__).parents[2] / "docs/examples/optimiser_in_backward.py"
+)
+
+
+def test_it_trains_alike_with_one_layers_gradients_at_a_time():
+    after, inside = EXAMPLE["main"](
+        ["--layers", "12", "--width", "16", "--steps", "4"]
+    ).values()
+    assert inside[0] == after[0]
+    assert inside[0][-1] < inside[0][0]
+    assert inside[1] < after[1] / 10
+
+
+@pytest.mark.parametrize("held_back", [True, False])
+def test_a_weight_that_a_later_replay_reads_must_be_held_back(held_back):
+    f, g = mlp(), mlp()
+    weight = g[1].weight
+    branches = [lambda x: f(x) + x @ weight.detach()[:8], g]
+    finish = EXAMPLE["step_in_backward"](
+        g.parameters(), lambda p: torch.optim.SGD(p, 0.1), [weight] * held_back
+    )
+    before, loss = (
+        weight.detach().clone(),
+        score(couple(branches, [x.requires_grad_() for x in data()])),
+    )
+    if not held_back:
+        with pytest.raises(rc.ReconstructionError, match="Step 0"):
+            loss.backward()
+        return
+    loss.backward()
+    want = before - 0.1 * weight.grad
+    finish()
+    torch.testing.assert_close(weight.detach(), want)
