@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, cast, final
 
+import numpy as np
+
 from ._backend import describe, framework_of, load, load_part
 from ._callables import Transparent, name_of, substitute
 from ._combine import require_callable
@@ -93,11 +95,12 @@ def _chunker(framework: str) -> Chunker:
 
 class _IsArray(type):
     def __instancecheck__(cls, x: object) -> bool:
-        return framework_of(x) is not None and cast(Array, x).ndim > 0
+        is_array = framework_of(x) is not None or isinstance(x, np.ndarray)
+        return is_array and cast(Array, x).ndim > 0
 
 
 class _Sliceable(metaclass=_IsArray):
-    """Any framework's array that has an axis."""
+    """Any array that has an axis."""
 
 
 @final
@@ -160,8 +163,18 @@ class SlicedCall:
         lengths = {
             x.shape[fn.axis] if -x.ndim <= fn.axis < x.ndim else None for x in arrays
         }
+        if "jax" in map(framework_of, arrays):  # There, NumPy arrays count as arrays.
+            arrays = [
+                load("jax").xp.asarray(x) if isinstance(x, np.ndarray) else x
+                for x in arrays
+            ]
         frameworks = set(map(framework_of, arrays))
-        if len(lengths) != 1 or None in lengths or len(frameworks) != 1:
+        if (
+            len(lengths) != 1
+            or None in lengths
+            or len(frameworks) != 1
+            or None in frameworks
+        ):
             raise ValueError(
                 f"{fn.__name__} slices its positional arrays along axis {fn.axis}, so it "
                 "needs some, of one framework and one length there, but got "
@@ -184,21 +197,28 @@ class SlicedCall:
         backend = load(self.framework)
         rows = [backend.flatten(result) for result in results]
         for x in rows[0][0]:
-            if framework_of(x) != self.framework or (
-                x.ndim and not -x.ndim <= self.axis < x.ndim
-            ):
+            if x is not None and not self._can_join(x):
                 raise TypeError(
                     f"{self.piece.chunked.__name__} returned {describe(x)}, which cannot "
                     f"be joined along axis {self.axis}. Return arrays that have that "
-                    "axis, or scalars."
+                    "axis, or scalars. If they have fewer axes than the arguments, count "
+                    "`axis` from the front."
                 )
-        xp, columns = backend.xp, zip(*(leaves for leaves, _ in rows), strict=True)
-        return rows[0][1](
-            [
-                xp.concat(c, axis=self.axis) if c[0].ndim else xp.stack(c)
-                for c in columns
-            ]
-        )
+
+        def joined(column: Sequence[Array]) -> Array:
+            if column[0].ndim:
+                return backend.xp.concat(column, axis=self.axis)
+            return backend.xp.stack(column)
+
+        columns = zip(*(leaves for leaves, _ in rows), strict=True)
+        return rows[0][1]([None if c[0] is None else joined(c) for c in columns])
+
+    def _can_join(self, x: Any) -> bool:
+        if framework_of(x) != self.framework:
+            return False
+        if self.axis < 0:
+            return x.ndim == 0 or any(x.ndim == given.ndim for given in self.arrays)
+        return bool(x.ndim == 0 or self.axis < x.ndim)
 
 
 def slice_sizes(length: int, chunks: int) -> list[int]:

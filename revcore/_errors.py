@@ -46,7 +46,7 @@ class Label:
 
 
 def warn(message: str) -> None:
-    """Warn at the innermost line that is not revcore's."""
+    """Warn at the innermost line that is neither revcore's nor Torch's."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and _is_ours(frame):
@@ -56,4 +56,4 @@ def warn(message: str) -> None:
 
 def _is_ours(frame: FrameType) -> bool:
     package = frame.f_globals.get("__name__", "").partition(".")[0]
-    return package in ("revcore", "revcore_torch", "revcore_jax")
+    return package in ("revcore", "revcore_torch", "revcore_jax", "torch")

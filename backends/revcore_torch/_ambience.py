@@ -77,6 +77,14 @@ class Ambience:
                 self._turn.release()
 
 
+def forget_casts(device: torch.device) -> None:
+    """Autocast would keep a half-precision copy of every step's weights."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
+        device.type
+    ):
+        torch.clear_autocast_cache()
+
+
 @final
 class Dice:
     """The default generators as a step found them, for those that it drew from."""

@@ -33,5 +33,5 @@ def over_slices(call: SlicedCall) -> Tree:
             (i, own),
             {},
         )
-        results.append(one.through(setting.span("recompute", None, one.state))[0])
+        results.append(one.through(setting.span("recompute", None, one.restart()))[0])
     return call.join(results)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from revcore._backend import describe, framework_of
 from revcore._errors import Label, warn
-from revcore._grid import read
+from revcore._grid import Accumulator, read
 from revcore._guard import Guard
 from revcore._moves import Apply, Enter, Leave, Move, Update
 from revcore._planner import blocks_within
@@ -23,7 +23,7 @@ from revcore._strategies import Budget, Reverse, Schedule, Store, Strategy
 from revcore._types import State, Tree
 
 from . import _private, _profiles
-from ._ambience import Ambience
+from ._ambience import Ambience, forget_casts
 from ._arrays import flatten
 from ._audit import can_read
 from ._offload import offloading
@@ -147,6 +147,9 @@ def advance(
             "`inplace=False` in its first operation, or work on a clone."
         )
     outcome.take(move, update, aux)
+    # Exact segments do so under any strategy, so that tied weights round alike.
+    if copy or isinstance(streams(state)[0], Accumulator):
+        forget_casts(read(streams(state)[0]).device)
 
 
 def _review(readings: Sequence[Reading], *, may_wait: bool) -> None:

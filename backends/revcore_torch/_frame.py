@@ -133,6 +133,10 @@ class Frame:
         self._outside = [pair for pair in self._outside if pair[0]() is not None]
         return result
 
+    def has_stepping_hooks(self) -> bool:
+        """Whether an optimiser may step its modules' weights during the backward."""
+        return self._modules.has_stepping_hooks()
+
     def slots(self) -> Iterator[Slot]:
         """Those that the graph still holds."""
         return (slot for reference in self._slots if (slot := reference()) is not None)

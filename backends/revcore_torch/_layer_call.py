@@ -13,6 +13,7 @@ from typing import Any, final
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from revcore._callables import Transparent
 from revcore._errors import Label
@@ -22,6 +23,7 @@ from revcore._types import Function, State
 
 from . import _private
 from ._inputs import stand_in
+from ._meter import storages
 from ._rule_trees import flatten
 from ._spans import Span
 
@@ -50,7 +52,7 @@ class LayerCall:
         kwargs: Any,
         previous: Outputs | None = None,
     ) -> None:
-        self._label, self._module, self._inner = label, module, inner
+        self.label, self._module, self._inner = label, module, inner
         self._args, self._kwargs = args, kwargs
         self.arguments, self._rebuild = flatten((args, kwargs))
         given = {id(x) for x in self.arguments}
@@ -62,7 +64,8 @@ class LayerCall:
         self.follows = any(x is not None for x in chained)
         if not self.follows:
             floats = list(filter(_is_stream, self.arguments)) or [None]
-            chained = floats if previous is None else floats[:1]
+            moving = [x for x in floats if x is not None and x.requires_grad]
+            chained = floats if previous is None else (moving or floats)[:1]
         device = next((x.device for x in self.arguments if isinstance(x, Tensor)), None)
         self.state = tuple(
             torch.zeros((), device=device) if x is None else x for x in chained
@@ -71,6 +74,26 @@ class LayerCall:
     def restart(self) -> State:
         """The state, to keep. The model may go on to write the original."""
         return tuple(x.detach().clone() for x in self.state)
+
+    def held(self) -> dict[StorageWeakRef, int]:
+        """The sizes of the other activations among the arguments."""
+        own = set(map(id, self.state))
+        others = [
+            x
+            for x in self.arguments
+            if getattr(x, "grad_fn", None) and id(x) not in own
+        ]
+        return {
+            StorageWeakRef(storage): storage.nbytes() for storage in storages(others)
+        }
+
+    def outputs_of(self, result: Any) -> Outputs:
+        """The tensors to look for in the next call."""
+        return [
+            (weakref.ref(x), _private.version(x))
+            for x in flatten(result)[0]
+            if _is_stream(x)
+        ]
 
     def directly(self) -> Any:
         return self._inner(*self._args, **self._kwargs)
@@ -84,28 +107,28 @@ class LayerCall:
             if isinstance(x, Tensor) and id(x) not in places
         }
         template = [places.get(id(x)) or held.get(id(x), x) for x in self.arguments]
-        named = self._named_arguments()
-        before = {name: list(_contents(x)) for name, x in named.items()}
+        named = {
+            k: x for k, x in self._named_arguments().items() if id(x) not in places
+        }
+        before = {name: list(_contents([x])) for name, x in named.items()}
         first: list[Any] = [self.directly]
         replay = _Replay(
-            self._label, self._module, self._inner, template, self._rebuild, first
+            self.label, self._module, self._inner, template, self._rebuild, first
         )
-        update, _, _ = span.apply(Apply(self._label, "torch", replay), self.state)
+        update, _, _ = span.apply(Apply(self.label, "torch", replay), self.state)
         result = first.pop()
         for name, x in named.items():
-            if list(_contents(x)) != before[name]:
+            if list(_contents([x])) != before[name]:
                 raise TypeError(
-                    f"{self._label} changed its argument `{name}`, a {type(x).__name__}, "
+                    f"{self.label} changed its argument `{name}`, a {type(x).__name__}, "
                     "and its replay would change it again. If that is a key-value cache, "
                     "pass `use_cache=False` to the model while it trains."
                 )
         span.finish(update.state)
-        return result, [(weakref.ref(x), _private.version(x)) for x in update.state]
+        return result, self.outputs_of(result)
 
     def _named_arguments(self) -> dict[str, Any]:
-        """Those that are not tensors or plain values."""
-        if all(isinstance(x, _PLAIN) for x in (*self._args, *self._kwargs.values())):
-            return {}
+        """By the names of the layer's parameters."""
         try:
             names = list(
                 inspect.signature(
@@ -121,8 +144,8 @@ class LayerCall:
 _PLAIN = (Tensor, int, float, str, type(None))
 
 
-def _contents(x: object, depth: int = 5) -> Iterator[tuple[int, int]]:
-    """Which tensors `x` holds, and their versions. A bare one is the layer's to write."""
+def _contents(x: object, depth: int = 6) -> Iterator[tuple[int, int]]:
+    """Which tensors `x` holds, and their versions."""
     if isinstance(x, _PLAIN) or callable(x) or not depth:
         return
     if isinstance(x, Mapping):

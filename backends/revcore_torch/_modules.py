@@ -65,6 +65,9 @@ class Modules:
         """Whether `x` is a parameter or a buffer of these modules."""
         return id(x) in self._versions or id(x) in self._copies
 
+    def has_stepping_hooks(self) -> bool:
+        return any(_private.has_grad_hooks(x) for x, _ in self._versions.values())
+
     def changed(self) -> str | None:
         """The name of a tensor that was written since, and of which there is no copy."""
         for x, version in self._versions.values():

@@ -55,6 +55,11 @@ def base(x: Tensor) -> Tensor:
     return x if x._base is None else x._base
 
 
+def has_grad_hooks(x: Tensor) -> bool:
+    """Whether `register_post_accumulate_grad_hook` has been used on it."""
+    return bool(x._post_accumulate_grad_hooks)
+
+
 def parameters(module: nn.Module) -> dict[str, Any]:
     """The table of a module's own parameters, which `functional_call` writes too."""
     return module._parameters

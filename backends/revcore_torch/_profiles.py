@@ -1,9 +1,11 @@
 """Remembering the sizes of steps, by what decides them."""
 
+import dis
+import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -40,13 +42,21 @@ def _shapes(holder: object, depth: int) -> Iterator[Any]:
             # A list in a closure may be a log, which grows without changing any size.
             named = named_by(x)
             lists = [item for item in named if isinstance(item, list | dict)]
-            fixed = [item for item in named if not isinstance(item, list | dict | int)]
+            varying = (list, dict, int) if _rebinds(x.__code__) else (list, dict)
+            fixed = [item for item in named if not isinstance(item, varying)]
             weights = [
                 w
                 for w in find(lists, (nn.Module, Tensor))
                 if isinstance(w, nn.Module) or (w.is_leaf and w.requires_grad)
             ]
             yield from _shapes([fixed, weights], depth - 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def _rebinds(code: CodeType) -> bool:
+    """Whether it assigns to outer names, whose numbers are then counts and not sizes."""
+    stores = "STORE_DEREF", "STORE_GLOBAL"
+    return any(step.opname in stores for step in dis.get_instructions(code))
 
 
 def recall(key: Hashable) -> Any:

@@ -59,7 +59,7 @@ class Sizing(Span):
         self._budget, self._learn = budget, learn
         self._starts: dict[int, Kept] = {}
         self._sizes: list[_Sizes] = []
-        self._held = 0
+        self._held = self._besides = 0
         self._retaining = True
 
     @property
@@ -67,8 +67,9 @@ class Sizing(Span):
         """Whether it has handed its moves on."""
         return bool(self._sizes) and not self._frames
 
-    def start(self, state: State) -> None:
-        """Keep `state`: the next move takes it, and no earlier one gives it."""
+    def start(self, state: State, besides: int = 0) -> None:
+        """Keep `state` for the next move, which holds so many bytes `besides`."""
+        self._besides = besides
         self._starts[len(self._frames)] = self._setting.keep(state)
         self._held += self._kept_size(state)
 
@@ -151,13 +152,15 @@ class Sizing(Span):
         )
         # An operation's backward holds its cotangent, its result and one intermediate.
         backward = made + 3 * max([meter.largest, *given.values()]) + weight
-        after = result[0].state
+        after, besides, self._besides = result[0].state, self._besides, 0
         sizes = _Sizes(
-            state=self._kept_size(state),
+            state=self._kept_size(state) + besides,
             end=self._kept_size(after),
             views=max(_bytes(state, views=True), _bytes(after, views=True)),
-            saved=made + sum(size for key, size in saved.items() if key in given),
-            work=present + max(meter.peak, backward),
+            saved=made
+            + besides
+            + sum(size for key, size in saved.items() if key in given),
+            work=present + besides + max(meter.peak, backward),
             cost=meter.cost + 1,
             follows=len(self._frames) not in self._starts,
         )

@@ -69,6 +69,7 @@ class Span(abc.ABC):
 
     def __init__(self, setting: Setting) -> None:
         self._setting, self._guard = setting, setting.guard
+        self.ambience = setting.ambience  # Of the next move.
         self._frames: list[Frame] = []
         self._filled: list[Frame] = []
         self._lock = threading.RLock()
@@ -78,16 +79,17 @@ class Span(abc.ABC):
 
     def apply(self, move: Move, state: State) -> tuple[Update, Tree, Tree]:
         """Run the next move of the forward."""
-        frame = Frame(move, self._setting.ambience, state)
+        frame = Frame(move, self.ambience, state)
         frame.guarded = self._guard.on_drift != "ignore"
         update, value, aux = self._record(frame, state)
         self.adopt(frame, value, state, update.state)
-        if self._guard.on_drift == "nan":
+        # A hook that steps a weight may fire before any slot is read, as a bias's does.
+        if self._guard.on_drift == "nan" or frame.has_stepping_hooks():
             outputs = each(read, update.state) if value is None else value
             for x in flatten((outputs, aux))[0]:
                 if isinstance(x, Tensor) and x.grad_fn is not None:
                     x.register_hook(
-                        partial(_poisoned, weakref.ref(frame), self._taints)
+                        partial(_on_arrival, weakref.ref(frame), self._taints)
                     )
         return update, value, aux
 
@@ -240,9 +242,10 @@ class Span(abc.ABC):
 
 
 @_private.never_compiled
-def _poisoned(
+def _on_arrival(
     reference: weakref.ref[Frame], taints: list[Tensor], cotangent: Any
 ) -> Any:
+    """Replay a move as its cotangent arrives, and spoil that if the replay drifted."""
     if cotangent is None:
         return None
     poison: Tensor | None = None

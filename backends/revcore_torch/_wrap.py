@@ -3,15 +3,16 @@
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self, TypeAlias, final
 
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from revcore._backend import describe
 from revcore._callables import name_of
-from revcore._errors import Label
+from revcore._errors import Label, warn
 from revcore._footprint import Profile
 from revcore._moves import Apply
 from revcore._planner import blocks_within
@@ -20,6 +21,7 @@ from revcore._spans import Block, blocks_of
 from revcore._strategies import Budget, Checkpoint, Schedule, Strategy
 
 from . import _private, _profiles
+from ._ambience import Ambience, forget_casts
 from ._execute import can_replay, new_setting
 from ._layer_call import LayerCall
 from ._sizing import Sizing
@@ -72,6 +74,7 @@ class Wrapping:
 
     def __init__(self, layers: Sequence[nn.Module], memory: Strategy) -> None:
         self.layers, self.memory = layers, memory
+        self.token = object()  # Equal layers may run in different loops.
         self._local = threading.local()
         positions = {module: layers.index(module) for module in layers}
         seen: Counter[int] = Counter()
@@ -107,6 +110,9 @@ class Wrapping:
             forward.outputs if forward else [],
         )
         if forward is None or not (call.follows or hook.position > forward.position):
+            self._local.forward = None
+            if forward is not None:
+                forward.end()
             forward = self._local.forward = _Forward(self, call)
         return forward.run(hook.position, call)
 
@@ -142,9 +148,13 @@ class _Forward:
         self._span: Any = lambda: None
         self._block: Block | None = None
         self._key: Hashable = None
+        self._learn: Callable[[tuple[Profile, ...]], None]
+        self._held: dict[StorageWeakRef, int] = {}
+        self._expected: dict[Ticket, Profile] = {}
         if isinstance(self._memory, Budget):
-            self._key = _profiles.key_for(
-                self._setting, wrapping.layers, first.arguments
+            self._key = (
+                wrapping.token,
+                _profiles.key_for(self._setting, wrapping.layers, first.arguments),
             )
         self._blocks = self._plan()
 
@@ -157,13 +167,22 @@ class _Forward:
             if self._blocks is None
             else self._span_for(ticket, call)
         )
+        self._held = call.held()
         if span is None:
-            return call.directly()
+            self.outputs = call.outputs_of(result := call.directly())
+            return result
+        span.ambience = Ambience(call.state)
         self._span = weakref.ref(span)
         result, self.outputs = call.through(span)
+        forget_casts(call.state[0].device)
         if isinstance(span, Sizing) and ticket == self._wrapping.tickets[-1]:
             span.review()
         return result
+
+    def end(self) -> None:
+        """Another forward starts, perhaps before this one's backward."""
+        if isinstance(span := self._span(), Sizing) and not span.is_over:
+            self._learn(span.profiles())
 
     def _plan(self) -> dict[Ticket, Block] | None:
         """Each expected call's block, or `None` if the layers must be measured first."""
@@ -172,9 +191,14 @@ class _Forward:
         if isinstance(self._memory, Schedule):
             moves = [Apply(Label((i,), ""), "torch", abs) for i in range(len(tickets))]
             blocks = blocks_of(self._memory.spans(moves))
+            # The loop may go round again, so only a lone last layer is safe to keep.
+            last = blocks[-1]
+            if last.mode == "keep" and not 0 < last.start == last.stop - 1:
+                blocks = [*blocks[:-1], last._replace(mode="recompute")]
         elif isinstance(self._memory, Budget) and (
             known := _profiles.recall(self._key)
         ):
+            self._expected = known
             tickets, blocks = (
                 list(known),
                 blocks_within(tuple(known.values()), self._memory.nbytes),
@@ -190,6 +214,18 @@ class _Forward:
     def _span_for(self, ticket: Ticket, call: LayerCall) -> Span | None:
         assert self._blocks is not None
         previous, self._block = self._block, self._blocks.get(ticket)
+        expected = self._expected.get(ticket)
+        cut_short = self._block is previous and not call.follows
+        if self._expected and (
+            expected is None
+            or (cut_short and expected.follows and previous and previous.mode != "keep")
+        ):
+            self._expected = {}
+            _profiles.remember(self._key, None)
+            warn(
+                f"{call.label}: this forward takes another course than the one that its "
+                "Budget was planned for, and may exceed it. The next is planned afresh."
+            )
         block = self._block or Block("recompute", 0, 1)
         if block.mode == "keep":
             return None
@@ -203,10 +239,14 @@ class _Forward:
         fresh = sizing is None or sizing.is_over
         if sizing is None or fresh:
             self._tickets = []
-            learn = partial(_learn, self._key, self._wrapping.tickets, self._tickets)
-            sizing = Sizing(self._setting, self._memory.nbytes, learn)
-        if fresh or not call.follows:
-            sizing.start(call.restart())
+            self._learn = partial(
+                _learn, self._key, self._wrapping.tickets, self._tickets
+            )
+            sizing = Sizing(self._setting, self._memory.nbytes, self._learn)
+        # An argument that the last call did not have is kept whatever the plan.
+        new = sum(size for key, size in call.held().items() if key not in self._held)
+        if fresh or new or not call.follows:
+            sizing.start(call.restart(), new)
         self._tickets.append(ticket)
         return sizing
 

@@ -139,6 +139,13 @@ def test_each_slice_has_its_own_key(on_jax):
     )
 
 
+def test_numpy_labels_are_sliced_too(on_jax):
+    x = on_jax.arrays(np.arange(5.0))
+    assert_close(
+        rc.chunked(lambda a, b: a * b, 5)(x, np.arange(5.0)), np.arange(5.0) ** 2, 0
+    )
+
+
 def test_refusals(backend):
     a, b = backend.arrays((np.ones((4, 2)), np.ones((3, 2))), "float32")
     with pytest.raises(ValueError, match=r"chunked max.*\(4, 2\).*\(3, 2\).*whole="):
@@ -154,5 +161,7 @@ def test_refusals(backend):
         match=r"Step 0.*slice of the branch returned shape \(2, 1\).*\(2, 2\)",
     ):
         rc.forward(rc.alternate([rc.chunked(lambda x: x[:, :1], 2)]), (a, a))
+    with pytest.raises(TypeError, match="from the front"):
+        rc.chunked(lambda x: x[0], 2, axis=-1)(a)
     with pytest.raises(ValueError, match="`chunks`"):
         rc.chunked(abs, 0)

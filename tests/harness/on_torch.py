@@ -3,7 +3,6 @@ import numpy as np
 import optree
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 
 def select_device(device):
@@ -24,14 +23,9 @@ def peak_bytes(work):
         start = torch.cuda.memory_allocated()
         work()
         return torch.cuda.max_memory_allocated() - start
-    with profile(
-        activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
-    ) as profiler:
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
-        profiler.acc_events = False  # It only quiets a warning, and is slow.
-    events = [
-        e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"
-    ]
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return int(np.cumsum([0, *(event.nbytes() for event in events)]).max())
 

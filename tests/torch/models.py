@@ -2,13 +2,13 @@
 
 import itertools
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import revcore as rc
+import revcore._planner
 import revcore_torch._profiles
 from revcore._spans import Block
 from tests.conformance.models import plain_couplings
@@ -45,15 +45,20 @@ def within_a_budget(branches, state, measured=True):
     """With a plan of every kind of block, from sizes just measured or remembered."""
     if not measured:
         revcore_torch._profiles._KNOWN.clear()
-    with mock.patch("revcore._planner.best_blocks", every_kind_of_block):
-        return couple(branches, state, memory=rc.Budget("1TB"))
+    return couple(branches, state, memory=rc.Budget(MIXED))
 
 
-def every_kind_of_block(profiles, budget):
+def every_kind_of_block(profiles, budget, *rest, real=revcore._planner.best_blocks):
+    if budget != MIXED:
+        return real(profiles, budget, *rest)
     modes = itertools.cycle(["invert", "keep", "recompute"])
     ends = sorted({*range(1, len(profiles), 2), 0, len(profiles) - 1, len(profiles)})
     return tuple(Block(next(modes), *pair) for pair in itertools.pairwise(ends))
 
+
+# For good, and for one budget only: threads and other processes use these runs too.
+MIXED = 2**40 + 1
+revcore._planner.best_blocks = every_kind_of_block
 
 RUNS = {name: partial(couple, **options) for name, options in OPTIONS.items()}
 RUNS["layers"] = as_layers

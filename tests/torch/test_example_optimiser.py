@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import revcore as rc
-from tests.torch.models import couple, data, mlp, score
+from tests.torch.models import agrees_with_plain, couple, data, every_run, mlp, score
 
 EXAMPLE = runpy.run_path(
     Path(__file__).parents[2] / "docs/examples/optimiser_in_backward.py"
@@ -19,6 +20,22 @@ def test_it_trains_alike_with_one_layers_gradients_at_a_time():
     assert inside[0] == after[0]
     assert inside[0][-1] < inside[0][0]
     assert inside[1] < after[1] / 10
+
+
+class EndsInABias(nn.Linear):
+    def forward(self, x):
+        return (x @ self.weight).tanh() + self.bias
+
+
+@every_run
+def test_a_bias_is_not_stepped_before_its_own_replay(run):
+    def scenario(run):
+        fs = nn.ModuleList(EndsInABias(8, 8).double() for _ in range(4))
+        EXAMPLE["step_in_backward"](fs.parameters(), lambda p: torch.optim.SGD(p, 0.1))
+        score(run(fs, data())).backward()
+        return fs.state_dict()
+
+    agrees_with_plain(scenario, run)
 
 
 @pytest.mark.parametrize("held_back", [True, False])

@@ -137,6 +137,19 @@ def test_a_large_constant_buffer_is_not_kept_per_step(shape):
     )
 
 
+def test_autocast_keeps_no_copy_of_each_steps_weights():
+    def peak(depth):
+        fs, x = (
+            nn.ModuleList(nn.Linear(256, 256) for _ in range(depth)),
+            torch.randn(8, 256),
+        )
+        for p in fs.parameters():
+            p.grad = torch.zeros_like(p)
+        return peak_bytes(lambda: autocast(fs, (x, x)))
+
+    assert peak(24) <= 1.05 * peak(4)
+
+
 def test_a_spent_graph_holds_no_state():
     def held():
         return sum(type(x).__name__ in ("Kept", "Frame") for x in gc.get_objects())

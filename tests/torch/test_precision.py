@@ -44,6 +44,17 @@ def test_gradients_equal_those_of_store_bit_for_bit(dtype, autocast, options):
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
+def test_they_do_for_tied_weights_under_autocast():
+    def tied(fs, state, **options):
+        return couple([*fs, *fs], state, **options)
+
+    got, want = (
+        gradients(3, torch.float32, torch.bfloat16, tied, memory=m)
+        for m in (rc.Reverse(), rc.Store())
+    )
+    assert all(map(torch.equal, got, want))
+
+
 def test_they_do_at_depth_1000():
     got, want = (
         gradients(1000, torch.float32, torch.bfloat16, memory=m)

@@ -162,3 +162,10 @@ def test_a_dispatch_mode_sees_the_backward_too():
     with Listening():
         x.sin().backward()
     assert {torch.ops.aten.sin.default, torch.ops.aten.cos.default} <= set(seen)
+
+
+def test_has_grad_hooks():
+    weight = torch.ones(1, requires_grad=True)
+    assert not _private.has_grad_hooks(weight)
+    weight.register_post_accumulate_grad_hook(print)
+    assert _private.has_grad_hooks(weight)

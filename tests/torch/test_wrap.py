@@ -124,7 +124,7 @@ def train(model, lengths=(50, 60, 50, 50)):
 @pytest.mark.parametrize("loop", LOOPS)
 def test_dynamic_graphs_bit_for_bit(loop, name):
     model = Model(loop)
-    wrap(model.layers, memory=STRATEGIES.get(name, rc.Budget(120_000)))
+    wrap(model.layers, memory=STRATEGIES.get(name, rc.Budget(150_000)))
     torch.testing.assert_close(train(model), train(Model(loop)), rtol=0, atol=0)
 
 
@@ -152,6 +152,77 @@ def test_a_budget_holds_from_the_first_call(loop, share):
     budget = int(share * peak(Model(depth=24), x))
     with wrap(model.layers, memory=rc.Budget(budget)):
         assert max(peak(model, x) for _ in range(3)) <= 1.05 * budget
+
+
+class Conditioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.f = mlp()
+
+    def forward(self, time, x, rest):
+        return self.f(x * time) + rest, rest.tanh()
+
+
+def conditioned(model, x):
+    time, rest = x[:1, :1], -x
+    for layer in model.layers:
+        x, rest = layer(time, x, rest)
+        x = x / 2
+    return x.sum()
+
+
+def test_a_budget_counts_the_arguments_that_it_holds():
+    x, model = data(4096)[0], Model(conditioned)
+    model.layers = nn.ModuleList(Conditioned() for _ in range(16))
+    budget = peak(model, x) // 2
+    with wrap(model.layers, memory=rc.Budget(budget)):
+        assert max(peak(model, x) for _ in range(2)) <= 1.05 * budget
+
+
+def recurrent(model, x):
+    for _ in range(model.turns):
+        x = model.layers[0](x)[0]
+    return x.sum()
+
+
+def test_one_layer_called_many_times():
+    x, model = data(4096)[0], Model(recurrent, 1)
+    model.turns = 24
+    stored = peak(model, x)
+    with wrap(model.layers):
+        assert peak(model, x) < 0.25 * stored
+    with wrap(model.layers, memory=rc.Budget(stored // 3)):
+        model.turns = 1
+        peak(model, x)
+        model.turns = 24
+        with pytest.warns(RuntimeWarning, match="planned afresh"):
+            peak(model, x)
+        assert max(peak(model, x) for _ in range(2)) <= 1.05 * stored / 3
+
+
+def test_autocast_may_differ_from_layer_to_layer():
+    def loop(model, x):
+        for i, layer in enumerate(model.layers):
+            with torch.autocast(x.device.type, torch.bfloat16, enabled=i != 1):
+                x = layer(x)[0]
+        return x.sum()
+
+    plain, wrapped = Model(loop).float(), Model(loop).float()
+    wrap(wrapped.layers)
+    for model in (plain, wrapped):
+        torch.manual_seed(0)
+        model(data(dtype=torch.float32)[0]).backward()
+    torch.testing.assert_close(grads(wrapped), grads(plain), rtol=0, atol=0)
+
+
+def test_a_cache_that_is_a_bare_tensor_is_refused_by_name():
+    class Caching(nn.Module):
+        def forward(self, x, cache):
+            return x * cache.add_(1)
+
+    wrap([layer := Caching()])
+    with pytest.raises(TypeError, match="`cache`, a Tensor"):
+        layer(data()[0].requires_grad_(), torch.zeros(WIDTH))
 
 
 def test_an_impossible_budget_raises_in_the_forward():
@@ -197,7 +268,7 @@ def test_what_is_not_a_list_of_layers(layers):
 @pytest.mark.parametrize("loop", [with_arguments_and_side_outputs, densely_connected])
 def test_a_forward_that_is_dropped_leaks_nothing(loop, name):
     model = Model(loop)
-    wrap(model.layers, memory=STRATEGIES.get(name, rc.Budget(120_000)))
+    wrap(model.layers, memory=STRATEGIES.get(name, rc.Budget(150_000)))
     gc.disable()
     try:
         for _ in range(2):
