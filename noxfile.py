@@ -38,7 +38,6 @@ JAX = ["jax", "equinox", "flax", "optax"]
 ENVIRONMENTS = {
     "torch": [*TESTING, *TORCH],
     "jax": [*TESTING, *JAX],
-    "both": [*TESTING, "torch", *JAX],
     "tools": ["build", "ruff"],
 }
 
@@ -66,6 +65,19 @@ def environment(session, name, packages=None, pins=PINNED):
     return in_checkout(session, python)
 
 
+def both(session, *packages):
+    """An environment that borrows the Torch one's packages and the JAX one's."""
+    sites = []
+    for name in ("torch", "jax", "both"):
+        python = environment(
+            session, name, ["pip", *packages] if name == "both" else None
+        )
+        sites += (ROOT / ".nox" / name).glob("lib/python*/site-packages")
+        sites += (ROOT / ".nox" / name).glob("Lib/site-packages")
+    (sites[-1] / "borrowed.pth").write_text("\n".join(map(str, sites[:-1])))
+    return python
+
+
 def in_checkout(session, python):
     separator = ";" if sys.platform == "win32" else ":"
     env = {"PYTHONPATH": separator.join([str(ROOT), str(ROOT / "backends")])}
@@ -89,7 +101,7 @@ def lint(session):
 @nox.session
 def types(session):
     """Strict mypy, on the source."""
-    environment(session, "both", [*ENVIRONMENTS["both"], "mypy"])("-m", "mypy")
+    both(session, "mypy")("-m", "mypy")
 
 
 @nox.session
@@ -107,7 +119,7 @@ def jax(session):
 @nox.session(name="cross-backend")
 def cross_backend(session):
     """Torch against JAX, and the manual's code blocks."""
-    suite(session, environment(session, "both"), "-m", "across")
+    suite(session, both(session), "-m", "across")
 
 
 @nox.session

@@ -179,7 +179,12 @@ def _probes(
     for factor in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B):
         bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * factor
     size = xp.astype((bits >> 12) & 0xFFFF, dtype) * 2.0**-16 + 0.5
-    return xp.reshape(xp.where(bits < 0, -size, size), (*shape, _PROJECTIONS))
+    weights = xp.where(bits < 0, -size, size)
+    if (
+        len(shape) == 1
+    ):  # A product with so thin a matrix is four times faster this way.
+        return xp.reshape(weights, (_PROJECTIONS, *shape)).T
+    return xp.reshape(weights, (*shape, _PROJECTIONS))
 
 
 _REPLAY_ADVICE = (
