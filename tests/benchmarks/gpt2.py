@@ -58,6 +58,6 @@ def compare():
     }
     table("Torch: GPT-2", columns)
     (_, (peak, grads), (rival, _)) = results.values()
-    assert error(grads) < 1e-3  # Float32 sums over 50,257 classes, in another order.
+    assert error(grads) < 1e-5
     print()
     verdict("Memory against Hugging Face's checkpointing", peak / rival, 0.8)
