@@ -23,12 +23,14 @@ def is_traced(x: Array) -> bool:
 
 def without_constants(closed: Any) -> tuple[Any, list[Array]]:
     """What `make_jaxpr` gave, as code that holds no array, and those arrays."""
-    return closed.jaxpr, list(closed.consts)
+    # From JAX 0.11 on a jaxpr holds its constants, so they become its first arguments.
+    jaxpr = closed.jaxpr
+    return jaxpr.replace(constvars=[], invars=parameters(jaxpr)), list(closed.consts)
 
 
 def evaluate(jaxpr: Any, constants: Sequence[Array], arguments: Sequence[Array]) -> Any:
     """Run the code from `without_constants`. An unused argument may be `None`."""
-    return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
+    return jax.core.eval_jaxpr(jaxpr, [], *constants, *arguments)
 
 
 def parameters(jaxpr: Any) -> list[Any]:
