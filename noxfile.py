@@ -1,8 +1,10 @@
 """Every check, each with its own set-up. `nox -l` lists them; `*` marks the defaults."""
 
 import itertools
+import os
 import sys
 import tempfile
+import venv
 from pathlib import Path
 
 import nox
@@ -40,29 +42,21 @@ ENVIRONMENTS = {
     "jax": [*TESTING, *JAX],
     "tools": ["build", "ruff"],
 }
+INSTALLED = set()  # In this run.
 
 
 def environment(session, name, packages=None, pins=PINNED):
     """A function that runs Python in the environment `name`, made if need be."""
     home = ROOT / ".nox" / name
-    python = str(
-        home / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
-    )
-    if not Path(python).exists():
-        session.run(sys.executable, "-m", "venv", str(home), external=True)
-    packages = ENVIRONMENTS[name] if packages is None else packages
-    session.run(
-        python,
-        "-m",
-        "pip",
-        "install",
-        "-q",
-        "--no-compile",
-        *pins,
-        *packages,
-        external=True,
-    )
-    return in_checkout(session, python)
+    executable = home / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    if not executable.exists():
+        venv.create(home, with_pip=True, symlinks=os.name != "nt")
+    python = in_checkout(session, str(executable))
+    wanted = (*pins, *(ENVIRONMENTS[name] if packages is None else packages))
+    if (name, wanted) not in INSTALLED:
+        python("-m", "pip", "install", "-q", "--no-compile", *wanted)
+        INSTALLED.add((name, wanted))
+    return python
 
 
 def both(session, *packages):
@@ -79,8 +73,11 @@ def both(session, *packages):
 
 
 def in_checkout(session, python):
-    separator = ";" if sys.platform == "win32" else ":"
-    env = {"PYTHONPATH": separator.join([str(ROOT), str(ROOT / "backends")])}
+    env = {
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "backends")]),
+        # Pip compiles nothing, so each import of Torch would take four times as long.
+        "PYTHONDONTWRITEBYTECODE": None,
+    }
     return lambda *args: session.run(python, *args, env=env, external=True)
 
 

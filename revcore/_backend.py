@@ -47,8 +47,10 @@ class Backend(Protocol):
     def fuse(self, formula: F) -> F:
         """`formula`, or something faster. Its first argument is hashable."""
 
-    def constant(self, make: Function, *arguments: Any, like: Array) -> Array:
-        """`make(xp, *arguments, dtype, device)`, fit to meet `like`, perhaps cached."""
+    def constant(
+        self, make: Function, shape: tuple[int, ...], seed: int, like: Array
+    ) -> Array:
+        """`make(xp, shape, seed, dtype, device)`, fit to meet `like`, perhaps cached."""
 
     def device_of(self, x: Array) -> Any:
         """The `device=` with which to create an array that will meet `x`."""

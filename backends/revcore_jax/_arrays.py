@@ -1,6 +1,7 @@
 """The array mechanics that the core's formulas need."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -53,8 +54,10 @@ def fuse(formula: F) -> F:
     return cast(F, _jitted(formula))
 
 
-def constant(make: Function, *arguments: Any, like: Array) -> Array:
-    return cast(Array, make(xp, *arguments, like.dtype, None))
+def constant(make: Function, shape: tuple[int, ...], seed: int, like: Array) -> Array:
+    # A literal compiles and runs faster, but every device holds all of it.
+    namespace = np if math.prod(shape) <= 2**16 else xp
+    return cast(Array, make(namespace, shape, seed, like.dtype, None))
 
 
 def device_of(x: Array) -> None:

@@ -111,9 +111,9 @@ def fuse(formula: F) -> F:
     return formula
 
 
-def constant(make: Function, *arguments: Any, like: Tensor) -> Tensor:
+def constant(make: Function, shape: tuple[int, ...], seed: int, like: Tensor) -> Tensor:
     build = _cached if _private.holds_data(like) else _cached.__wrapped__
-    return build(make, arguments, like.dtype, like.device)
+    return build(make, (shape, seed), like.dtype, like.device)
 
 
 @functools.lru_cache(maxsize=64)

@@ -16,7 +16,7 @@ main = runpy.run_path(Path(__file__).parents[2] / "docs/examples/transformer.py"
 def test_both_backends_learn_alike_in_less_memory(on_torch, on_jax, tmp_path, capsys):
     text = tmp_path / "any file.txt"
     text.write_text("Bytes, in whatever encoding: déjà vu.\r\n" * 20, encoding="utf-16")
-    results = main(["--layers", "6", "--steps", "10", "--text", str(text)])
+    results = main(["--layers", "6", "--steps", "16", "--text", str(text)])
     for losses, _, (plain, checkpoint, ours) in results.values():
         assert np.mean(losses[-3:]) < losses[0] / 2
         assert ours < checkpoint < plain

@@ -91,21 +91,22 @@ def disturbed(backend, disturbance, dtype="float32", shape=TOKENS, **options):
     ws, x, disturbance = backend.arrays((ws, normal(1, shape)[0], disturbance), dtype)
     calls = iter(range(100))
 
-    def second(w, x):
+    def second(w, disturbance, x):
         replaying = backend.from_host(lambda: next(calls) == 4, x)
         return xp.tanh(x @ w) * (1 + replaying * disturbance)
 
-    def loss(ws):
+    def loss(ws, x, disturbance):
         steps = rc.Repeat(
             lambda w: rc.alternate(
-                [lambda x: xp.tanh(x @ w[0]), partial(second, w[1])]
+                [lambda x: xp.tanh(x @ w[0]), partial(second, w[1], disturbance)]
             ),
             ws,
         )
         a, b = rc.forward(steps, (x, x), **options)
         return xp.mean(a * b)
 
-    return backend.gradients(loss, ws, optimised=True)
+    # As constants, the large arrays would take XLA seconds to fold.
+    return backend.gradients(loss, ws, x, disturbance, optimised=True)[0]
 
 
 @pytest.mark.parametrize(

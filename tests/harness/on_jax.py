@@ -1,15 +1,21 @@
 import contextlib
+import os
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+UNOPTIMISED = {"xla_backend_optimization_level": 0}
+
 
 def select_device(device):
     jax.config.update("jax_num_cpu_devices", 4)  # For the sharding tests.
     if device == "cpu":
         jax.config.update("jax_platforms", "cpu")
+        # Compiling in parts is more work in all, and the suite runs a process per core.
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {flags}"
         return
     if jax.default_backend() != device:
         raise pytest.UsageError(f"JAX has no {device} device here.")
@@ -20,10 +26,9 @@ def quick_compile():
     """Compiling is most of this suite's time, and these options cut it to a third."""
     if jax.default_backend() != "cpu":
         return {}
-    options = {"xla_backend_optimization_level": 0}
     if jax.__version_info__ < (0, 11):
-        options["xla_cpu_use_fusion_emitters"] = False
-    return options
+        return UNOPTIMISED | {"xla_cpu_use_fusion_emitters": False}
+    return UNOPTIMISED
 
 
 class Harness:
@@ -65,7 +70,9 @@ class Harness:
         return jax.grad(fn)
 
     def peak(self, loss, weights, state):
-        compiled = jax.jit(jax.grad(loss)).lower(weights, state).compile()
+        # The buffers are laid out before the machine code is made.
+        options = UNOPTIMISED if jax.default_backend() == "cpu" else {}
+        compiled = jax.jit(jax.grad(loss)).lower(weights, state).compile(options)
         return compiled.memory_analysis().temp_size_in_bytes
 
     def spy(self, fn, log):
