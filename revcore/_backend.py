@@ -41,16 +41,21 @@ class Backend(Protocol):
     def add_into(self, scratch: Array, other: Array) -> Array:
         """`scratch + other`, where `scratch` may be overwritten."""
 
-    def accumulate(self, plane: Array, steps: Array) -> Array:
-        """`plane + steps`, in the plane's wider dtype. It may be the plane, overwritten."""
+    def round_into(self, scratch: Array) -> Array:
+        """`round(scratch)`, where `scratch` may be overwritten."""
+
+    def accumulate(self, plane: Array, steps: Array, size: float) -> Array:
+        """`plane + size * steps`, in the plane's wider dtype, and perhaps in place."""
 
     def fuse(self, formula: F) -> F:
         """`formula`, or something faster. Its first argument is hashable."""
 
-    def constant(
-        self, make: Function, shape: tuple[int, ...], seed: int, like: Array
-    ) -> Array:
-        """`make(xp, shape, seed, dtype, device)`, fit to meet `like`, perhaps cached."""
+    def project(self, x: Array, probes: Function) -> Array:
+        """`einsum("k...,...j,kj->k", rows, x, columns)`, for an `x` of one axis or more.
+
+        The probes are constants. `probes(xp, count, axis, dtype, device)` makes those of
+        so many rows, with `axis` 0, or columns, with 1. A vector's row has weight 1.
+        """
 
     def device_of(self, x: Array) -> Any:
         """The `device=` with which to create an array that will meet `x`."""

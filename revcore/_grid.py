@@ -2,7 +2,7 @@
 
 A stream's value is a whole number of grid steps, held in one of two layouts:
 
-- Wide: one float64 plane counts the steps.
+- Wide: one float64 plane holds the value.
 - Split: a coarse float plane holds multiples of 2^bits steps, and a fine integer plane
   the rest, within [-2^(bits-1), 2^(bits-1)). Each value has one such form, so undoing
   an addition restores the very planes. NaN and infinity live in the coarse plane.
@@ -76,13 +76,12 @@ class Grid:
 
 def _add_wide(how: tuple[Grid, int], planes: Planes | None, value: Array) -> Planes:
     grid, sign = how
-    xp = grid.backend.xp
+    backend, xp = grid.backend, grid.backend.xp
     steps = xp.astype(value, xp.float32, copy=False) * (sign / grid.resolution)
-    steps = xp.round(steps)
-    if planes is None:
-        # Adding zero turns -0.0 into 0.0, which is what a sum and its undoing give.
-        return (grid.backend.add_into(xp.astype(steps, xp.float64), 0.0),)
-    return (grid.backend.accumulate(planes[0], steps),)
+    steps = backend.round_into(steps)
+    # Starting from zero turns -0.0 into 0.0, which is what a sum and its undoing give.
+    (plane,) = planes or [xp.zeros_like(steps, dtype=xp.float64)]
+    return (backend.accumulate(plane, steps, grid.resolution),)
 
 
 def _add_split(how: tuple[Grid, int], planes: Planes | None, value: Array) -> Planes:
@@ -104,11 +103,10 @@ def _decode(how: tuple[Grid, Any], planes: Planes) -> Array:
     grid, dtype = how
     xp = grid.backend.xp
     if grid.wide:
-        steps = xp.astype(planes[0], xp.float32)
-    else:
-        coarse, fine = planes
-        steps = coarse * 2.0 ** (61 if grid.double else 29)
-        steps = grid.backend.add_into(steps, xp.astype(fine, coarse.dtype))
+        return xp.astype(xp.astype(planes[0], xp.float32), dtype, copy=False)
+    coarse, fine = planes
+    steps = coarse * 2.0 ** (61 if grid.double else 29)
+    steps = grid.backend.add_into(steps, xp.astype(fine, coarse.dtype))
     steps *= grid.resolution
     return xp.astype(steps, dtype, copy=False)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, final
 
-from ._backend import framework_of, load
+from ._backend import Backend, framework_of, load
 from ._errors import Label, ReconstructionError
 from ._grid import Accumulator, read
 from ._moves import Couple, Move
@@ -85,11 +85,12 @@ def witnesses(
 ) -> list[Array]:
     """The arrays that vouch for one replay: the value's, and the `watched` streams."""
     backend = load(framework)
-    arrays = [
-        x
-        for x in ([value] if framework_of(value) else backend.flatten(value)[0])
-        if framework_of(x) and backend.xp.isdtype(x.dtype, "real floating")
-    ]
+    leaves = (
+        [value]
+        if framework_of(value)
+        else filter(framework_of, backend.flatten(value)[0])
+    )
+    arrays = [x for x in leaves if backend.xp.isdtype(x.dtype, "real floating")]
     arrays += [read(streams(state)[i]) for i in indices]
     return [backend.detach(x) for x in arrays]
 
@@ -97,32 +98,15 @@ def witnesses(
 def sketch(framework: str, x: Array) -> Array:
     """The projections of `x`."""
     backend = load(framework)
-    xp = backend.xp
-    x = _widened(xp, x)
-    # Leading axes stay as they are where possible: reshaping would gather a sharded one.
-    while x.ndim > 1 and x.shape[-1] < 32:
-        x = xp.reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
-    if x.ndim == 0:
-        x = x[None]
-    *rows, width = x.shape
-    if width > 4096 and math.prod(rows) < 32:  # The probes would rival `x` in size.
-        whole = width - width % 256
-        total = sketch(
-            framework, xp.reshape(x[..., :whole], (*rows, whole // 256, 256))
-        )
-        return total if whole == width else total + sketch(framework, x[..., whole:])
-    projected = x @ backend.constant(_probes, (width,), 1, like=x)
-    if not rows:
-        return projected
-    projected = projected * backend.constant(_probes, tuple(rows), 2, like=x)
-    return xp.sum(projected, axis=tuple(range(len(rows))))
+    return _project(backend, _widened(backend.xp, x))
 
 
 def reference(framework: str, x: Array) -> Array:
     """What the forward keeps of `x`: its projections, and then its norm."""
-    xp = load(framework).xp
+    backend = load(framework)
+    xp = backend.xp
     x = _widened(xp, x)
-    return xp.concat([sketch(framework, x), xp.linalg.vector_norm(x)[None]])
+    return xp.concat([_project(backend, x), xp.linalg.vector_norm(x)[None]])
 
 
 def yardstick(framework: str, state: State) -> Array:
@@ -170,21 +154,30 @@ def _widened(xp: Any, x: Array) -> Array:
     return x if x.dtype in (xp.float32, xp.float64) else xp.astype(x, xp.float32)
 
 
-def _probes(
-    xp: Any, shape: tuple[int, ...], seed: int, dtype: Any, device: Any
-) -> Array:
+def _project(backend: Backend, x: Array) -> Array:
+    """Project `x` in a shape whose probes are much smaller than it is."""
+    xp = backend.xp
+    # Leading axes stay as they are where possible: reshaping would gather a sharded one.
+    *rows, width = x.shape or (1,)
+    while rows and width < 32:
+        width *= rows.pop()
+    if x.ndim != len(rows) + 1:
+        x = xp.reshape(x, (*rows, width))
+    if width <= (2**12 if math.prod(rows) < 32 else 2**16):
+        return backend.project(x, _probes)
+    whole = width - width % 256
+    total = _project(backend, xp.reshape(x[..., :whole], (*rows, whole // 256, 256)))
+    return total if whole == width else total + _project(backend, x[..., whole:])
+
+
+def _probes(xp: Any, count: int, axis: int, dtype: Any, device: Any) -> Array:
     """Weights of random sign and a size from 0.5 to 1.5, which use no generator."""
-    count = math.prod(shape) * _PROJECTIONS
-    bits = xp.arange(count, dtype=xp.int32, device=device) + seed * 0x1234567
+    bits = xp.arange(_PROJECTIONS * count, dtype=xp.int32, device=device)
+    bits += (2 - axis) * 0x1234567
     for factor in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B):
         bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * factor
     size = xp.astype((bits >> 12) & 0xFFFF, dtype) * 2.0**-16 + 0.5
-    weights = xp.where(bits < 0, -size, size)
-    if (
-        len(shape) == 1
-    ):  # A product with so thin a matrix is four times faster this way.
-        return xp.reshape(weights, (_PROJECTIONS, *shape)).T
-    return xp.reshape(weights, (*shape, _PROJECTIONS))
+    return xp.reshape(xp.where(bits < 0, -size, size), (_PROJECTIONS, count))
 
 
 _REPLAY_ADVICE = (

@@ -42,7 +42,11 @@ def add_into(scratch: Array, other: Array) -> Array:
     return scratch + other
 
 
-accumulate = add_into
+round_into = xp.round
+
+
+def accumulate(plane: Array, steps: Array, size: float) -> Array:
+    return plane + size * steps.astype(plane.dtype)
 
 
 @functools.cache
@@ -54,10 +58,17 @@ def fuse(formula: F) -> F:
     return cast(F, _jitted(formula))
 
 
-def constant(make: Function, shape: tuple[int, ...], seed: int, like: Array) -> Array:
-    # A literal compiles and runs faster, but every device holds all of it.
-    namespace = np if math.prod(shape) <= 2**16 else xp
-    return cast(Array, make(namespace, shape, seed, like.dtype, None))
+def project(x: Array, probes: Function) -> Array:
+    def make(count: int, axis: int) -> Any:
+        # A literal compiles and runs faster, but every device holds all of it.
+        return probes(np if count <= 2**16 else xp, count, axis, x.dtype, None).T
+
+    *rows, width = x.shape
+    products: Array = x @ make(width, 1)
+    if not rows:
+        return products
+    products *= make(math.prod(rows), 0).reshape(products.shape)
+    return xp.sum(products, tuple(range(len(rows))))
 
 
 def device_of(x: Array) -> None:

@@ -79,9 +79,8 @@ class Ambience:
 
 def forget_casts(device: torch.device) -> None:
     """Autocast would keep a half-precision copy of every step's weights."""
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
-        device.type
-    ):
+    kind = device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         torch.clear_autocast_cache()
 
 

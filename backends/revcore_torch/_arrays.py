@@ -1,12 +1,14 @@
 """The array mechanics that the core's formulas need."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import array_api_compat.torch as xp
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from revcore._backend import F
 from revcore._types import Function, Tree
@@ -77,6 +79,10 @@ def add_into(scratch: Tensor, other: Tensor) -> Tensor:
     return scratch + other if _private.in_func_transform() else scratch.add_(other)
 
 
+def round_into(scratch: Tensor) -> Tensor:
+    return scratch.round_()
+
+
 def pin(x: Tensor) -> Tensor:
     """Keep `accumulate` from writing `x`, which someone else holds."""
     x.__dict__["_revcore_pinned"] = True
@@ -87,11 +93,11 @@ def is_pinned(x: Tensor) -> bool:
     return "_revcore_pinned" in x.__dict__ or _private.base(x) is not x
 
 
-def accumulate(plane: Tensor, steps: Tensor) -> Tensor:
+def accumulate(plane: Tensor, steps: Tensor, size: float) -> Tensor:
     if _private.in_func_transform():
-        return plane + steps
+        return plane.add(steps, alpha=size)
     if is_pinned(plane):
-        return steps.to(plane.dtype).add_(plane)
+        plane = plane.clone()
     if (
         plane.is_cpu
         and plane.numel() > _BLOCK
@@ -102,25 +108,30 @@ def accumulate(plane: Tensor, steps: Tensor) -> Tensor:
         for into, block in zip(
             plane.view(-1).split(_BLOCK), steps.view(-1).split(_BLOCK), strict=True
         ):
-            into.add_(block)
+            into.add_(block, alpha=size)
         return plane
-    return plane.add_(steps)
+    return plane.add_(steps, alpha=size)
 
 
 def fuse(formula: F) -> F:
     return formula
 
 
-def constant(make: Function, shape: tuple[int, ...], seed: int, like: Tensor) -> Tensor:
-    build = _cached if _private.holds_data(like) else _cached.__wrapped__
-    return build(make, (shape, seed), like.dtype, like.device)
+def project(x: Tensor, probes: Function) -> Tensor:
+    make = _cached if _private.holds_data(x) else _cached.__wrapped__
+    *rows, width = x.shape
+    columns = make(probes, width, 1, x.dtype, x.device)
+    if not rows:
+        return columns.mv(x)
+    # With the thin matrix on the left, the CPU's product is twice as fast.
+    products = linear(columns, x.flatten(0, -2))
+    weights = make(probes, math.prod(rows), 0, x.dtype, x.device)
+    return products.mul_(weights).sum(1)
 
 
 @functools.lru_cache(maxsize=64)
-def _cached(
-    make: Function, arguments: tuple[Any, ...], dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    made: Tensor = make(xp, *arguments, dtype, device)
+def _cached(probes: Function, *arguments: Any) -> Tensor:
+    made: Tensor = probes(xp, *arguments)
     return made
 
 

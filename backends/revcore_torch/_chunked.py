@@ -10,6 +10,7 @@ from revcore._types import Tree
 from . import _private
 from ._execute import can_replay, new_setting
 from ._layer_call import LayerCall
+from ._spans import new_span
 
 
 def key_for(key: Any, index: int) -> Any:
@@ -33,5 +34,6 @@ def over_slices(call: SlicedCall) -> Tree:
             (i, own),
             {},
         )
-        results.append(one.through(setting.span("recompute", None, one.restart()))[0])
+        span = new_span(setting, "recompute", None, one.restart())
+        results.append(one.through(span)[0])
     return call.join(results)

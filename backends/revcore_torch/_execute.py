@@ -28,7 +28,8 @@ from ._arrays import flatten
 from ._audit import can_read
 from ._offload import offloading
 from ._sizing import Sizing
-from ._spans import Setting, Span, protected
+from ._span import Setting, Span, protected
+from ._spans import new_span
 
 
 @_private.never_compiled
@@ -83,7 +84,9 @@ def _run(spans: Sequence[Planned], setting: Setting, outcome: Outcome) -> None:
         moves = cast(Sequence[Move], planned.nodes)
         if planned.mode != "keep":
             _run_span(
-                setting.span(planned.mode, planned.slots, outcome.state), moves, outcome
+                new_span(setting, planned.mode, planned.slots, outcome.state),
+                moves,
+                outcome,
             )
             shared = True
             continue

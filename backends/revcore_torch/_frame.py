@@ -13,9 +13,9 @@ The rules:
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, Protocol, final
+from typing import Any, Protocol, TypeAlias, final
 
 import torch
 from torch import Tensor
@@ -33,6 +33,9 @@ from ._ambience import Ambience, Dice
 from ._inputs import decoded, is_same, laid_out, layout_of, stand_in
 from ._modules import Modules, shield
 from ._sample import spread, worth_sampling
+
+# Plain tuples, which the cycle collector soon stops visiting. A deep model has many.
+_Description: TypeAlias = tuple[tuple[int, ...], torch.dtype, torch.device]
 
 
 class Source(Protocol):
@@ -94,17 +97,17 @@ class Frame:
 
     def __init__(self, move: Move, ambience: Ambience, state: State) -> None:
         self.move, self.ambience = move, ambience
-        self.home: Callable[[], Source | None] = lambda: None
+        self.home: Callable[[], Source | None] = _nowhere
         self.index = 0
         self.like = spec_of(state)
-        self.references: list[Tensor] = []
-        self._layouts = [layout_of(read(stream)) for stream in streams(state)]
+        self.references: Sequence[Tensor] = ()
+        self._layouts = tuple([layout_of(read(stream)) for stream in streams(state)])
         self._modules = Modules()
         self.guarded = True
         self._sampled: list[tuple[int, bool]] | None = None
-        self._sample: list[tuple[Tensor, bool]] = []
+        self._sample: Sequence[tuple[Tensor, bool]] = ()
         self._slots: list[weakref.ref[Slot]] = []
-        self._saved: list[tuple[Spec, torch.device]] = []
+        self._saved: list[_Description] = []
         self._outside: list[tuple[weakref.ref[Tensor], int]] = []
 
     def record(
@@ -143,7 +146,7 @@ class Frame:
 
     def belong_to(self, source: Source | None, index: int = 0) -> None:
         """Say what fills the slots. With nothing, they must be full and stay so."""
-        self.home = weakref.ref(source) if source else lambda: None
+        self.home = weakref.ref(source) if source else _nowhere
         self.index = index
         for slot in self.slots():
             slot.source, slot.index = source, index
@@ -194,16 +197,15 @@ class Frame:
 
     def drop_sample(self) -> None:
         """Its views hold the activations."""
-        self._sample = []
+        self._sample = ()
 
     def fill_with_nan(self) -> None:
         """Make the gradients that pass through this move not finite."""
-        for reference, (spec, device) in zip(self._slots, self._saved, strict=True):
+        for reference, saved in zip(self._slots, self._saved, strict=True):
             if (slot := reference()) is not None:
-                filler = torch.nan if spec.dtype.is_floating_point else 0
-                slot.tensor = torch.full(
-                    spec.shape, filler, dtype=spec.dtype, device=device
-                )
+                shape, dtype, device = saved
+                filler = torch.nan if dtype.is_floating_point else 0
+                slot.tensor = torch.full(shape, filler, dtype=dtype, device=device)
                 slot.version = _private.version(slot.tensor)
 
     def empty(self) -> None:
@@ -302,8 +304,12 @@ def _specs(like: State) -> tuple[Spec, ...]:
     return (like,) if isinstance(like, Spec) else like
 
 
-def _describe(x: Tensor) -> tuple[Spec, torch.device]:
-    return Spec(() if x.is_nested else x.shape, x.dtype), x.device
+def _nowhere() -> None:
+    return None
+
+
+def _describe(x: Tensor) -> _Description:
+    return () if x.is_nested else tuple(x.shape), x.dtype, x.device
 
 
 def _may_be_statistics(x: Tensor) -> bool:
@@ -312,14 +318,11 @@ def _may_be_statistics(x: Tensor) -> bool:
     return plain and x.ndim == 1 and x.stride() == (1,) and x.numel() <= 2**16
 
 
-def _differ(got: list[tuple[Spec, Any]], want: list[tuple[Spec, Any]]) -> str:
+def _differ(got: list[_Description], want: list[_Description]) -> str:
     if len(got) != len(want):
         return f"saved {len(got)} tensors, where the forward saved {len(want)}"
     new, old = next(
-        [
-            f"{spec.dtype} of shape {tuple(spec.shape)} on {device}"
-            for spec, device in pair
-        ]
+        [f"{dtype} of shape {shape} on {device}" for shape, dtype, device in pair]
         for pair in zip(got, want, strict=True)
         if pair[0] != pair[1]
     )

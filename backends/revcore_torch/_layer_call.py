@@ -25,7 +25,7 @@ from . import _private
 from ._inputs import stand_in
 from ._meter import storages
 from ._rule_trees import flatten
-from ._spans import Span
+from ._span import Span
 
 Outputs = list[tuple[weakref.ref[Tensor], int]]
 

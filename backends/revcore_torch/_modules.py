@@ -6,6 +6,7 @@ writes, and BatchNorm must count each batch once.
 """
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from types import MethodType
 from typing import Any, NamedTuple, final
@@ -27,7 +28,7 @@ class _Record(NamedTuple):
     training: bool
     parameters: dict[str, Any]
     buffers: dict[str, Any]
-    trainable: list[bool]
+    trainable: tuple[bool, ...]
 
 
 @final
@@ -38,8 +39,9 @@ class Modules:
 
     def __init__(self) -> None:
         self._records: dict[int, _Record] = {}
-        self._copies: dict[int, Tensor] = {}  # Of buffers, by the id of the original.
-        self._versions: dict[int, tuple[Tensor, int]] = {}
+        # By the id of a tensor, which its record keeps alive.
+        self._copies: dict[int, Tensor] = {}  # Of buffers.
+        self._versions: dict[int, int] = {}
 
     @contextlib.contextmanager
     def recording(self, holder: object) -> Iterator[None]:
@@ -66,18 +68,19 @@ class Modules:
         return id(x) in self._versions or id(x) in self._copies
 
     def has_stepping_hooks(self) -> bool:
-        return any(_private.has_grad_hooks(x) for x, _ in self._versions.values())
+        return any(
+            x is not None and _private.has_grad_hooks(x)
+            for record in self._records.values()
+            for x in record.parameters.values()
+        )
 
     def changed(self) -> str | None:
         """The name of a tensor that was written since, and of which there is no copy."""
-        for x, version in self._versions.values():
-            if _private.version(x) != version:
-                return next(
-                    f"`{type(record.module).__name__}.{name}`"
-                    for record in self._records.values()
-                    for name, other in (record.parameters | record.buffers).items()
-                    if other is x
-                )
+        versions = self._versions
+        for module, _, parameters, buffers, _ in self._records.values():
+            for name, x in (*parameters.items(), *buffers.items()):
+                if id(x) in versions and _private.version(x) != versions[id(x)]:
+                    return f"`{type(module).__name__}.{name}`"
         return None
 
     def restore(self, stack: contextlib.ExitStack) -> None:
@@ -85,9 +88,10 @@ class Modules:
         scratch: dict[int, Tensor] = {}
         for module, training, parameters, buffers, trainable in self._records.values():
             stack.callback(_reset_tensors, module, attributes := vars(module).copy())
-            for x in attributes.values():
-                if type(x) is Tensor and _is_small_state(x):
-                    shield(stack, x)
+            if Tensor in map(type, attributes.values()):
+                for x in attributes.values():
+                    if type(x) is Tensor and _is_small_state(x):
+                        shield(stack, x)
             for x, flag in zip(parameters.values(), trainable, strict=True):
                 if x is not None and x.requires_grad != flag and x.is_leaf:
                     stack.callback(x.requires_grad_, not flag)
@@ -130,7 +134,7 @@ class Modules:
             module.training,
             parameters,
             buffers,
-            [x is not None and x.requires_grad for x in parameters.values()],
+            tuple([x is not None and x.requires_grad for x in parameters.values()]),
         )
         for x in buffers.values():
             if (
@@ -138,32 +142,29 @@ class Modules:
                 and id(x) not in self._versions
                 and not nn.parameter.is_lazy(x)
             ):
-                self._versions[id(x)] = x, _private.version(x)
+                self._versions[id(x)] = _private.version(x)
                 if _is_copied(x):
                     self._copies[id(x)] = x.clone()
 
     def _settle(self) -> None:
         """Keep copies only of the buffers that the step may have written."""
-        for key in list(self._copies):
-            x, version = self._versions[key]
-            # BatchNorm writes its statistics without counting a version.
-            # So does anything that goes through `.data`, which on the CPU we can see.
-            if (
-                (x.ndim <= 1 and _is_small_state(x))
-                or _private.version(x) != version
-                or (
-                    x.is_cpu
-                    and x.layout == torch.strided
-                    and not torch.equal(x, self._copies[key])
-                )
-            ):
-                del self._versions[key]
-            else:
-                del self._copies[key]
         for record in self._records.values():
+            for x in record.buffers.values():
+                if id(x) in self._copies and id(x) in self._versions:
+                    del (self._versions if self._is_written(x) else self._copies)[id(x)]
             for x in record.parameters.values():
                 if x is not None and not nn.parameter.is_lazy(x):
-                    self._versions[id(x)] = x, _private.version(x)
+                    self._versions[id(x)] = _private.version(x)
+
+    def _is_written(self, x: Tensor) -> bool:
+        # BatchNorm writes its statistics without counting a version.
+        # So does anything that goes through `.data`, which on the CPU we can see.
+        visible = x.is_cpu and x.layout == torch.strided
+        return (
+            (x.ndim <= 1 and _is_small_state(x))
+            or _private.version(x) != self._versions[id(x)]
+            or (visible and not torch.equal(x, self._copies[id(x)]))
+        )
 
 
 def shield(stack: contextlib.ExitStack, x: Tensor) -> None:
@@ -206,6 +207,10 @@ def _rebind(
 def _reset_tensors(module: nn.Module, found: dict[str, Any]) -> None:
     """Take back the tensors that a replay left on a module, such as a stashed loss."""
     attributes = vars(module)
+    if len(attributes) == len(found) and all(
+        map(operator.is_, attributes.values(), found.values())
+    ):
+        return
     for name in [name for name, x in attributes.items() if x is not found.get(name)]:
         if isinstance(attributes[name], Tensor):
             if name in found:

@@ -14,7 +14,7 @@ from revcore._callables import find
 
 from . import _private
 from ._discovery import named_by
-from ._spans import Setting
+from ._span import Setting
 
 _MOST = 256
 _LOCK = threading.Lock()

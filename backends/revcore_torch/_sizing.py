@@ -24,7 +24,8 @@ from ._audit import Audit, auditing
 from ._frame import Diverged, Frame, Slot
 from ._kept import Kept
 from ._meter import Meter, storages
-from ._spans import Setting, Span
+from ._span import Setting, Span
+from ._spans import new_span
 
 
 class _Sizes(NamedTuple):
@@ -195,7 +196,9 @@ class Sizing(Span):
                         else state
                     )
                     if span is None and planned.mode != "keep":
-                        span = self._setting.span(planned.mode, planned.slots, before)
+                        span = new_span(
+                            self._setting, planned.mode, planned.slots, before
+                        )
                     value, state = self._replay(frame, before, audit, keep_sample=True)
                     if span is None:
                         frame.belong_to(None)

@@ -25,7 +25,8 @@ from ._ambience import Ambience, forget_casts
 from ._execute import can_replay, new_setting
 from ._layer_call import LayerCall
 from ._sizing import Sizing
-from ._spans import Span
+from ._span import Span
+from ._spans import new_span
 
 Ticket: TypeAlias = tuple[int, int]
 """A layer's position, and how often this forward has called it before."""
@@ -231,7 +232,7 @@ class _Forward:
             return None
         if call.follows and block is previous and (span := self._span()):
             return span  # type: ignore[no-any-return]
-        return self._setting.span(block.mode, block.slots, call.restart())
+        return new_span(self._setting, block.mode, block.slots, call.restart())
 
     def _sizing(self, ticket: Ticket, call: LayerCall) -> Sizing:
         assert isinstance(self._memory, Budget)

@@ -1,6 +1,7 @@
 """JAX's transformations, nested in any order, give what they give for the plain loop."""
 
 import itertools
+import sys
 from functools import partial
 
 import jax
@@ -191,10 +192,14 @@ def test_the_program_does_not_grow_with_the_length_of_a_repeat():
 
 
 def test_a_list_longer_than_the_recursion_limit():
-    steps = rc.alternate([jnp.sin] * 1100)
-    shapes = jax.eval_shape(
-        jax.grad(lambda x: rc.forward(steps, (x, x))[0].sum()), jnp.ones(2)
-    )
+    steps, limit = rc.alternate([jnp.sin] * 250), sys.getrecursionlimit()
+    sys.setrecursionlimit(len(steps))
+    try:
+        shapes = jax.eval_shape(
+            jax.grad(lambda x: rc.forward(steps, (x, x))[0].sum()), jnp.ones(2)
+        )
+    finally:
+        sys.setrecursionlimit(limit)
     assert shapes.shape == (2,)
 
 
