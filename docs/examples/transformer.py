@@ -38,8 +38,9 @@ def attention(xp, w, x):
 
 
 def mlp(xp, w, x):
+    # Squared, since at a plain ReLU's kink the backends' rounding would pick the slope.
     hidden = norm(xp, x) @ w["up"]
-    return xp.where(hidden > 0, hidden, 0.0) @ w["down"]
+    return xp.where(hidden > 0, hidden, 0.0) ** 2 @ w["down"]
 
 
 def reversible(xp, layers, x):
