@@ -162,7 +162,7 @@ def pretrained(session):
 @nox.session
 def bench(session):
     """Memory and time beside the peers. Arguments follow `--`, such as `--device cuda`."""
-    python = environment(session, "bench", [*CORE, "matplotlib", *TORCH, "jax"])
+    python = environment(session, "bench", [*TESTING, *TORCH, "jax"])
     python(
         "-m",
         "pip",
