@@ -79,9 +79,11 @@ def _add_wide(how: tuple[Grid, int], planes: Planes | None, value: Array) -> Pla
     backend, xp = grid.backend, grid.backend.xp
     steps = xp.astype(value, xp.float32, copy=False) * (sign / grid.resolution)
     steps = backend.round_into(steps)
-    # Starting from zero turns -0.0 into 0.0, which is what a sum and its undoing give.
-    (plane,) = planes or [xp.zeros_like(steps, dtype=xp.float64)]
-    return (backend.accumulate(plane, steps, grid.resolution),)
+    if planes is not None:
+        return (backend.accumulate(planes[0], steps, grid.resolution),)
+    steps *= grid.resolution
+    # Adding zero turns -0.0 into 0.0, which is what a sum and its undoing give.
+    return (xp.astype(backend.add_into(steps, 0.0), xp.float64),)
 
 
 def _add_split(how: tuple[Grid, int], planes: Planes | None, value: Array) -> Planes:

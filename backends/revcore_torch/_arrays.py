@@ -97,7 +97,8 @@ def accumulate(plane: Tensor, steps: Tensor, size: float) -> Tensor:
     if _private.in_func_transform():
         return plane.add(steps, alpha=size)
     if is_pinned(plane):
-        plane = plane.clone()
+        widened = steps.to(plane.dtype)
+        return torch.add(plane, widened, alpha=size, out=widened)
     if (
         plane.is_cpu
         and plane.numel() > _BLOCK
