@@ -50,11 +50,14 @@ class Backend(Protocol):
     def fuse(self, formula: F) -> F:
         """`formula`, or something faster. Its first argument is hashable."""
 
-    def project(self, x: Array, probes: Function) -> Array:
-        """`einsum("k...,...j,kj->k", rows, x, columns)`, for an `x` of one axis or more.
+    def most_shards(self) -> int:
+        """Over how many devices one array may be spread."""
 
-        The probes are constants. `probes(xp, count, axis, dtype, device)` makes those of
-        so many rows, with `axis` 0, or columns, with 1. A vector's row has weight 1.
+    def project(self, x: Array, axis: int, probes: Function) -> Array:
+        """`einsum("ki,ij,kj->k", rows, x, columns)`, where `j` is the axes from `axis` on.
+
+        The probes are constants. `probes(xp, count, side, dtype, device)` makes those of
+        so many rows, with `side` 0, or columns, with 1. With no axes, `i` has weight 1.
         """
 
     def device_of(self, x: Array) -> Any:

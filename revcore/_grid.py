@@ -96,7 +96,7 @@ def _add_split(how: tuple[Grid, int], planes: Planes | None, value: Array) -> Pl
     coarse = xp.round(units)
     fine = xp.astype(xp.round((units - coarse) * 2.0**bits), whole)
     if planes is not None:
-        coarse, fine = coarse + planes[0], fine + planes[1]
+        coarse, fine = planes[0] + coarse, planes[1] + fine
     carry = (fine + (1 << bits - 1)) >> bits
     return coarse + xp.astype(carry, real), fine - (carry << bits)
 

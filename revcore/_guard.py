@@ -155,25 +155,38 @@ def _widened(xp: Any, x: Array) -> Array:
 
 
 def _project(backend: Backend, x: Array) -> Array:
-    """Project `x` in a shape whose probes are much smaller than it is."""
-    xp = backend.xp
-    # Leading axes stay as they are where possible: reshaping would gather a sharded one.
-    *rows, width = x.shape or (1,)
-    while rows and width < 32:
-        width *= rows.pop()
-    if x.ndim != len(rows) + 1:
-        x = xp.reshape(x, (*rows, width))
-    if width <= (2**12 if math.prod(rows) < 32 else 2**16):
-        return backend.project(x, _probes)
-    whole = width - width % 256
-    total = _project(backend, xp.reshape(x[..., :whole], (*rows, whole // 256, 256)))
-    return total if whole == width else total + _project(backend, x[..., whole:])
+    """Project `x` as a matrix whose probes are much smaller than it is.
+
+    Any axis may be sharded, and merging or cutting one would gather it.
+    """
+    x = x if x.ndim else x[None]
+    axis = x.ndim - 1
+    while axis and math.prod(x.shape[axis:]) < 32:
+        axis -= 1
+    if math.prod(x.shape[:axis]) >= 32 or math.prod(x.shape[axis:]) <= 2**12:
+        return backend.project(x, axis, _probes)
+    # A few long rows. Split off an axis that takes the shards, and fold what is left.
+    shards = math.gcd(x.shape[axis], backend.most_shards())
+    if shards > 1:
+        x, axis = _split(backend, x, axis, x.shape[axis] // shards), axis + 1
+    block = 256 // math.prod(x.shape[axis + 1 :])
+    whole, front = x.shape[axis] // block * block, (slice(None),) * axis
+    folded = _split(backend, x[*front, :whole], axis, block)
+    total = backend.project(folded, axis + 1, _probes)
+    if whole == x.shape[axis]:
+        return total
+    return total + backend.project(x[*front, whole:], axis, _probes)
 
 
-def _probes(xp: Any, count: int, axis: int, dtype: Any, device: Any) -> Array:
+def _split(backend: Backend, x: Array, axis: int, inner: int) -> Array:
+    shape = *x.shape[:axis], x.shape[axis] // inner, inner, *x.shape[axis + 1 :]
+    return backend.xp.reshape(x, shape)
+
+
+def _probes(xp: Any, count: int, side: int, dtype: Any, device: Any) -> Array:
     """Weights of random sign and a size from 0.5 to 1.5, which use no generator."""
     bits = xp.arange(_PROJECTIONS * count, dtype=xp.int32, device=device)
-    bits += (2 - axis) * 0x1234567
+    bits += (2 - side) * 0x1234567
     for factor in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B):
         bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * factor
     size = xp.astype((bits >> 12) & 0xFFFF, dtype) * 2.0**-16 + 0.5

@@ -1,7 +1,7 @@
 """From the user's steps to a flat list of moves, cut into segments."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, final
 
@@ -11,7 +11,16 @@ from ._errors import Label
 from ._guard import Guard
 from ._moves import Apply, Couple, Enter, Kind, Leave, Move, Shuffle, Transform, Update
 from ._readings import Reading
-from ._steps import Bijection, Coupling, Layer, Rearrange, Repeat, Step, Steps
+from ._steps import (
+    Bijection,
+    Container,
+    Coupling,
+    Layer,
+    Rearrange,
+    Repeat,
+    Step,
+    Steps,
+)
 from ._types import Array, State, Tree
 
 if TYPE_CHECKING:
@@ -87,7 +96,8 @@ class Program:
         order = range(len(slices))
         for i in reversed(order) if self.backwards else order:
             within = replace(label, passes=(*label.passes, i))
-            yield from self.parse(repeat.body(slices[i]), expand, within)
+            steps = build_pass(label, repeat.body, slices[i])
+            yield from self.parse(steps, expand, within)
 
     def mark_segments(self, nodes: Sequence[Node]) -> list[Node]:
         """`nodes`, with `Enter` and `Leave` around each exact segment."""
@@ -139,12 +149,17 @@ class Program:
 
 def not_a_step(label: Label, item: object) -> TypeError:
     """The error for something else in a list of steps."""
-    advice = (
-        "Wrap it: `Coupling(f, update=0)` or `alternate([f, g])` for branches, "
-        "`Layer(f)` for an ordinary layer."
-        if callable(item)
-        else "Use a Coupling, Rearrange, Bijection, Layer or Repeat, or a list of them."
-    )
+    if isinstance(item, Container):
+        advice = "Call it, or pass the steps that it was made from: on Torch, `.steps`."
+    elif callable(item):
+        advice = (
+            "Wrap it: `Coupling(f, update=0)` or `alternate([f, g])` for branches, "
+            "`Layer(f)` for an ordinary layer."
+        )
+    else:
+        advice = (
+            "Use a Coupling, Rearrange, Bijection, Layer or Repeat, or a list of them."
+        )
     return TypeError(f"{label} is {describe(item)}, not a step. {advice}")
 
 
@@ -166,6 +181,18 @@ def name_of_step(step: object) -> str:
     if not isinstance(step, Step):
         return name_of(step)
     return name_of(next(iter(vars(step).values())))
+
+
+def build_pass(label: Label, body: Callable[[Tree], Steps], x: Tree) -> Steps:
+    """The steps of one pass of a `Repeat`."""
+    try:
+        return body(x)
+    except TypeError as error:
+        error.add_note(
+            f"{label}: `body` takes one slice of `xs`, and returns steps. It does not "
+            "see the state."
+        )
+        raise
 
 
 def count_passes(label: Label, repeat: Repeat, stacked: Sequence[Array]) -> int:

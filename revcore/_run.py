@@ -146,5 +146,5 @@ def check_strategy(memory: object) -> None:
     if not isinstance(memory, Strategy):
         raise TypeError(
             f"`memory` must be a strategy, but got {memory!r}. Pass an instance, such "
-            "as `revcore.Reverse()` or `revcore.Store()`."
+            "as `revcore.Reverse()`, `revcore.Store()` or `revcore.Budget('2GiB')`."
         )

@@ -65,6 +65,10 @@ class Coupling(Transparent):
         object.__setattr__(self, "reads", reads)
 
 
+class Container:
+    """A framework's module that holds steps, and is not one itself."""
+
+
 def alternate(branches: Iterable[Function], combine: Combine = add) -> list[Coupling]:
     """Couple two streams in turn: `a += f(b)`, then `b += g(a)`, and so on.
 
@@ -161,9 +165,11 @@ class Repeat(Transparent):
 
     Args:
         body: Takes slice `i` of `xs` and returns the steps of pass `i`. It should only
-            build steps: what it computes is kept for the backward on Torch.
+            build steps: what it computes is kept for the backward on Torch. Each
+            `alternate` starts at stream 0, so give it an even number of branches.
         xs: A pytree whose arrays are stacked along their first axis, or `None` for
-            tied weights. Leaves that are not arrays reach every pass as they are.
+            tied weights. Leaves that are not arrays reach every pass as they are. A
+            list is a pytree too, so stack a list of each layer's weights first.
         length: The number of passes, needed when `xs` holds no array.
 
     Examples:

@@ -153,9 +153,11 @@ class Tape:
         if ours and (x.shape, x.dtype) == (leaf.shape, leaf.dtype):
             return x
         place = "`tape.output`" if leaf is self._output else f"output leaf {index}"
+        got = f"the number {x}" if isinstance(x, int | float) else describe(x)
         raise (ValueError if ours else TypeError)(
-            f"The cotangent of {place} must be {describe(leaf)}, but got "
-            f"{describe(x)}. Pass the gradient of the loss with respect to that output."
+            f"The cotangent of {place} must be {describe(leaf)}, but got {got}. Pass "
+            "the gradient of the loss with respect to that output: only a scalar needs "
+            "none."
         )
 
 

@@ -58,17 +58,21 @@ def fuse(formula: F) -> F:
     return cast(F, _jitted(formula))
 
 
-def project(x: Array, probes: Function) -> Array:
-    def make(count: int, axis: int) -> Any:
-        # A literal compiles and runs faster, but every device holds all of it.
-        return probes(np if count <= 2**16 else xp, count, axis, x.dtype, None).T
+def most_shards() -> int:
+    return jax.device_count()
 
-    *rows, width = x.shape
-    products: Array = x @ make(width, 1)
-    if not rows:
+
+def project(x: Array, axis: int, probes: Function) -> Array:
+    def make(shape: tuple[int, ...], side: int) -> Any:
+        # A literal compiles and runs faster, but every device holds all of it.
+        count = math.prod(shape)
+        made = probes(np if count <= 2**16 else xp, count, side, x.dtype, None)
+        return made.T.reshape(*shape, len(made))
+
+    products = xp.tensordot(x, make(x.shape[axis:], 1), x.ndim - axis)
+    if not axis:
         return products
-    products *= make(math.prod(rows), 0).reshape(products.shape)
-    return xp.sum(products, tuple(range(len(rows))))
+    return xp.sum(products * make(x.shape[:axis], 0), tuple(range(axis)))
 
 
 def device_of(x: Array) -> None:

@@ -1,5 +1,6 @@
 """`chunked`: a scan over the slices of each size."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from revcore._callables import Transparent
 from revcore._chunked import Chunked, Piece, SlicedCall, call_of, runs_of
 from revcore._moves import Couple, Kind, Move
 from revcore._program import Loop
@@ -36,7 +38,7 @@ def over_slices(call: SlicedCall) -> Tree:
 
         def body(x: Tree) -> Coupling:
             return Coupling(
-                partial(_aside, call.piece, *x), update=0, reads=(), has_aux=True
+                partial(_Aside(call.piece), *x), update=0, reads=(), has_aux=True
             )
 
         repeat = Repeat(
@@ -50,8 +52,16 @@ def over_slices(call: SlicedCall) -> Tree:
     return jax.tree.map(partial(_unstacked, call.axis), *results)
 
 
-def _aside(piece: Piece, index: Array, slices: list[Array]) -> tuple[Array, Tree]:
-    return jnp.zeros(()), piece(index, slices)
+@dataclass(frozen=True)
+class _Aside(Transparent):
+    piece: Piece
+
+    @property
+    def __name__(self) -> str:
+        return f"a slice of {self.piece.chunked.__name__}"
+
+    def __call__(self, index: Array, slices: list[Array]) -> tuple[Array, Tree]:
+        return jnp.zeros(()), self.piece(index, slices)
 
 
 def _unstacked(axis: int, *runs: Array) -> Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from revcore._backend import describe, framework_of
 from revcore._errors import Label
 from revcore._moves import Kind
-from revcore._program import Loop, Node, Program, count_passes
+from revcore._program import Loop, Node, Program, build_pass, count_passes
 from revcore._steps import Repeat, Steps
 from revcore._types import Array, Tree
 
@@ -88,7 +88,7 @@ def parse_pass(program: Program, label: Label, repeat: Repeat, x: Tree) -> list[
 def _build(label: Label, body: Callable[[Tree], Steps], x: Tree) -> Steps:
     scope = _private.linen_scope()
     names = set(scope.reservations) if scope else None
-    steps = body(x)
+    steps = build_pass(label, body, x)
     if scope and names != set(scope.reservations):
         raise TypeError(
             f"{label}: the body of a Repeat created a Linen module or variable, but it "

@@ -7,12 +7,12 @@ from flax import linen, nnx
 
 from revcore._containers import Invocation, Part, put_together, take_apart
 from revcore._run import REVERSE, Result
-from revcore._steps import Steps
+from revcore._steps import Container, Steps
 from revcore._strategies import Strategy
 from revcore._types import Function, State
 
 
-class Sequential(nnx.Module):
+class Sequential(nnx.Module, Container):
     """Steps as an NNX module, which owns their modules, variables and arrays.
 
     It owns what is a step's function, or sits in a `functools.partial`, a bound method
@@ -77,7 +77,7 @@ class Sequential(nnx.Module):
         )
 
 
-class LinenSequential(linen.Module):
+class LinenSequential(linen.Module, Container):
     """Steps as a Linen module. Its methods are those of the NNX `Sequential`.
 
     It adopts the unbound modules in its steps, as `<argument>_<position>`, such as

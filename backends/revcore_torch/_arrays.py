@@ -97,7 +97,8 @@ def accumulate(plane: Tensor, steps: Tensor, size: float) -> Tensor:
     if _private.in_func_transform():
         return plane.add(steps, alpha=size)
     if is_pinned(plane):
-        widened = steps.to(plane.dtype)
+        # In the plane's layout, on which the order of a later dropout's draws depends.
+        widened = torch.empty_like(plane).copy_(steps)
         return torch.add(plane, widened, alpha=size, out=widened)
     if (
         plane.is_cpu
@@ -118,15 +119,19 @@ def fuse(formula: F) -> F:
     return formula
 
 
-def project(x: Tensor, probes: Function) -> Tensor:
+def most_shards() -> int:
+    return 1
+
+
+def project(x: Tensor, axis: int, probes: Function) -> Tensor:
     make = _cached if _private.holds_data(x) else _cached.__wrapped__
-    *rows, width = x.shape
+    rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
     columns = make(probes, width, 1, x.dtype, x.device)
-    if not rows:
-        return columns.mv(x)
+    if not axis:
+        return columns.mv(x.flatten())
     # With the thin matrix on the left, the CPU's product is twice as fast.
-    products = linear(columns, x.flatten(0, -2))
-    weights = make(probes, math.prod(rows), 0, x.dtype, x.device)
+    products = linear(columns, x.reshape(rows, width))
+    weights = make(probes, rows, 0, x.dtype, x.device)
     return products.mul_(weights).sum(1)
 
 

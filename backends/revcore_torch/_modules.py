@@ -71,7 +71,7 @@ class Modules:
         return any(
             x is not None and _private.has_grad_hooks(x)
             for record in self._records.values()
-            for x in record.parameters.values()
+            for x in (*record.parameters.values(), *record.buffers.values())
         )
 
     def changed(self) -> str | None:

@@ -6,14 +6,14 @@ from torch import Tensor, nn
 
 from revcore._containers import Invocation, Part, put_together, take_apart
 from revcore._run import REVERSE, Result
-from revcore._steps import Step, Steps
+from revcore._steps import Container, Step, Steps
 from revcore._strategies import Strategy
 from revcore._types import Function, State
 
 from . import _private
 
 
-class Sequential(nn.Module):
+class Sequential(nn.Module, Container):
     """Steps as a module, which owns their modules, parameters and tensors.
 
     It owns what is a step's function, or sits in a `functools.partial`, a bound method

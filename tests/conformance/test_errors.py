@@ -75,6 +75,11 @@ REFUSALS = {
         TypeError,
         "Repeat at step 1 is None",
     ),
+    "a scan's body": (
+        rc.Repeat(lambda state, _: state, length=2),
+        TypeError,
+        "Step 1.*`body` takes one slice",
+    ),
     "one stream": (
         [rc.Layer(first), GOOD],
         ValueError,

@@ -132,11 +132,12 @@ def test_the_tolerance_can_be_set(backend):
 
 
 @pytest.mark.parametrize(
-    "shape", [(), (7,), (100_003,), (3, 5000), (4000, 3), (2, 3, 4, 5)]
+    "shape", [(), (7,), (100_003,), (3, 5000), (4000, 3), (2, 3, 4, 5), (2, 300, 4, 4)]
 )
-def test_one_element_is_noticed_in_any_shape(backend, shape):
+@pytest.mark.parametrize("place", [0, -1])
+def test_one_element_is_noticed_in_any_shape(backend, shape, place):
     xp, spike = backend.xp, np.zeros(shape)
-    spike.flat[-1] = 1
+    spike.flat[place] = 1
     x, spike = backend.arrays((np.ones(shape), spike))
     slip = rc.Bijection(lambda x: xp.exp(x), lambda y: xp.log(y) + spike)
     with backend.raises_drift("Step 0"):

@@ -240,7 +240,7 @@ def test_a_bad_cotangent_is_refused_and_spends_nothing(backend):
         ((g, g[0]), ValueError, r"leaf 1 must be .*\(3, 4, 6\), but got .*\(4, 6\)"),
         ((single, g), ValueError, r"leaf 0 must be .*float64.*float32"),
         ((np.ones(SHAPE), g), TypeError, "numpy.ndarray"),
-        ((1.0, g), TypeError, "of type float"),
+        ((1.0, g), TypeError, "the number 1.0.*only a scalar"),
         ((None, None), ValueError, "None for every floating output"),
     ]:
         with pytest.raises(error, match=message):

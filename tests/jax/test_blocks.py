@@ -51,7 +51,7 @@ def test_a_residual_that_fails_with_nan_can_be_exported(on_jax):
         ).sum()
 
     exported = jax.export.export(jax.jit(jax.grad(loss)))(jnp.asarray(W))
-    assert "callback" not in exported.mlir_module()
+    assert "custom_call" not in exported.mlir_module()
 
 
 class Flow(nnx.Module):

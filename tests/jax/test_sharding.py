@@ -139,3 +139,34 @@ def test_memory_stays_flat(on_jax, wrap):
         for n in (4, 64)
     )
     assert deep <= 1.05 * shallow
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((32, 100_000), 1),
+        ((2, 5000), 1),
+        ((1, 5000), 1),
+        ((5000,), 0),
+        ((2, 64, 16), 2),
+        ((8, 4, 4), 1),
+        ((1000, 12), 0),
+        ((1000, 12), 1),
+    ],
+    ids=str,
+)
+def test_the_guard_gathers_no_axis_of_any_length(on_jax, kind, shape, axis):
+    def ours(a, b):
+        return score(jnp, rc.forward(rc.alternate([jnp.sin, jnp.tanh]), (a, b)))
+
+    def theirs(a, b):
+        return score(jnp, plain_couplings([jnp.sin, jnp.tanh], (a, b)))
+
+    whole = on_jax.arrays(normal(0, shape, shape), "float32")
+    with jax.set_mesh(mesh(kind)):
+        args = jax.device_put(whole, P(*[None] * axis, "x"))
+        program = compiled(ours, *args)
+        got = on_jax.numpy(program(*args))
+    assert_close(got, on_jax.gradients(theirs, *whole), ROUNDING["float32"])
+    assert not re.search("all-gather|all-to-all|collective-permute", program.as_text())

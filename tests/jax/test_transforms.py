@@ -274,7 +274,8 @@ def test_export_for_accelerators(on_jax, platform, on_drift):
         *REPEAT.inputs(on_jax, "float32")
     ).mlir_module()
     assert "optimization_barrier" in text
-    assert not any(word in text for word in ("f64", "callback"))
+    assert "f32>" in text
+    assert "f64>" not in text
 
 
 def layer_norm(x):

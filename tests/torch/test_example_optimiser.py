@@ -38,6 +38,18 @@ def test_a_bias_is_not_stepped_before_its_own_replay(run):
     agrees_with_plain(scenario, run)
 
 
+def test_nor_is_one_that_is_a_buffer():
+    def scenario(run):
+        fs = nn.ModuleList(EndsInABias(8, 8).double() for _ in range(4))
+        for f in fs:
+            f.register_buffer("bias", f._parameters.pop("bias").data.requires_grad_())
+        EXAMPLE["step_in_backward"](fs.buffers(), lambda p: torch.optim.SGD(p, 0.1))
+        score(run(fs, data())).backward()
+        return fs.state_dict()
+
+    agrees_with_plain(scenario, couple)
+
+
 @pytest.mark.parametrize("held_back", [True, False])
 def test_a_weight_that_a_later_replay_reads_must_be_held_back(held_back):
     f, g = mlp(), mlp()

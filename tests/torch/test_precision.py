@@ -1,5 +1,7 @@
 """Half precision, autocast and loss scaling."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -127,3 +129,17 @@ def test_the_split_layout_gives_what_the_wide_one_does(monkeypatch):
         split, gradients(24, torch.float32, None, memory=rc.Store()), rtol=0, atol=0
     )
     torch.testing.assert_close(split[:2], wide[:2], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_a_transposed_stream_draws_the_plain_loops_masks(options, dtype):
+    """Dropout draws in the order of memory, so each stream must keep its strides."""
+    fs = [nn.Sequential(nn.Dropout(), nn.Linear(8, 8)).to(dtype) for _ in range(6)]
+    x = torch.randn(2, 8, 5, dtype=dtype).mT.requires_grad_()
+    results = []
+    for run in (plain_couplings, partial(couple, **options)):
+        torch.manual_seed(0)
+        out = run(fs, (x, x))
+        results.append((*out, *torch.autograd.grad(score(out), x)))
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)

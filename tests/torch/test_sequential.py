@@ -195,3 +195,10 @@ def test_it_may_use_its_parents_methods():
 def test_a_bare_module_is_not_a_step():
     with pytest.raises(TypeError, match=r"Step 1 \(Linear\).*not a step"):
         Sequential(rc.Layer(mlp()), nn.Linear(2, 2))
+
+
+def test_a_container_is_checked_through_its_steps():
+    model, state = Sequential(rc.alternate([mlp(), mlp()])), data()
+    with pytest.raises(TypeError, match=r"not a step. Call it.*`\.steps`"):
+        rc.check(model, state)
+    assert rc.check(model.steps, state).ok
