@@ -313,7 +313,7 @@ def test_the_log_det_is_not_kept_per_step(backend, rolled):
 
     if backend.name == "torch":
         peak(1)  # The guard makes its probes once.
-    shallow = peak(2)
-    assert peak(6) - shallow < 4 * batch
+    shallow = peak(3)  # XLA lays out a shorter list's buffers another way.
+    assert peak(7) - shallow < 4 * batch
     if rolled:
-        assert peak(6, memory=rc.Store()) - shallow > 8 * 4 * batch
+        assert peak(7, memory=rc.Store()) - shallow > 8 * 4 * batch
