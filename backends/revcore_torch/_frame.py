@@ -65,8 +65,8 @@ class Slot:
 @_private.never_compiled
 def _unpack(slot: Slot) -> Tensor:
     tensor = None
-    while tensor is None and slot.source is not None:
-        tensor = slot.source.fetch(slot)
+    while tensor is None and (source := slot.source) is not None:
+        tensor = source.fetch(slot)
     tensor = slot.tensor if tensor is None else tensor
     if tensor is None:
         raise RuntimeError(

@@ -6,6 +6,7 @@ If not, it drops them, and its backward starts with one more forward that carrie
 the plan. Later forwards of that shape follow the plan from the start.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple, final
 
@@ -183,7 +184,7 @@ class Sizing(Span):
 
     def _fill(self, index: int, audit: Audit) -> None:
         """Replay every move, and hand it to the span that the plan has for it."""
-        position, state = 0, None
+        position, state, unfinished = 0, None, contextlib.ExitStack()
         try:
             for planned in spans_of(
                 [frame.move for frame in self._frames], self._blocks
@@ -199,6 +200,8 @@ class Sizing(Span):
                         span = new_span(
                             self._setting, planned.mode, planned.slots, before
                         )
+                        # Another thread's backward can reach it from its first move on.
+                        unfinished.enter_context(span._lock)
                     value, state = self._replay(frame, before, audit, keep_sample=True)
                     if span is None:
                         frame.belong_to(None)
@@ -218,6 +221,7 @@ class Sizing(Span):
             for frame in self._frames[position:]:
                 frame.belong_to(None)
             self._frames = []
+            unfinished.close()
         if self._poison is not None:
             self._taints.append(self._poison)
 
