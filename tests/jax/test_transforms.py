@@ -1,6 +1,7 @@
 """JAX's transformations, nested in any order, give what they give for the plain loop."""
 
 import itertools
+import re
 import sys
 from functools import partial
 
@@ -276,6 +277,8 @@ def test_export_for_accelerators(on_jax, platform, on_drift):
     assert "optimization_barrier" in text
     assert "f32>" in text
     assert "f64>" not in text
+    # Not the bare word: the text's source locations hold other tests' names.
+    assert not re.search(r"@\w*callback", text)
 
 
 def layer_norm(x):
