@@ -121,6 +121,11 @@ class Piece(Transparent):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    @property
+    def title(self) -> str:
+        """What an error calls it."""
+        return f"a slice of {self.chunked.__name__}"
+
     def __call__(self, index: Any, slices: Sequence[Array]) -> Tree:
         args = list(substitute(self.args, _Place, lambda place: slices[place.index]))
         kwargs = dict(self.kwargs)

@@ -58,7 +58,7 @@ class _Aside(Transparent):
 
     @property
     def __name__(self) -> str:
-        return f"a slice of {self.piece.chunked.__name__}"
+        return self.piece.title
 
     def __call__(self, index: Array, slices: list[Array]) -> tuple[Array, Tree]:
         return jnp.zeros(()), self.piece(index, slices)

@@ -63,15 +63,13 @@ _AUDITS: weakref.WeakValueDictionary[int, Audit] = weakref.WeakValueDictionary()
 @contextlib.contextmanager
 def auditing() -> Iterator[Audit]:
     """The audit of the running backward; outside one, an audit of this block."""
-    if (task := _private.backward_id()) is None:
-        yield (audit := Audit())
+    task, audit = _private.backward_id(), Audit()
+    if task is None:
+        yield audit
         audit.close()
         return
-    if (running := _AUDITS.get(task)) is None:
-        # Each device has a thread of its own, and only one may make the audit.
-        running = _AUDITS.setdefault(task, new := Audit())
-        if running is new:
-            _private.after_backward(new.close)
+    if (running := _AUDITS.setdefault(task, audit)) is audit:
+        _private.after_backward(audit.close)
     yield running
 
 
@@ -79,10 +77,7 @@ def errors(claims: Sequence[Claim]) -> Tensor:
     """Each claim's relative error."""
     device = claims[0].kept.device
     columns = zip(*((c.kept, c.replayed, c.scale) for c in claims), strict=True)
-    stacked = (
-        torch.stack([x if x.device == device else x.to(device) for x in column])
-        for column in columns
-    )
+    stacked = (torch.stack([x.to(device) for x in column]) for column in columns)
     error: Tensor = _guard.drift("torch", *stacked)
     return error
 

@@ -28,7 +28,7 @@ def over_slices(call: SlicedCall) -> Tree:
     setting, results = new_setting(REVERSE.guard, REVERSE, tuple(call.arrays)), []
     for i, own in enumerate(slices):
         one = LayerCall(
-            Label((i,), f"a slice of {call.piece.chunked.__name__}"),
+            Label((i,), call.piece.title),
             call.piece,
             call.piece,
             (i, own),

@@ -68,19 +68,14 @@ class Modules:
         return id(x) in self._versions or id(x) in self._copies
 
     def has_stepping_hooks(self) -> bool:
-        return any(
-            x is not None and _private.has_grad_hooks(x)
-            for record in self._records.values()
-            for x in (*record.parameters.values(), *record.buffers.values())
-        )
+        return any(_private.has_grad_hooks(x) for _, _, x in self._tensors())
 
     def changed(self) -> str | None:
         """The name of a tensor that was written since, and of which there is no copy."""
         versions = self._versions
-        for module, _, parameters, buffers, _ in self._records.values():
-            for name, x in (*parameters.items(), *buffers.items()):
-                if id(x) in versions and _private.version(x) != versions[id(x)]:
-                    return f"`{type(module).__name__}.{name}`"
+        for module, name, x in self._tensors():
+            if id(x) in versions and _private.version(x) != versions[id(x)]:
+                return f"`{type(module).__name__}.{name}`"
         return None
 
     def restore(self, stack: contextlib.ExitStack) -> None:
@@ -88,7 +83,7 @@ class Modules:
         scratch: dict[int, Tensor] = {}
         for module, training, parameters, buffers, trainable in self._records.values():
             stack.callback(_reset_tensors, module, attributes := vars(module).copy())
-            if Tensor in map(type, attributes.values()):
+            if Tensor in map(type, attributes.values()):  # Rare, and quick to rule out.
                 for x in attributes.values():
                     if type(x) is Tensor and _is_small_state(x):
                         shield(stack, x)
@@ -145,6 +140,12 @@ class Modules:
                 self._versions[id(x)] = _private.version(x)
                 if _is_copied(x):
                     self._copies[id(x)] = x.clone()
+
+    def _tensors(self) -> Iterator[tuple[nn.Module, str, Tensor]]:
+        for module, _, parameters, buffers, _ in self._records.values():
+            for name, x in (*parameters.items(), *buffers.items()):
+                if x is not None:
+                    yield module, name, x
 
     def _settle(self) -> None:
         """Keep copies only of the buffers that the step may have written."""
@@ -210,7 +211,7 @@ def _reset_tensors(module: nn.Module, found: dict[str, Any]) -> None:
     if len(attributes) == len(found) and all(
         map(operator.is_, attributes.values(), found.values())
     ):
-        return
+        return  # The usual case, found without a loop in Python.
     for name in [name for name, x in attributes.items() if x is not found.get(name)]:
         if isinstance(attributes[name], Tensor):
             if name in found:
