@@ -1,0 +1,120 @@
+"""Pickles and weights from commit 10978a6 load, and compute what they did then."""
+
+import importlib
+import pickle
+import pickletools
+import pkgutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import revcore as rc
+from tests.harness import ROUNDING, assert_close
+from tests.stored import objects
+
+FOLDER = Path(__file__).parent / "format_1"
+COMPUTATIONS = objects.computations()
+
+
+def load(name):
+    return pickle.loads((FOLDER / f"{name}.pkl").read_bytes())
+
+
+def arrays(name):
+    with np.load(FOLDER / f"{name}.npz") as file:
+        return dict(file)
+
+
+def assert_outputs(name, got, dtype="float64"):
+    assert_close(got, list(arrays(f"{name}.outputs").values()), ROUNDING[dtype])
+
+
+def modules_named(data):
+    words = (argument for _, argument, _ in pickletools.genops(data))
+    return {word for word in words if str(word).startswith("revcore")}
+
+
+@pytest.mark.parametrize("name", COMPUTATIONS)
+def test_a_pickle_computes_what_it_did(backend, name):
+    _, use = COMPUTATIONS[name]
+    assert_outputs(name, objects.value_and_gradient(backend, use, load(name)))
+
+
+@pytest.mark.parametrize("name", COMPUTATIONS)
+def test_a_new_pickle_names_the_same_modules(name):
+    """An allow-list for `weights_only=True` matches objects by those names."""
+    old, new = (FOLDER / f"{name}.pkl").read_bytes(), COMPUTATIONS[name][0]
+    assert modules_named(pickle.dumps(new)) == modules_named(old) != set()
+
+
+def test_a_loaded_add_is_still_known_to_be_exact():
+    assert load("steps")[0].combine == rc.add
+
+
+@pytest.mark.parametrize("name", ["store", "reverse", "checkpoint", "budget"])
+def test_a_loaded_strategy_equals_a_new_one(name):
+    assert load(name) == COMPUTATIONS[name][0]
+
+
+def test_reports_print_what_they_did():
+    reports = load("reports")
+    assert reports[0].ok
+    assert "\n".join(map(repr, reports)) + "\n" == (FOLDER / "reports.txt").read_text()
+
+
+@pytest.fixture
+def torch(on_torch):
+    return importlib.import_module("torch")
+
+
+@pytest.fixture
+def torch_models(on_torch):
+    return importlib.import_module("tests.stored.on_torch")
+
+
+@pytest.fixture
+def flax_models(on_jax):
+    return importlib.import_module("tests.stored.on_flax")
+
+
+@pytest.mark.parametrize("name", ["torch_plain", "torch_all"])
+def test_a_saved_torch_container(torch, torch_models, name):
+    device = torch.get_default_device()
+    model = torch.load(FOLDER / f"{name}.pt", device, weights_only=False)
+    assert_outputs(name, torch_models.outputs(model))
+
+
+def test_a_torch_container_under_an_allow_list(torch, torch_models):
+    path = FOLDER / "torch_plain.pt"
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    allowed = [pkgutil.resolve_name(name) for name in names]
+    assert {rc.Coupling, rc.Combine, rc.Reverse, rc.torch.Sequential} < set(allowed)
+    with torch.serialization.safe_globals(allowed):
+        model = torch.load(path, torch.get_default_device(), weights_only=True)
+    assert_outputs("torch_plain", torch_models.outputs(model))
+
+
+def test_a_torch_state_dict(torch, torch_models):
+    model = torch_models.container()
+    model.load_state_dict(torch.load(FOLDER / "torch_all.state.pt"))
+    assert_outputs("torch_all", torch_models.outputs(model))
+
+
+def test_a_pickled_nnx_container(flax_models):
+    assert_outputs("nnx", flax_models.nnx_outputs(load("nnx")), "float32")
+
+
+def test_nnx_state(flax_models):
+    nnx, model = flax_models.nnx, flax_models.nnx_container(seed=1)
+    nnx.update(model, flax_models.from_paths(nnx.state(model), arrays("nnx.state")))
+    assert_outputs("nnx", flax_models.nnx_outputs(model), "float32")
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_linen_variables(flax_models, pickled):
+    jax = flax_models.jax
+    model = load("linen") if pickled else flax_models.linen_container()
+    like = jax.eval_shape(model.init, jax.random.key(0), objects.X.astype("float32"))
+    variables = flax_models.from_paths(like, arrays("linen.state"))
+    assert_outputs("linen", flax_models.outputs(model.apply, variables), "float32")
