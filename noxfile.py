@@ -23,11 +23,12 @@ nox.options.default_venv_backend = "none"
 ROOT = Path(__file__).resolve().parent
 PINNED = ["-c", str(ROOT / "constraints.txt")]
 
-CORE = ["array-api-compat", "numpy", "optree"]
+CORE = ["array-api-compat", "numpy"]
 TESTING = [
     *CORE,
     "hypothesis",
     "matplotlib",
+    "optree",
     "pytest",
     "pytest-xdist",
     "scikit-learn",
@@ -40,7 +41,7 @@ JAX = ["jax", "equinox", "flax", "optax"]
 ENVIRONMENTS = {
     "torch": [*TESTING, *TORCH],
     "jax": [*TESTING, *JAX],
-    "tools": ["build", "ruff"],
+    "tools": ["build", "import-linter", "ruff"],
 }
 INSTALLED = set()  # In this run.
 
@@ -89,10 +90,11 @@ def suite(session, python, *args):
 
 @nox.session
 def lint(session):
-    """Ruff, on all code."""
+    """Ruff on all code, and the order of the source's layers."""
     python = environment(session, "tools")
     python("-m", "ruff", "check", ".")
     python("-m", "ruff", "format", "--check", ".")
+    python("-c", "from importlinter.cli import lint_imports_command as main; main()")
 
 
 @nox.session
@@ -147,7 +149,7 @@ def docs(session):
 @nox.session
 def demo(session):
     """Train the reversible transformer on both backends. Arguments follow `--`."""
-    python = environment(session, "demo", [*CORE, "torch", "jax"])
+    python = environment(session, "demo", [*CORE, "optree", "torch", "jax"])
     with session.chdir(session.invoked_from):
         python(str(ROOT / "docs/examples/transformer.py"), *session.posargs)
 

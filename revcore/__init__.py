@@ -7,16 +7,16 @@ tensors or JAX arrays. Importing this package imports neither framework.
 import importlib as _importlib
 
 from . import blocks, ops
+from ._base.errors import ReconstructionError
 from ._check import check
 from ._chunked import chunked
-from ._combine import Combine, add, affine
-from ._errors import ReconstructionError
-from ._host_rule import HostRule
 from ._plan import plan
-from ._rule import Rule
+from ._rule.host_rule import HostRule
+from ._rule.rule import Rule
 from ._run import Result, forward, inverse, run
-from ._steps import Bijection, Coupling, Layer, Rearrange, Repeat, alternate
-from ._strategies import Budget, Checkpoint, Reverse, Store
+from ._steps.combine import Combine, add, affine
+from ._steps.steps import Bijection, Coupling, Layer, Rearrange, Repeat, alternate
+from ._strategies.strategies import Budget, Checkpoint, Reverse, Store
 from ._tape import Tape, record
 
 __all__ = [

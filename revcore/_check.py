@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, cast, final
 
-from ._backend import load, load_part
-from ._errors import Label
-from ._guard import Guard, default_tolerance
-from ._program import Program, flatten_steps
+from ._base.backend import load, load_part
+from ._base.errors import Label
+from ._base.sizes import format_size
+from ._base.state import streams
+from ._base.types import Array, State
+from ._numerics.guard import Guard, default_tolerance
+from ._program.program import Program, Strategy, flatten_steps
 from ._run import REVERSE, prepare
-from ._sizes import format_size
-from ._state import streams
-from ._steps import Steps
-from ._strategies import Store, Strategy
-from ._types import Array, State
+from ._steps.steps import Steps
+from ._strategies.strategies import Store
 
 
 class Trial(NamedTuple):

@@ -8,11 +8,10 @@ from typing import Any, Protocol, cast, final
 
 import numpy as np
 
-from ._backend import describe, framework_of, load, load_part
-from ._callables import Transparent, name_of, substitute
-from ._combine import require_callable
-from ._steps import natural
-from ._types import Array, Function, Tree
+from ._base.arguments import natural, require_callable
+from ._base.backend import describe, framework_of, load, load_part
+from ._base.callables import Transparent, name_of, substitute
+from ._base.types import Array, Function, Tree
 
 
 def chunked(

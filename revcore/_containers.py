@@ -7,16 +7,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias, final
 
-from ._backend import describe, framework_of, load
-from ._callables import substitute
+from ._base.backend import describe, framework_of, load
+from ._base.callables import substitute
+from ._base.errors import Label
+from ._base.state import streams
+from ._base.types import Array, Function, State
 from ._chunked import Chunked
-from ._errors import Label
-from ._program import flatten_steps, name_of_step, not_a_step
+from ._program.program import Strategy, flatten_steps, name_of_step, not_a_step
 from ._run import Result, forward, inverse, run
-from ._state import streams
-from ._steps import Bijection, Coupling, Layer, Repeat, Step, Steps
-from ._strategies import Strategy
-from ._types import Array, Function, State
+from ._steps.steps import Bijection, Coupling, Layer, Repeat, Step, Steps
 
 Templates: TypeAlias = tuple[Step, ...]
 

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, cast, final
 
-from ._backend import load_part, require
-from ._errors import Label
-from ._footprint import Profile, footprint, forward_cost, timeline
-from ._program import Program
+from ._base.backend import load_part, require
+from ._base.errors import Label
+from ._base.sizes import format_size
+from ._base.types import State
+from ._program.program import Program, Strategy
+from ._program.spans import Block
 from ._run import REVERSE, prepare
-from ._sizes import format_size
-from ._spans import Block
-from ._steps import Steps
-from ._strategies import Strategy
-from ._types import State
+from ._steps.steps import Steps
+from ._strategies.costs import Profile, footprint, forward_cost, timeline
 
 
 class Survey(NamedTuple):
@@ -94,7 +93,7 @@ def plan(
     nothing, and leaves buffers and generators as they were. On JAX it only compiles.
     """
     program, state = prepare(steps, state, memory, exact)
-    surveyor = cast(Surveyor, load_part(program.framework, "survey"))
+    surveyor = cast(Surveyor, load_part(program.framework, "plan"))
     labels, profiles, blocks, peak = surveyor.survey(program, state)
     total = forward_cost(profiles) or 1.0
     rows = [

@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from ._backend import describe, framework_of, load
-from ._moves import constant_log_det
-from ._program import Outcome, Program
-from ._state import checked, streams
-from ._steps import Steps, natural
-from ._strategies import Reverse, Strategy
-from ._types import Array, State, Tree
+from ._base.arguments import natural
+from ._base.backend import describe, framework_of, load_part
+from ._base.state import checked, streams
+from ._base.types import Array, State, Tree
+from ._program.program import Outcome, Program, Strategy
+from ._program.steps import constant_log_det
+from ._steps.steps import Steps
+from ._strategies.strategies import Reverse
 
 REVERSE = Reverse()
 
@@ -108,7 +109,9 @@ def _execute(
     batch_dims: int | None,
 ) -> tuple[str, Outcome]:
     program, state = prepare(steps, state, memory, exact, backwards, batch_dims)
-    return program.framework, load(program.framework).execute(program, state)
+    return program.framework, load_part(program.framework, "execute").execute(
+        program, state
+    )
 
 
 def prepare(

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Protocol, Self, cast, final
 
-from ._backend import _FRAMEWORKS, describe, framework_of, load, load_part
-from ._callables import name_of
-from ._offload import Destination, Offload, destination
-from ._types import Array, Function, Tree
+from ._base.backend import _FRAMEWORKS, describe, framework_of, load, load_part
+from ._base.callables import name_of
+from ._base.types import Array, Function, Tree
+from ._offload.destination import Destination, Offload, destination
 
 
 class Recording(Protocol):
@@ -186,7 +186,7 @@ def record(fn: Function, *args: Tree, offload: Offload = None) -> Tape:
         )
     where = destination("record", offload)
     framework = _framework_for(args)
-    kind = cast(type[Recording], load_part(framework, "tape").Recording)
+    kind = cast(type[Recording], load_part(framework, "tape.recording").Recording)
     recording = kind(fn, args, where)
     if all(leaf is None for leaf in recording.leaves):
         recording.close()

@@ -1,6 +1,6 @@
 """revcore for Flax modules: `Sequential` for NNX, and `LinenSequential` for Linen."""
 
-from ._backend import require
+from ._base.backend import require
 
 require("flax", extra="flax", by="revcore.flax")
 

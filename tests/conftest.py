@@ -40,8 +40,8 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """`tests/torch` and `tests/jax` import their framework."""
-    if collection_path.name in FRAMEWORKS and collection_path.parent.name == "tests":
+    """A folder that is named for a framework imports it."""
+    if collection_path.name in FRAMEWORKS:
         return collection_path.name not in requested(config) or None
     return None
 

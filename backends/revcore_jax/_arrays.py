@@ -11,11 +11,11 @@ import jax.numpy as xp
 import numpy as np
 from jax import Array
 
-from revcore._backend import F
-from revcore._grid import Accumulator, Grid, Planes, read
-from revcore._readings import Reading
-from revcore._state import each
-from revcore._types import Function, State, Tree
+from revcore._base.backend import F
+from revcore._base.state import each
+from revcore._base.types import Function, State, Tree
+from revcore._numerics.checks import Reading
+from revcore._numerics.grid import Accumulator, Grid, Planes, read
 
 from . import _private
 

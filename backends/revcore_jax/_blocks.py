@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import lax
 
-from revcore._callables import name_of
-from revcore._errors import Label
-from revcore._readings import Reading
-from revcore._types import Array, Function
+from revcore._base.callables import name_of
+from revcore._base.errors import Label
+from revcore._base.types import Array, Function
+from revcore._numerics.checks import Reading
 from revcore.blocks._mechanics import Solver
 
 from . import _private
-from ._call import trace
-from ._host import report_readings
-from ._ledger import Ledger
-from ._repeat import initializing
+from ._lower.repeat import initializing
+from ._replay.guard import report_readings
+from ._trace.jaxpr import trace
+from ._trace.variables import Ledger
 
 lu = jax.scipy.linalg.lu
 matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)

@@ -2,16 +2,16 @@
 
 import jax
 
+from revcore._base.state import each
+from revcore._base.types import State
 from revcore._check import Trial, cotangent
-from revcore._program import Program
-from revcore._state import each
-from revcore._types import State
+from revcore._program.program import Program
 
 from ._arrays import is_inexact
-from ._ledger import Env, Ledger
-from ._nodes import run
-from ._survey import spans_for
-from ._trace import Tracer
+from ._lower.lower import Tracer
+from ._plan import spans_for
+from ._replay.step import run
+from ._trace.variables import Env, Ledger
 
 
 def try_out(program: Program, state: State) -> Trial:

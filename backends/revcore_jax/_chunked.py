@@ -2,20 +2,17 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from revcore._callables import Transparent
-from revcore._chunked import Chunked, Piece, SlicedCall, call_of, runs_of
-from revcore._moves import Couple, Kind, Move
-from revcore._program import Loop
+from revcore._base.callables import Transparent
+from revcore._base.types import Array, Tree
+from revcore._chunked import Piece, SlicedCall, runs_of
 from revcore._run import run
-from revcore._steps import Coupling, Repeat
-from revcore._strategies import Reverse
-from revcore._types import Array, State, Tree
+from revcore._steps.steps import Coupling, Repeat
+from revcore._strategies.strategies import Reverse
 
 key_for = jax.random.fold_in
 
@@ -71,78 +68,4 @@ def _unstacked(axis: int, *runs: Array) -> Array:
     return jnp.concat(
         [lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2) for x in runs],
         axis=axis,
-    )
-
-
-def as_loops(move: Move, state: State) -> list[Loop] | None:
-    """A coupling with a chunked branch, as couplings that each add one slice.
-
-    The one replay of a slice then serves both to undo it and to differentiate it.
-    """
-    if (
-        not isinstance(move, Couple)
-        or move.kind is not Kind.ADDS
-        or move.has_aux
-        or not _is_chunked(move.branch)
-    ):
-        return None
-    reads, target = move.inputs(state), state[move.target]
-    found: list[Any] = []
-
-    def look(*inputs: Array) -> None:
-        if (call := call_of(move.branch, inputs)) is not None:
-            found.extend([call.sizes, call.axis])
-
-    jax.eval_shape(
-        look, *(jax.ShapeDtypeStruct(state[i].shape, state[i].dtype) for i in reads)
-    )
-    if (
-        not found
-        or not -len(target.shape) <= found[1] < len(target.shape)
-        or sum(found[0]) != target.shape[found[1]]
-    ):
-        return None
-    loops = []
-    for first, offset, size, count in runs_of(found[0]):
-
-        def body(
-            j: Array, place: tuple[int, int, int] = (first, offset, size)
-        ) -> Coupling:
-            branch = partial(_one_slice, move, target.shape, *place, j)
-            return Coupling(branch, update=move.target, reads=reads)
-
-        loops.append(
-            Loop(move.label, Repeat(body, jnp.arange(count)), count, Kind.ADDS, count)
-        )
-    return loops
-
-
-def _is_chunked(branch: Any) -> bool:
-    return (
-        _is_chunked(branch.func)
-        if isinstance(branch, partial)
-        else isinstance(branch, Chunked)
-    )
-
-
-def _one_slice(
-    move: Couple,
-    shape: tuple[int, ...],
-    first: int,
-    offset: int,
-    size: int,
-    j: Array,
-    *inputs: Array,
-) -> Array:
-    """One slice of the branch's value, among zeros."""
-    call = call_of(move.branch, inputs)
-    assert call is not None
-    start = offset + j * size
-    value = call.piece(
-        first + j,
-        [lax.dynamic_slice_in_dim(x, start, size, call.axis) for x in call.arrays],
-    )
-    move.check_slice(value, shape, call.axis, size)
-    return lax.dynamic_update_slice_in_dim(
-        jnp.zeros_like(value, shape=shape), value, start, call.axis
     )

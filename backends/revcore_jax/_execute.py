@@ -6,18 +6,18 @@ from functools import partial
 
 import jax
 
-from revcore._moves import Move
-from revcore._program import Outcome, Program
-from revcore._spans import Span
-from revcore._types import State
+from revcore._base.types import State
+from revcore._program.program import Outcome, Program
+from revcore._program.spans import Span
+from revcore._program.steps import Move
 
-from ._host import report_readings
-from ._ledger import Ledger, look_up
-from ._nodes import run
+from ._lower.lower import Tracer
+from ._lower.repeat import initializing, unrolled
 from ._offload import check
-from ._repeat import initializing, unrolled
-from ._survey import spans_for
-from ._trace import Tracer
+from ._plan import spans_for
+from ._replay.guard import report_readings
+from ._replay.step import run
+from ._trace.variables import Ledger, look_up
 
 
 def execute(program: Program, state: State) -> Outcome:

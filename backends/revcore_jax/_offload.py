@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from revcore._offload import Destination, no_folder
-from revcore._types import Array, Tree
+from revcore._base.types import Array, Tree
+from revcore._offload.destination import Destination, no_folder
 
 
 def check(destination: Destination | None) -> None:

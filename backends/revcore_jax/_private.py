@@ -9,7 +9,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from revcore._types import Array
+from revcore._base.types import Array
 
 
 def current_trace() -> Any:

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 from flax import linen, nnx
 
+from revcore._base.types import Function, State
 from revcore._containers import Invocation, Part, put_together, take_apart
+from revcore._program.program import Strategy
 from revcore._run import REVERSE, Result
-from revcore._steps import Container, Steps
-from revcore._strategies import Strategy
-from revcore._types import Function, State
+from revcore._steps.steps import Container, Steps
 
 
 class Sequential(nnx.Module, Container):

@@ -1,4 +1,4 @@
-"""revcore's lowering to PyTorch. This package is a `revcore._backend.Backend`."""
+"""revcore's lowering to PyTorch. This package is a `revcore._base.backend.Backend`."""
 
 from ._arrays import (
     accumulate,
@@ -14,7 +14,6 @@ from ._arrays import (
     round_into,
     xp,
 )
-from ._execute import execute
 
 __all__ = [
     "accumulate",
@@ -22,7 +21,6 @@ __all__ = [
     "attach",
     "detach",
     "device_of",
-    "execute",
     "flatten",
     "fuse",
     "most_shards",

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from revcore._backend import F
-from revcore._types import Function, Tree
+from revcore._base.backend import F
+from revcore._base.types import Function, Tree
 
 from . import _private
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from revcore._readings import Reading
-from revcore._types import Function, Tree
+from revcore._base.types import Function, Tree
+from revcore._numerics.checks import Reading
 from revcore.blocks._mechanics import Solver
 
 from . import _private
-from ._ambience import Ambience, Dice
-from ._audit import can_read
-from ._modules import Modules
+from ._context.modules import Modules
+from ._context.settings import Ambience, Dice
+from ._replay.guard import can_read
 
 lu = torch.linalg.lu
 

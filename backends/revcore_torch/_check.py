@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from revcore._base.state import each, streams
+from revcore._base.types import State
 from revcore._check import Trial, cotangent
-from revcore._program import Program
-from revcore._state import each, streams
-from revcore._types import State
+from revcore._program.program import Program
 
 from . import _private
+from ._budget.meter import Meter
+from ._context.sandbox import sandbox
 from ._execute import execute
-from ._meter import Meter
-from ._sandbox import sandbox
 
 
 def try_out(program: Program, state: State) -> Trial:

@@ -2,15 +2,15 @@
 
 from typing import Any
 
+from revcore._base.errors import Label
+from revcore._base.types import Tree
 from revcore._chunked import SlicedCall
-from revcore._errors import Label
 from revcore._run import REVERSE
-from revcore._types import Tree
 
 from . import _private
 from ._execute import can_replay, new_setting
-from ._layer_call import LayerCall
-from ._spans import new_span
+from ._replay.modes import new_span
+from ._wrap.layer_call import LayerCall
 
 
 def key_for(key: Any, index: int) -> Any:

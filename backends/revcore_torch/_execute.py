@@ -7,29 +7,30 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from revcore._backend import describe, framework_of
-from revcore._errors import Label, warn
-from revcore._grid import Accumulator, read
-from revcore._guard import Guard
-from revcore._moves import Apply, Enter, Leave, Move, Update
-from revcore._planner import blocks_within
-from revcore._program import Node, Outcome, Program, count_passes
-from revcore._readings import Reading
-from revcore._spans import Span as Planned
-from revcore._spans import spans_of
-from revcore._state import each, streams
-from revcore._steps import Repeat
-from revcore._strategies import Budget, Reverse, Schedule, Store, Strategy
-from revcore._types import State, Tree
+from revcore._base.backend import describe, framework_of
+from revcore._base.errors import Label, warn
+from revcore._base.state import each, streams
+from revcore._base.types import State, Tree
+from revcore._numerics.checks import Reading
+from revcore._numerics.grid import Accumulator, read
+from revcore._numerics.guard import Guard
+from revcore._program.program import Node, Outcome, Program, Strategy, count_passes
+from revcore._program.spans import Schedule, spans_of
+from revcore._program.spans import Span as Planned
+from revcore._program.steps import Apply, Enter, Leave, Move, Update
+from revcore._steps.steps import Repeat
+from revcore._strategies.planner import blocks_within
+from revcore._strategies.strategies import Budget, Reverse, Store
 
-from . import _private, _profiles
-from ._ambience import Ambience, forget_casts
+from . import _private
 from ._arrays import flatten
-from ._audit import can_read
-from ._offload import offloading
-from ._sizing import Sizing
-from ._span import Setting, Span, protected
-from ._spans import new_span
+from ._budget import cache
+from ._budget.profiling import Sizing
+from ._context.settings import Ambience, forget_casts
+from ._offload.store import offloading
+from ._replay.guard import can_read
+from ._replay.modes import new_span
+from ._replay.span import Setting, Span, protected
 
 
 @_private.never_compiled
@@ -39,15 +40,15 @@ def execute(program: Program, state: State) -> Outcome:
     setting = setting_for(program, state)
     outcome = Outcome(own_copy(moves, state, memory))
     if isinstance(memory, Budget):
-        key = _profiles.key_for(setting, [state, program.batch_dims], *moves)
-        if profiles := _profiles.recall(key):
+        key = cache.key_for(setting, [state, program.batch_dims], *moves)
+        if profiles := cache.recall(key):
             _run(
                 spans_of(moves, blocks_within(profiles, memory.nbytes)),
                 setting,
                 outcome,
             )
         else:
-            sizing = Sizing(setting, memory.nbytes, partial(_profiles.remember, key))
+            sizing = Sizing(setting, memory.nbytes, partial(cache.remember, key))
             sizing.start(outcome.state)
             _run_span(sizing, moves, outcome)
             sizing.conclude()

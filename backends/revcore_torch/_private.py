@@ -1,4 +1,4 @@
-"""Every use of Torch's private interface. `tests/torch/test_*private.py` pin each."""
+"""Every use of Torch's private interface. `tests/torch/test_private.py` pins each."""
 
 import functools
 import sys

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from revcore._base.types import Function, State
 from revcore._containers import Invocation, Part, put_together, take_apart
+from revcore._program.program import Strategy
 from revcore._run import REVERSE, Result
-from revcore._steps import Container, Step, Steps
-from revcore._strategies import Strategy
-from revcore._types import Function, State
+from revcore._steps.steps import Container, Step, Steps
 
 from . import _private
 

@@ -3,6 +3,8 @@
 The nodes lie on three spiral arms, each linked to its nearest neighbours. A node's own
 features say little about its arm, so the network must pool them along the graph. It is
 given the labels of a third of the nodes, and scored on the rest.
+
+It needs optree: `pip install optree`.
 """
 
 import argparse

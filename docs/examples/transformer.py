@@ -1,7 +1,7 @@
 """Train a byte-level reversible transformer on Torch and on JAX, from one description.
 
 The model is written once, against the array API. Each backend adds only how it
-differentiates, checkpoints and measures memory.
+differentiates, checkpoints and measures memory. It needs optree: `pip install optree`.
 """
 
 import argparse

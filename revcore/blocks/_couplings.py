@@ -8,11 +8,13 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from .._backend import describe, framework_of
-from .._callables import name_of
-from .._combine import Combine, add, affine, require_callable
-from .._steps import Coupling, Repeat, Step, natural
-from .._types import Array, Function, Tree
+from revcore._base.arguments import natural, require_callable
+from revcore._base.backend import describe, framework_of
+from revcore._base.callables import name_of
+from revcore._base.types import Array, Function, Tree
+from revcore._steps.combine import Combine, add, affine
+from revcore._steps.steps import Coupling, Repeat, Step
+
 from ._mechanics import device_of, namespace_of
 from ._operands import operand
 

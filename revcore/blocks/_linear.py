@@ -3,11 +3,12 @@
 from functools import partial
 from typing import Any
 
-from .._backend import describe, framework_of
-from .._combine import affine
-from .._state import checked
-from .._steps import Bijection
-from .._types import Array, Function, State
+from revcore._base.backend import describe, framework_of
+from revcore._base.state import checked
+from revcore._base.types import Array, Function, State
+from revcore._steps.combine import affine
+from revcore._steps.steps import Bijection
+
 from ._mechanics import detach, device_of, mechanics_of, namespace_of, widened
 from ._operands import Site, known, require_permutation
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias, cast
 
-from .._backend import framework_of, load, load_part
-from .._readings import Reading
-from .._types import Array, Function, Tree
+from revcore._base.backend import framework_of, load, load_part
+from revcore._base.types import Array, Function, Tree
+from revcore._numerics.checks import Reading
 
 Solver: TypeAlias = Callable[[Function, Array], Array]
 """Takes `g` and `b`, and gives the `x` for which `x + g(x) = b`."""

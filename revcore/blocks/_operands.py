@@ -6,10 +6,11 @@ from typing import Any, final
 
 import numpy as np
 
-from .._backend import describe, framework_of
-from .._state import each, put
-from .._steps import natural
-from .._types import Array, Function, State
+from revcore._base.arguments import natural
+from revcore._base.backend import describe, framework_of
+from revcore._base.state import each, put
+from revcore._base.types import Array, Function, State
+
 from ._mechanics import device_of, mechanics_of, namespace_of
 
 

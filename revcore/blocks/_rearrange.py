@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from .._backend import describe
-from .._steps import Rearrange, natural
-from .._types import Array, State
+from revcore._base.arguments import natural
+from revcore._base.backend import describe
+from revcore._base.types import Array, State
+from revcore._steps.steps import Rearrange
+
 from ._mechanics import namespace_of
 from ._operands import Site, require_permutation
 

@@ -6,13 +6,14 @@ from functools import partial
 from numbers import Real
 from typing import Literal, NamedTuple, final
 
-from .._backend import describe, framework_of
-from .._callables import name_of
-from .._combine import require_callable
-from .._errors import ReconstructionError
-from .._readings import Reading
-from .._steps import Bijection, natural
-from .._types import Array, Function, State
+from revcore._base.arguments import natural, require_callable
+from revcore._base.backend import describe, framework_of
+from revcore._base.callables import name_of
+from revcore._base.errors import ReconstructionError
+from revcore._base.types import Array, Function, State
+from revcore._numerics.checks import Reading
+from revcore._steps.steps import Bijection
+
 from ._mechanics import detach, device_of, mechanics_of, namespace_of, widened
 from ._operands import Site
 

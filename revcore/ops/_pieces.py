@@ -9,9 +9,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .._backend import describe, framework_of
-from .._rule_backend import Lowering, lowering
-from .._types import Array, Function
+from revcore._base.backend import describe, framework_of
+from revcore._base.types import Array, Function
+from revcore._rule.call import Lowering
+from revcore._rule.dispatch import lowering
 
 # A formula has a handful of temporaries, each a piece long. Much smaller pieces than
 # this would spend their time in Python.

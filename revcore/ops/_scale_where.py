@@ -4,9 +4,10 @@ import math
 from numbers import Real
 from typing import Any
 
-from .._backend import describe, framework_of
-from .._rule import Rule
-from .._types import Array, Tree
+from revcore._base.backend import describe, framework_of
+from revcore._base.types import Array, Tree
+from revcore._rule.rule import Rule
+
 from ._pieces import backend_of, multiply, total, wide
 
 

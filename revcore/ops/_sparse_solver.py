@@ -7,10 +7,11 @@ from typing import Any, final
 
 import numpy as np
 
-from .._backend import describe, framework_of
-from .._host_rule import HostRule
-from .._rule_backend import host, lowering
-from .._types import Array, Tree
+from revcore._base.backend import describe, framework_of
+from revcore._base.types import Array, Tree
+from revcore._rule.dispatch import host, lowering
+from revcore._rule.host_rule import HostRule
+
 from ._superlu import Factors, scipy_sparse
 
 

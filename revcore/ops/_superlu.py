@@ -4,7 +4,8 @@ from typing import Any, final
 
 import numpy as np
 
-from .._backend import require
+from revcore._base.backend import require
+
 from ._superlu_thread import LU
 
 

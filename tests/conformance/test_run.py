@@ -8,7 +8,7 @@ import pytest
 from array_api_compat import array_namespace
 
 import revcore as rc
-from tests.conformance.block_models import (
+from tests.conformance.blocks.models import (
     TOLERANCE,
     bend,
     dense_log_det,

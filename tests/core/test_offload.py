@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from revcore._offload import destination
-from revcore._offload_queue import SLACK, Queue, finish
-from revcore._scratch import File
+from revcore._offload.destination import destination
+from revcore._offload.files import File
+from revcore._offload.queue import SLACK, Queue, finish
 from tests.harness.stores import DAMAGE, files, full_disk, python
 
 DATA = np.random.default_rng(0).bytes(2**21 + 5)  # Two chunks and a bit.
@@ -138,8 +138,8 @@ def test_a_refused_file_keeps_its_error_number(code, cause, tmp_path, monkeypatc
 PROCESSES = """
 import os, sys
 from pathlib import Path
-from revcore._offload_queue import queue
-from revcore._scratch import File
+from revcore._offload.queue import queue
+from revcore._offload.files import File
 
 def write(data):
     file = File(Path(sys.argv[1]))

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from revcore._scratch import File
+from revcore._offload.files import File
 
 
 def files(folder):

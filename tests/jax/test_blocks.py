@@ -10,7 +10,7 @@ from flax import nnx
 
 import revcore as rc
 from revcore import blocks
-from tests.conformance.block_models import TOLERANCE, bend, exact_gradients, values
+from tests.conformance.blocks.models import TOLERANCE, bend, exact_gradients, values
 from tests.conformance.models import normal
 from tests.harness import assert_close
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import revcore as rc
-import revcore._planner
-import revcore_torch._profiles
-from revcore._spans import Block
+import revcore._strategies.planner
+import revcore_torch._budget.cache
+from revcore._program.spans import Block
 from tests.conformance.models import plain_couplings
 
 WIDTH = 8
@@ -44,11 +44,13 @@ def as_layers(branches, state):
 def within_a_budget(branches, state, measured=True):
     """With a plan of every kind of block, from sizes just measured or remembered."""
     if not measured:
-        revcore_torch._profiles._KNOWN.clear()
+        revcore_torch._budget.cache._KNOWN.clear()
     return couple(branches, state, memory=rc.Budget(MIXED))
 
 
-def every_kind_of_block(profiles, budget, *rest, real=revcore._planner.best_blocks):
+def every_kind_of_block(
+    profiles, budget, *rest, real=revcore._strategies.planner.best_blocks
+):
     if budget != MIXED:
         return real(profiles, budget, *rest)
     modes = itertools.cycle(["invert", "keep", "recompute"])
@@ -58,7 +60,7 @@ def every_kind_of_block(profiles, budget, *rest, real=revcore._planner.best_bloc
 
 # For good, and for one budget only: threads and other processes use these runs too.
 MIXED = 2**40 + 1
-revcore._planner.best_blocks = every_kind_of_block
+revcore._strategies.planner.best_blocks = every_kind_of_block
 
 RUNS = {name: partial(couple, **options) for name, options in OPTIONS.items()}
 RUNS["layers"] = as_layers

@@ -2,16 +2,16 @@
 
 import runpy
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 
 import revcore as rc
 from revcore.torch import wrap
+from tests.examples import EXAMPLES
 from tests.harness import ROUNDING
 
-EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "docs/examples/gpt2.py")
+EXAMPLE = runpy.run_path(EXAMPLES / "gpt2.py")
 TEXT = (
     "A reversible network rebuilds the input of each layer from its output, and so on."
 )

@@ -9,7 +9,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 import revcore as rc
 from revcore import blocks
-from revcore._callables import find
+from revcore._base.callables import find
 
 pytestmark = pytest.mark.usefixtures("on_torch")
 

@@ -1,14 +1,16 @@
-"""Each private Torch call behind the engine still does what we rely on."""
+"""Each private Torch call still does what we rely on."""
 
 import collections
 import copy
 import pickle
 import sys
+import weakref
 
 import pytest
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.autograd.graph import saved_tensors_hooks
 
 from revcore_torch import _private
 
@@ -169,3 +171,74 @@ def test_has_grad_hooks():
     assert not _private.has_grad_hooks(weight)
     weight.register_post_accumulate_grad_hook(print)
     assert _private.has_grad_hooks(weight)
+
+
+def test_a_storage_is_abandoned_when_its_last_tensor_goes():
+    x = torch.ones(4)
+    storage, alias = x.untyped_storage(), x.data[1:]
+    del x
+    assert not _private.is_abandoned(storage)
+    del alias
+    assert _private.is_abandoned(storage)
+
+
+def test_a_watcher_counts_writes_and_holds_no_memory():
+    x = torch.ones(4)
+    watcher, storage = (
+        _private.version_watcher(x),
+        weakref.ref(x.untyped_storage()),
+    )
+    assert _private.version(watcher) == _private.version(x) == 0
+    x[1:].add_(1)
+    del x
+    assert _private.version(watcher) == 1
+    assert storage() is None
+
+
+def test_a_negated_view_shares_its_storage():
+    x = torch.ones(2)
+    view = _private.negated_view(x)
+    assert view.data_ptr() == x.data_ptr()
+    assert (view + 0).tolist() == [-1, -1]
+
+
+def test_virtual_zeros_are_told_from_real_ones():
+    assert _private.is_virtual_zero(torch._efficientzerotensor(2))
+    assert not _private.is_virtual_zero(torch.zeros(2))
+
+
+def test_a_leaf_is_found_from_its_node():
+    x = torch.ones(2, requires_grad=True)
+    node = x.sin().grad_fn
+    assert _private.leaf_of(node) is None
+    assert _private.leaf_of(node.next_functions[0][0]) is x
+
+
+def test_children_are_one_level_down():
+    parts, rebuild = _private.open_node({"a": [1], "b": None})
+    assert (parts, rebuild([2, 3])) == ([[1], None], {"a": 2, "b": 3})
+    assert _private.open_node(torch.ones(1)) is None
+
+
+def test_a_view_owns_its_base_and_an_alias_its_storage():
+    x = torch.ones(2)
+    storage = x.untyped_storage()
+    tensor, shared = _private.owners(x), _private.storage_owners(storage)
+    held = [x.detach()]
+    assert _private.storage_owners(storage) == shared + 1
+    held.append(x[:1])
+    assert _private.owners(x) > tensor
+
+
+def test_storage_questions_do_not_raise_for_sparse_tensors():
+    x = torch.ones(2)
+    assert _private.share_storage(x, x[1:])
+    assert not _private.share_storage(x, x.to_sparse())
+    assert _private.has_storage(x)
+    assert not _private.has_storage(x.to_sparse())
+
+
+def test_the_innermost_hooks_are_visible():
+    assert _private.saved_tensor_hooks() is None
+    with saved_tensors_hooks(abs, abs), saved_tensors_hooks(abs, print):
+        assert _private.saved_tensor_hooks() == (abs, print)

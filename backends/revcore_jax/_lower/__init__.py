@@ -1,0 +1,1 @@
+"""From the core's spans to traced nodes. Start at `lower.py`."""

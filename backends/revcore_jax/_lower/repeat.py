@@ -1,0 +1,128 @@
+"""The passes of a `Repeat`: what each one is given, and what kind of steps it has."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+
+from revcore._base.backend import describe, framework_of
+from revcore._base.errors import Label
+from revcore._base.types import Array, Tree
+from revcore._program.program import Loop, Node, Program, build_pass, count_passes
+from revcore._program.steps import Kind
+from revcore._steps.steps import Repeat, Steps
+from revcore_jax import _private
+from revcore_jax._arrays import is_array
+from revcore_jax._trace.lift import Copies, Lift, is_module, policing
+from revcore_jax._trace.variables import Ledger, Ref, look_up, refs_in
+
+
+@final
+class Stack:
+    """The `xs` of a `Repeat`, as refs.
+
+    Attributes:
+        lift: The Flax modules in it.
+        state: Their state.
+        sliced: From a ref for one slice to the ref of each stacked array.
+    """
+
+    def __init__(self, ledger: Ledger, label: Label, repeat: Repeat) -> None:
+        leaves, self._structure = _flatten(label, repeat)
+        leaves = [ledger.hoist(x) if is_array(x) else x for x in leaves]
+        self.lift = Lift(label, leaves)
+        self.state = self.lift.gather(ledger)
+        stacked = [*(x for x in leaves if isinstance(x, Ref)), *refs_in(self.state)]
+        self.length = count_passes(label, repeat, [ref.aval for ref in stacked])
+        self.sliced = {
+            Ref(_private.sliced(ref.aval)): ref for ref in dict.fromkeys(stacked)
+        }
+
+    def one_pass(self, slices: list[Array]) -> tuple[Tree, Copies]:
+        """What the body takes, from one slice of each stacked array."""
+        env = dict(zip(self.sliced.values(), slices, strict=True))
+        copies = self.lift.copy(look_up(self.state, env), [])
+        leaves = [env[x] if isinstance(x, Ref) else x for x in copies.modules]
+        return self._structure.unflatten(leaves), copies
+
+
+def _flatten(label: Label, repeat: Repeat) -> tuple[list[Any], Any]:
+    leaves, structure = jax.tree.flatten(repeat.xs, is_leaf=is_module)
+    for leaf in leaves:
+        if framework_of(leaf) == "torch":
+            raise TypeError(
+                f"{label}: `xs` holds {describe(leaf)}, but the state is JAX's. "
+                "Convert it with `jax.numpy.asarray`."
+            )
+    return leaves, structure
+
+
+def rolled(program: Program, label: Label, repeat: Repeat) -> Iterable[Node]:
+    """`repeat` as one node. This calls its body once, to see what kind it is."""
+    stack = Stack(Ledger(), label, repeat)
+    summary: list[tuple[Kind, int]] = []
+
+    def survey(slices: list[Array]) -> None:
+        nodes = parse_pass(program, label, repeat, stack.one_pass(slices)[0])
+        summary.extend((node.kind, node.size) for node in nodes)
+
+    if stack.length:
+        jax.make_jaxpr(survey)([ref.aval for ref in stack.sliced])
+    if not summary:
+        return []
+    kinds, sizes = zip(*summary, strict=True)
+    return [Loop(label, repeat, stack.length, max(kinds), stack.length * sum(sizes))]
+
+
+def parse_pass(program: Program, label: Label, repeat: Repeat, x: Tree) -> list[Node]:
+    """The nodes of the pass that is given `x`."""
+    with policing(label):
+        steps = _build(label, repeat.body, x)
+    return program.parse(steps, rolled, label)
+
+
+def _build(label: Label, body: Callable[[Tree], Steps], x: Tree) -> Steps:
+    scope = _private.linen_scope()
+    names = set(scope.reservations) if scope else None
+    steps = build_pass(label, body, x)
+    if scope and names != set(scope.reservations):
+        raise TypeError(
+            f"{label}: the body of a Repeat created a Linen module or variable, but it "
+            "is traced only once for all passes. Create the module outside: close over "
+            "it for tied weights, or pass it as `xs`, with `length`, for stacked ones."
+        )
+    return steps
+
+
+def initializing() -> bool:
+    """Whether Linen's `init` is running. It makes variables, and wants plain Python."""
+    scope = _private.linen_scope()
+    return scope is not None and bool(scope.get_flag("initializing", False))
+
+
+def unrolled(
+    finally_: contextlib.ExitStack, program: Program, label: Label, repeat: Repeat
+) -> Iterator[Node]:
+    """Every pass of `repeat`, for `init`. Closing `finally_` stacks new variables."""
+    from revcore_jax._flax import linen
+
+    leaves, structure = _flatten(label, repeat)
+    length = count_passes(label, repeat, list(filter(is_array, leaves)))
+    modules = [x for x in leaves if isinstance(x, linen.KINDS)]
+    copies, stack = linen.initial_slices(label, modules, length)
+    if modules and length:
+        finally_.callback(stack)
+    slices = []
+    for i, own in enumerate(copies):
+        twins = dict(zip(map(id, modules), own, strict=True))
+        picked = (
+            jnp.asarray(x)[i] if is_array(x) else twins.get(id(x), x) for x in leaves
+        )
+        slices.append(structure.unflatten(picked))
+    checked = replace(repeat, body=lambda x: _build(label, repeat.body, x))
+    return program.unroll(
+        label, checked, slices, lambda *args: unrolled(finally_, *args)
+    )

@@ -1,0 +1,317 @@
+"""A `Repeat` recomputed from a few states, in a program that is the same at any length.
+
+The backward is one scan over a small machine. At each turn it either advances its
+working state by one group of passes, keeping the result if the binomial schedule says
+so, or differentiates the last group that is still to do.
+"""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from revcore._base.types import Array, State, Tree
+from revcore._offload.destination import Destination
+from revcore._program.spans import Passes
+from revcore._strategies import binomial
+from revcore_jax import _private
+from revcore_jax._arrays import is_inexact
+from revcore_jax._offload import bring_back, put_away
+from revcore_jax._trace.jaxpr import accumulate
+from revcore_jax._trace.variables import Env, Ref, pick
+
+from .modes import Lowered, replay
+from .scan import Scan, or_zeros
+from .step import Node
+
+
+def schedule(scan: Scan, passes: Passes, destination: Destination | None) -> list[Node]:
+    """`scan`, as a head that is recomputed and a tail that is not."""
+    if passes.tail >= scan.length:
+        return [scan]
+    groups = (scan.length - passes.tail) // passes.group
+    head = scan.part(0, scan.length - passes.tail)
+    recomputed = _Head(
+        [head], destination, head, passes.group, min(passes.slots, groups)
+    )
+    return [_Joined(scan, recomputed, scan.part(head.length, passes.tail))]
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class _Joined(Node):
+    whole: Scan
+    head: "_Head"
+    tail: Scan
+
+    @property
+    def inputs(self) -> list[Ref]:
+        return self.whole.inputs
+
+    @property
+    def outputs(self) -> list[Ref]:
+        return self.whole.outputs
+
+    def forward(self, env: Env, state: State) -> State:
+        whole, first = self.whole, dict(env)
+        state = self.head.forward(first, state)
+        if not self.tail.length:
+            env.update(pick(first, self.outputs))
+            return state
+        second = (
+            env
+            | _carried_out(whole, first)
+            | _sliced(self.tail, env, self.tail.first, self.tail.length)
+        )
+        state = self.tail.forward(second, state)
+        env.update(pick(second, self.outputs))
+        env.update({ref: first[ref] + second[ref] for ref in whole.summed.values()})
+        for ref in whole.stacked.values():
+            env[ref] = jnp.concat(
+                [first[ref], second[ref]][:: -1 if whole.backwards else 1]
+            )
+        return state
+
+
+def _carried_out(scan: Scan, env: Env) -> Env:
+    """What a part that has run in `env` hands to the next."""
+    return {ref: env[last] for ref, (_, last) in scan.carried.items()}
+
+
+def _start(scan: Scan, count: Any, length: int, total: int) -> Any:
+    """Where, among `total` passes, the `length` that run after `count` others lie."""
+    return total - count - length if scan.backwards else count
+
+
+def _sliced(scan: Scan, env: Env, count: Any, length: int) -> Env:
+    start = _start(scan, count, length, scan.total)
+    return {
+        ref: lax.dynamic_slice_in_dim(env[ref], start, length)
+        for ref in scan.sliced.values()
+    }
+
+
+class _Machine(NamedTuple):
+    """The backward between two turns.
+
+    Attributes:
+        target: The group to differentiate next.
+        depth: The slot of the latest kept state.
+        positions: The group that each slot's state enters.
+        ahead: How far the working state is beyond the latest kept one. With 0, it is
+            stale, and that one is loaded.
+    """
+
+    target: Array
+    depth: Array
+    positions: Array
+    ahead: Array
+    slots: Tree
+    working: Tree
+    cotangent: Tree
+    of_given: Env
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class _Head(Lowered):
+    """What is kept in a slot, and worked on, is a state and the carried refs."""
+
+    scan: Scan
+    group: int
+    slots: int
+
+    @property
+    def _groups(self) -> int:
+        return self.scan.length // self.group
+
+    def _one_group(self, env: Env, index: Array, carried: Env) -> tuple[Scan, Env]:
+        count = index * self.group
+        part = replace(self.scan, length=self.group, first=count)
+        return part, env | carried | _sliced(part, env, count, self.group)
+
+    def _advance(self, env: Env, index: Array, working: Tree) -> tuple[Tree, Env]:
+        part, inner = self._one_group(env, index, working[1])
+        return (part.forward(inner, working[0]), _carried_out(part, inner)), inner
+
+    def _first_positions(self) -> Array:
+        """The groups whose inputs the forward keeps. Unused slots are beyond the end."""
+        if self.slots == self._groups:
+            return jnp.arange(self.slots, dtype=jnp.int32)
+        starts = [
+            0,
+            *itertools.accumulate(binomial.first_sweep(self._groups + 1, self.slots)),
+        ]
+        return jnp.array(
+            (starts + [self._groups] * self.slots)[: self.slots], jnp.int32
+        )
+
+    def _put(
+        self, slots: Tree, row: Array, working: Tree, wanted: Array | None
+    ) -> Tree:
+        if wanted is not None:
+            working = jax.tree.map(
+                lambda a, b: jnp.where(wanted, a, b), working, self._get(slots, row)
+            )
+        rows = put_away(self.destination, jax.tree.map(lambda x: x[None], working))
+        return jax.tree.map(
+            lambda all_, x: lax.dynamic_update_slice_in_dim(all_, x, row, 0),
+            slots,
+            rows,
+        )
+
+    def _get(self, slots: Tree, row: Array) -> Tree:
+        rows = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, row, 1), slots)
+        return jax.tree.map(lambda x: x[0], bring_back(self.destination, rows))
+
+    def _sweep(self, env: Env, state: State, *, keep: bool) -> tuple[State, Tree]:
+        scan, positions = self.scan, self._first_positions()
+
+        def turn(carry: Any, _: None) -> tuple[Any, Env]:
+            index, working, slots, sums = carry
+            if keep:
+                row = jnp.sum(positions <= index) - 1
+                wanted = None if self.slots == self._groups else positions[row] == index
+                slots = self._put(slots, row, working, wanted)
+            working, inner = self._advance(env, index, working)
+            sums = {ref: total + inner[ref] for ref, total in sums.items()}
+            return (index + 1, working, slots, sums), pick(inner, scan.stacked.values())
+
+        working, slots = (state, pick(env, scan.carried)), None
+        if keep:
+            slots = jax.tree.map(
+                lambda x: jnp.broadcast_to(x, (self.slots, *x.shape)), working
+            )
+            slots = put_away(self.destination, slots)
+        sums = {ref: _private.zeros(ref.aval) for ref in scan.summed.values()}
+        (_, (state, carried), slots, sums), stacked = lax.scan(
+            turn,
+            (jnp.int32(0), working, slots, sums),
+            length=self._groups,
+            reverse=scan.backwards,
+        )
+        env.update(sums)
+        env.update(
+            {ref: x.reshape(scan.length, *x.shape[2:]) for ref, x in stacked.items()}
+        )
+        env.update({last: carried[ref] for ref, (_, last) in scan.carried.items()})
+        return state, slots
+
+    def _reverse(
+        self, env: Env, active: set[Ref], kept: Tree, of_state: State, cotangents: Env
+    ) -> State:
+        scan, groups = self.scan, self._groups
+        moving = [ref for ref in scan.carried if is_inexact(ref.aval)]
+        of_finals = or_zeros(cotangents, [scan.carried[ref][1] for ref in moving])
+        of_sides = pick(cotangents, [*scan.summed.values(), *scan.stacked.values()])
+        wanted = [
+            ref for ref in scan.inputs if ref in active and ref not in scan.carried
+        ]
+        stacks = set(scan.sliced.values())
+
+        def differentiate(
+            index: Array, working: Tree, cotangent: Tree
+        ) -> tuple[Tree, Tree, Env]:
+            part, inner = self._one_group(env, index, working[1])
+            start = _start(scan, index * self.group, self.group, scan.length)
+            found = cotangent[1] | {
+                ref: x
+                if ref in scan.summed.values()
+                else lax.dynamic_slice_in_dim(x, start, self.group)
+                for ref, x in of_sides.items()
+            }
+            state = self.reread(working[0])
+            of_state = replay(
+                [part], inner, {*wanted, *moving}, state, cotangent[0], found
+            )
+            of_carried = {scan.carried[ref][1]: found[ref] for ref in moving}
+            return working, (of_state, of_carried), pick(found, wanted)
+
+        def advance(
+            index: Array, working: Tree, cotangent: Tree
+        ) -> tuple[Tree, Tree, Env]:
+            part = {
+                ref: lax.slice_in_dim(x, 0, self.group) if ref in stacks else x
+                for ref, x in or_zeros({}, wanted).items()
+            }
+            working = self.reread(working[0]), working[1]
+            return self._advance(env, index, working)[0], cotangent, part
+
+        def turn(now: _Machine, _: None) -> tuple[_Machine, None]:
+            top, working = now.positions[now.depth], self._get(now.slots, now.depth)
+            index = top + now.ahead
+            if self.slots == groups:
+                _, cotangent, terms = differentiate(index, working, now.cotangent)
+                now = now._replace(depth=now.depth - 1)
+            else:
+                working = jax.tree.map(
+                    lambda a, b: jnp.where(now.ahead == 0, a, b), working, now.working
+                )
+                working, cotangent, terms = lax.cond(
+                    index == now.target,
+                    differentiate,
+                    advance,
+                    index,
+                    working,
+                    now.cotangent,
+                )
+                now = self._move_on(now, working)
+            start = _start(scan, index * self.group, self.group, scan.total)
+            of_given = {
+                ref: _add_at(total, terms[ref], start)
+                if ref in stacks
+                else total + terms[ref]
+                for ref, total in now.of_given.items()
+            }
+            return now._replace(cotangent=cotangent, of_given=of_given), None
+
+        positions = self._first_positions()
+        machine = _Machine(
+            target=jnp.int32(groups - 1),
+            depth=jnp.sum(positions < groups, dtype=jnp.int32) - 1,
+            positions=positions,
+            ahead=jnp.int32(0),
+            slots=kept,
+            working=None if self.slots == groups else self._get(kept, jnp.int32(0)),
+            cotangent=(of_state, of_finals),
+            of_given=or_zeros({}, wanted),
+        )
+        # The schedule for one more group, whose first advances the forward has made.
+        end, _ = lax.scan(
+            turn, machine, length=binomial.advances(groups + 1, self.slots)
+        )
+        of_state, of_finals = end.cotangent
+        accumulate(cotangents, end.of_given.items())
+        accumulate(
+            cotangents, ((ref, of_finals[scan.carried[ref][1]]) for ref in moving)
+        )
+        return of_state
+
+    def _move_on(self, now: _Machine, working: Tree) -> _Machine:
+        """The machine's place after a turn that has left it with `working`."""
+        top, table = (
+            now.positions[now.depth],
+            jnp.asarray(binomial.reaches(self._groups + 1, self.slots)),
+        )
+        done, ahead = top + now.ahead == now.target, now.ahead + 1
+        stop = binomial.split(jnp, table, now.target + 1 - top, self.slots - now.depth)
+        push = ~done & (ahead == stop) & (top + ahead < now.target)
+        row = jnp.minimum(now.depth + 1, self.slots - 1)
+        return now._replace(
+            target=now.target - done,
+            depth=now.depth + push - (done & (now.ahead == 0)),
+            positions=now.positions.at[row].set(
+                jnp.where(push, top + ahead, now.positions[row])
+            ),
+            ahead=jnp.where(done | push, 0, ahead),
+            slots=self._put(now.slots, row, working, push),
+            working=working,
+        )
+
+
+def _add_at(total: Array, term: Array, start: Array) -> Array:
+    present = lax.dynamic_slice_in_dim(total, start, len(term))
+    return lax.dynamic_update_slice_in_dim(total, present + term, start, 0)

@@ -1,0 +1,93 @@
+"""Telling the host that something is wrong, and only then."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from revcore._base.types import Array
+from revcore._numerics.checks import Reading
+from revcore._numerics.guard import Guard
+from revcore_jax import _private
+from revcore_jax._arrays import flatten
+
+from .step import Drift
+
+
+def report_drifts(guard: Guard, drifts: Sequence[Drift]) -> None:
+    """Have the guard judge the drifts, if any of them is of interest to it."""
+    if drifts:
+        least = [-1.0 if guard.observer else drift.tolerance for drift in drifts]
+        faults = [jnp.any(d.error > bar) for d, bar in zip(drifts, least, strict=True)]
+        _if_any(faults, partial(_judge, guard), drifts)
+
+
+def report_readings(readings: Sequence[Reading], *, may_call_back: bool) -> None:
+    """Complain of the readings that are off."""
+    if not may_call_back:
+        readings = [r for r in readings if not _private.is_traced(r.excess)]
+    if readings:
+        _if_any(
+            [jnp.any(reading.excess > 0) for reading in readings], _complain, readings
+        )
+
+
+def _if_any(faults: list[Array], act: Callable[[Any], None], evidence: Any) -> None:
+    fault = jnp.any(jnp.stack(faults))
+    if not _private.is_traced(fault):
+        if fault:
+            act(evidence)
+        return
+    leaves, rebuild = flatten(evidence)
+
+    def call_back(*leaves: Array) -> None:
+        jax.debug.callback(lambda *leaves: act(rebuild(leaves)), *leaves)
+
+    @jax.custom_batching.custom_vmap
+    def maybe(fault: Array, leaves: list[Array]) -> tuple[()]:
+        jax.lax.cond(fault, call_back, lambda *_: None, *leaves)
+        return ()
+
+    @maybe.def_vmap
+    def _(size: int, batched: Any, fault: Array, leaves: list[Array]) -> Any:
+        """For the first example at fault. JAX would call back once for every example."""
+        first = jnp.argmax(fault) if size else None
+        if first is not None:
+            maybe(
+                *jax.tree.map(
+                    lambda x, b: x[first] if b else x, [fault, leaves], batched
+                )
+            )
+        return (), ()
+
+    maybe(fault, jax.lax.stop_gradient(leaves))
+
+
+def _judge(guard: Guard, drifts: Sequence[Drift]) -> None:
+    """Go through the steps in the backward's order: the first fault causes the rest."""
+    cases = []
+    for drift in drifts:
+        errors = np.asarray(drift.error)
+        faulty = np.argwhere(errors > (np.inf if guard.observer else drift.tolerance))
+        if len(faulty):
+            passes = tuple(map(int, faulty[0 if drift.backwards else -1]))
+        else:
+            passes = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+        label = replace(drift.label, passes=passes)
+        place = [
+            n for pair in zip(label.path, (*passes, 0), strict=False) for n in pair
+        ]
+        turn = place if drift.backwards else [-n for n in place]
+        cases.append((turn, label, drift, float(errors[passes])))
+    for _, label, drift, error in sorted(cases, key=lambda case: case[0]):
+        guard.judge(label, drift.rebuilt, error, drift.tolerance)
+
+
+def _complain(readings: Sequence[Reading]) -> None:
+    for reading in readings:
+        if (excess := float(np.max(np.asarray(reading.excess)))) > 0:
+            reading.complain(excess)

@@ -1,0 +1,227 @@
+"""Spans: traced steps under a `custom_vjp` that keeps states, and no activations."""
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, final
+
+import jax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from revcore._base.state import each
+from revcore._base.types import State, Tree
+from revcore._numerics.grid import Accumulator
+from revcore._numerics.guard import Guard, yardstick
+from revcore._offload.destination import Destination
+from revcore._strategies.binomial import Snapshots
+from revcore_jax import _private
+from revcore_jax._arrays import (
+    barrier,
+    batched_with,
+    fence,
+    is_inexact,
+    views,
+    with_views,
+)
+from revcore_jax._offload import bring_back, put_away
+from revcore_jax._trace.jaxpr import accumulate
+from revcore_jax._trace.variables import Env, Ref, pick
+
+from .guard import report_drifts
+from .step import Backward, Node, Reversible, inputs_of, outputs_of, record, run, undo
+
+
+@jax.tree_util.register_static
+class _Active(frozenset[Ref]):
+    """The refs that are being differentiated, as a residual that holds no array."""
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered(Node):
+    """Nodes whose residuals are what they close over, and what `_sweep` keeps."""
+
+    nodes: Sequence[Reversible]
+    destination: Destination | None
+
+    @property
+    def inputs(self) -> list[Ref]:
+        return inputs_of(self.nodes)
+
+    @property
+    def outputs(self) -> list[Ref]:
+        return outputs_of(self.nodes)
+
+    def forward(self, env: Env, state: State) -> State:
+        rule = jax.custom_vjp(self._primal)
+        shell = jax.tree.map(lambda _: None, state)
+        rule.defvjp(
+            self._record,
+            lambda *args: self._backward(shell, *args),
+            symbolic_zeros=True,
+        )
+        state, written = rule(pick(env, self.inputs), state)
+        env.update(written)
+        return state
+
+    def hold(self, state: State) -> State:
+        return put_away(self.destination, state)
+
+    def load(self, held: State) -> State:
+        return self.reread(bring_back(self.destination, held))
+
+    def reread(self, state: State) -> State:
+        """Accumulators' views from their planes, so that XLA need not keep both."""
+        return each(_reread, state)
+
+    @abc.abstractmethod
+    def _sweep(self, env: Env, state: State, *, keep: bool) -> tuple[State, Tree]:
+        """The forward, and if asked what `_reverse` needs."""
+
+    @abc.abstractmethod
+    def _reverse(
+        self, env: Env, active: set[Ref], kept: Tree, of_state: State, cotangents: Env
+    ) -> State:
+        """The cotangent of the first state. It adds to those of the refs."""
+
+    def _primal(self, given: Env, state: State) -> Any:
+        env = dict(given)
+        last, _ = self._sweep(env, state, keep=False)
+        return batched_with((given, state), (last, pick(env, self.outputs)))
+
+    def _record(self, given: Any, state: Any) -> tuple[tuple[State, Env], Tree]:
+        active = _Active(
+            ref for ref, x in given.items() if x.perturbed and is_inexact(ref.aval)
+        )
+        given, state = custom_vjp_primal_tree_values((given, state))
+        env = dict(given)
+        last, kept = self._sweep(env, state, keep=True)
+        read = pick(env, (ref for node in self.nodes for ref in node.inputs))
+        outputs = batched_with((given, state), (last, pick(env, self.outputs)))
+        return outputs, (active, read, kept)
+
+    def _backward(
+        self, shell: State, residuals: Tree, cotangent: Tree
+    ) -> tuple[Env, State]:
+        given, env, kept = residuals
+        of_state, of_written = cotangent
+        cotangents = {
+            ref: x
+            for ref, x in of_written.items()
+            if is_inexact(ref.aval) and not isinstance(x, SymbolicZero)
+        }
+        active = set(given)
+        for node in self.nodes:
+            node.spread(active)
+        of_state = self._reverse(
+            env, active, kept, each(_dense, views(of_state)), cotangents
+        )
+        of_given = {
+            ref: cotangents.get(ref) if ref in given else None for ref in self.inputs
+        }
+        return of_given, with_views(shell, of_state)
+
+
+def _dense(cotangent: Any) -> Any:
+    return (
+        _private.zeros(cotangent.aval)
+        if isinstance(cotangent, SymbolicZero)
+        else cotangent
+    )
+
+
+def _reread(stream: Any) -> Any:
+    if not isinstance(stream, Accumulator):
+        return stream
+    return Accumulator.of(stream.grid, stream.planes, stream.dtype, stream.view)
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Inverted(Lowered):
+    """Keeps its last state, and undoes its steps one by one."""
+
+    guard: Guard
+    tolerance: float
+
+    def _sweep(self, env: Env, state: State, *, keep: bool) -> tuple[State, Tree]:
+        state, saved = record(
+            self.nodes, env, state, self.guard if keep else Guard("ignore")
+        )
+        return state, (self.hold(state), saved) if keep else None
+
+    def _reverse(
+        self, env: Env, active: set[Ref], kept: Tree, of_state: State, cotangents: Env
+    ) -> State:
+        held, saved = kept
+        # No replay may start before the backward has reached this span.
+        state, of_state = barrier((self.load(held), of_state))
+        guard = self.guard
+        scale = None if guard.on_drift == "ignore" else yardstick("jax", state)
+        backward = Backward(env, active, guard, self.tolerance, scale, cotangents, [])
+        _, of_state = undo(self.nodes, backward, state, of_state, saved)
+        if guard.on_drift == "raise":
+            report_drifts(guard, backward.drifts)
+        return of_state
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Recomputed(Lowered):
+    """Keeps its first state, and replays its steps from there.
+
+    Attributes:
+        units: The nodes, in the groups that are replayed at once.
+        slots: How many states may be kept, each at the start of a group.
+    """
+
+    units: Sequence[Sequence[Node]]
+    slots: int
+
+    def _sweep(self, env: Env, state: State, *, keep: bool) -> tuple[State, Tree]:
+        return run(self.nodes, env, state), self.hold(state) if keep else None
+
+    def _reverse(
+        self, env: Env, active: set[Ref], kept: Tree, of_state: State, cotangents: Env
+    ) -> State:
+        def load(held: State) -> State:
+            # Or XLA would find that the forward has done the same, and keep its results.
+            nonlocal of_state
+            state, of_state = fence((self.load(held), of_state))
+            return state
+
+        def advance(index: int, state: State) -> State:
+            return run(self.units[index], dict(env), state)
+
+        snapshots = Snapshots(len(self.units), self.slots, kept)
+        for index, unit in reversed(list(enumerate(self.units))):
+            state = snapshots.reach(index, advance, self.hold, load)
+            of_state = replay(unit, env, active, state, of_state, cotangents)
+            # Finish these steps' gradients before the next replay starts.
+            of_state, own = fence((of_state, pick(cotangents, inputs_of(unit))))
+            cotangents.update(own)
+        return of_state
+
+
+def replay(
+    nodes: Sequence[Node],
+    env: Env,
+    active: set[Ref],
+    state: State,
+    of_state: State,
+    cotangents: Env,
+) -> State:
+    """Run `nodes` again from `state`, and pull the cotangents back through them."""
+    of_written = {
+        ref: cotangents.pop(ref) for ref in outputs_of(nodes) if ref in cotangents
+    }
+
+    def function(moving: Env, streams: State) -> tuple[State, Env]:
+        inner = env | moving
+        return views(run(nodes, inner, with_views(state, streams))), pick(
+            inner, of_written
+        )
+
+    moving = pick(env, active.intersection(inputs_of(nodes)))
+    moved, of_state = jax.vjp(function, moving, views(state))[1]((of_state, of_written))
+    accumulate(cotangents, moved.items())
+    return of_state

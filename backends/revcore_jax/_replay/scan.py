@@ -1,0 +1,221 @@
+"""A traced `Repeat`: one `lax.scan` forwards, and one the other way to undo it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, cast, final
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from revcore._base.types import Array, State, Tree
+from revcore._numerics.guard import Guard
+from revcore_jax import _private
+from revcore_jax._arrays import is_inexact
+from revcore_jax._trace.jaxpr import Call, accumulate
+from revcore_jax._trace.variables import Env, Ref, pick
+
+from .step import Backward, Node, Reversible, inputs_of, outputs_of, record, run, undo
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Scan(Reversible):
+    """The passes of one loop.
+
+    Attributes:
+        prelude: What the `Repeat`'s body computes as it builds the steps of a pass.
+        body: Those steps.
+        counter: The index of the pass.
+        sliced: From each ref of a pass to the stacked ref that it is a slice of.
+        stacked: From refs of a pass to the refs that stack them.
+        summed: From refs of a pass to the refs that add them up.
+        carried: From each ref that a pass takes from the one before, or at first from
+            outside, to the ref that it hands on and the ref of the last one's.
+        stride: After how many passes `record` keeps a state.
+        total: The length of the whole loop, of which this may be a part.
+        first: How many of its passes run before this part.
+    """
+
+    length: int
+    backwards: bool
+    prelude: Call
+    body: Sequence[Node]
+    counter: Ref
+    sliced: dict[Ref, Ref]
+    stacked: dict[Ref, Ref]
+    summed: dict[Ref, Ref]
+    carried: dict[Ref, tuple[Ref, Ref]]
+    stride: int | None
+    total: int
+    first: Any = 0
+
+    @cached_property
+    def _shared(self) -> list[Ref]:
+        """What every pass reads from outside."""
+        own = {self.counter, *self.sliced, *self.carried}
+        return [ref for ref in inputs_of([self.prelude, *self.body]) if ref not in own]
+
+    @property
+    def inputs(self) -> list[Ref]:
+        return sorted({*self._shared, *self.sliced.values(), *self.carried})
+
+    @property
+    def outputs(self) -> list[Ref]:
+        finals = [last for _, last in self.carried.values()]
+        return [*self.stacked.values(), *self.summed.values(), *finals]
+
+    def forward(self, env: Env, state: State) -> State:
+        return self._forward(env, state, None)[0]
+
+    def record(self, env: Env, state: State, guard: Guard) -> tuple[State, Tree]:
+        return self._forward(env, state, guard)
+
+    def spread(self, active: set[Ref]) -> None:
+        active.update(filter(lambda ref: is_inexact(ref.aval), self.outputs))
+
+    def part(self, first: int, length: int) -> "Scan":
+        """So many passes, after so many others. It expects only their slices."""
+        return replace(self, first=first, length=length)
+
+    def slices(self, env: Env) -> Env:
+        """What the passes take in turn, still stacked."""
+        return {inner: env[outer] for inner, outer in self.sliced.items()}
+
+    def index(self, count: Array) -> Array:
+        """The index of the pass that runs after `count` others."""
+        count = self.first + count
+        return self.total - 1 - count if self.backwards else count
+
+    def _forward(
+        self, env: Env, state: State, guard: Guard | None
+    ) -> tuple[State, Tree]:
+        shared = pick(env, self._shared)
+        read = {ref for node in self.body for ref in node.inputs}
+        remembered = read & {*self.carried, *outputs_of(self.body)}
+
+        def one_pass(carry: Any, slices: Env) -> tuple[Any, Any]:
+            count, state, carried, sums, kept = carry
+            inner = shared | slices | carried | {self.counter: self.index(count)}
+            inner |= self.prelude(inner)[1]
+            if guard is None:
+                state, saved = run(self.body, inner, state), None
+            else:
+                state, own = record(self._reversible, inner, state, guard)
+                saved = own, pick(inner, remembered)
+            if kept is not None:  # Of each stride's passes, the last one's state stays.
+                row = count // self.stride
+                kept = jax.tree.map(lambda rows, x: rows.at[row].set(x), kept, state)
+            carried = {ref: inner[new] for ref, (new, _) in self.carried.items()}
+            sums = {ref: total + inner[ref] for ref, total in sums.items()}
+            return (count + 1, state, carried, sums, kept), (
+                pick(inner, self.stacked),
+                saved,
+            )
+
+        kept = None
+        if guard is not None and self.stride:
+            rows = -(-self.length // self.stride)
+            kept = jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape)), state)
+        sums = {ref: _private.zeros(ref.aval) for ref in self.summed}
+        start = jnp.int32(0), state, pick(env, self.carried), sums, kept
+        (_, state, carried, sums, kept), (stacked, saved) = lax.scan(
+            one_pass, start, self.slices(env), self.length, reverse=self.backwards
+        )
+        env.update({outer: stacked[inner] for inner, outer in self.stacked.items()})
+        env.update({outer: sums[inner] for inner, outer in self.summed.items()})
+        env.update({last: carried[ref] for ref, (_, last) in self.carried.items()})
+        return state, (saved, kept)
+
+    @property
+    def _reversible(self) -> Sequence[Reversible]:
+        return cast(Sequence[Reversible], self.body)
+
+    def _active_inside(self, outside: set[Ref]) -> set[Ref]:
+        active = outside.intersection(self._shared)
+        active.update(inner for inner, outer in self.sliced.items() if outer in outside)
+        active.update(ref for ref in self.carried if is_inexact(ref.aval))
+        self.prelude.spread(active)
+        for node in self._reversible:
+            node.spread(active)
+        return active
+
+    def undo(
+        self, backward: Backward, state: State, cotangent: State, saved: Tree
+    ) -> tuple[State, State]:
+        per_pass, kept = saved
+        shared, outer = pick(backward.env, self._shared), backward.cotangents
+        active = self._active_inside(backward.active)
+        of_sums, of_stacked = (
+            {inner: outer.pop(ref) for inner, ref in table.items() if ref in outer}
+            for table in (self.summed, self.stacked)
+        )
+
+        def one_pass(carry: Any, xs: Any) -> tuple[Any, Any]:
+            count, state, cotangent, of_carried, of_shared = carry
+            slices, (own, remembered), of_stacked = xs
+            if kept is not None:
+                row, ends = count // self.stride, (count + 1) % self.stride == 0
+                state = jax.tree.map(
+                    lambda rows, x: jnp.where(ends, rows[row], x), kept, state
+                )
+            inner = shared | slices | remembered | {self.counter: self.index(count)}
+            inside = backward._replace(
+                env=inner, active=active, cotangents={}, drifts=[]
+            )
+            found = inside.cotangents
+            accumulate(
+                found, [*of_shared.items(), *of_sums.items(), *of_stacked.items()]
+            )
+            accumulate(
+                found, ((self.carried[ref][0], x) for ref, x in of_carried.items())
+            )
+            moving = pick(inner, active.intersection(self.prelude.inputs))
+
+            def prelude(moving: Env) -> tuple[Env, Env]:
+                built = self.prelude(inner | moving)[1]
+                return pick(built, active), {
+                    r: x for r, x in built.items() if r not in active
+                }
+
+            built, pull, inert = jax.vjp(prelude, moving, has_aux=True)
+            inner |= built | inert
+            state, cotangent = undo(self._reversible, inside, state, cotangent, own)
+            accumulate(found, pull(or_zeros(found, built))[0].items())
+            of_slices = or_zeros(found, active.intersection(self.sliced))
+            carry = (
+                count - 1,
+                state,
+                cotangent,
+                or_zeros(found, of_carried),
+                pick(found, of_shared),
+            )
+            return carry, (of_slices, inside.drifts)
+
+        of_carried = {
+            ref: outer.pop(last) if last in outer else _zero_cotangent(ref)
+            for ref, (_, last) in self.carried.items()
+            if ref in active
+        }
+        of_shared = or_zeros({}, active.intersection(self._shared))
+        start = jnp.int32(self.length - 1), state, cotangent, of_carried, of_shared
+        xs = self.slices(backward.env), per_pass, of_stacked
+        (_, state, cotangent, of_carried, of_shared), (of_slices, drifts) = lax.scan(
+            one_pass, start, xs, self.length, reverse=not self.backwards
+        )
+        accumulate(outer, ((self.sliced[ref], x) for ref, x in of_slices.items()))
+        accumulate(outer, [*of_shared.items(), *of_carried.items()])
+        backward.drifts.extend(drifts)
+        return state, cotangent
+
+
+def or_zeros(cotangents: Env, refs: Any) -> Env:
+    return {
+        ref: cotangents[ref] if ref in cotangents else _zero_cotangent(ref)
+        for ref in refs
+    }
+
+
+def _zero_cotangent(ref: Ref) -> Array:
+    return _private.zeros(_private.cotangent_type(ref.aval))

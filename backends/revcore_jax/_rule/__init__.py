@@ -1,0 +1,1 @@
+"""Rules as `custom_vjp`. Start at `lowering.py`."""

@@ -1,0 +1,149 @@
+"""A rule as a `jax.custom_vjp`. This module is a `revcore._rule.dispatch.Lowering`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from revcore._base.types import Function, Tree
+from revcore._rule.call import Call, Memo
+from revcore_jax import _private
+from revcore_jax._arrays import batched_with, is_inexact, xp
+
+__all__ = ["is_inexact", "xp"]
+
+_SLICES = 64
+
+
+@jax.tree_util.register_static
+@final
+class _Opaque:
+    """Carries objects to the backward in the residuals' structure, by identity."""
+
+    def __init__(self, memo: Memo, needs: list[bool]) -> None:
+        self.memo, self.needs = memo, needs
+
+
+def apply(call: Call, arrays: list[Array]) -> tuple[list[Array], Memo]:
+    # JAX runs either `primal` or `forward` now, and may run `forward` again later.
+    first: list[Memo] | None = []
+
+    def run(values: Sequence[Any], *, primal: bool) -> Any:
+        outputs, kept, memo = call.forward(_as_arrays(values), primal=primal)
+        if first is not None:
+            first.append(memo)
+        if any(map(_private.is_traced, values)):  # Eagerly, it would copy the outputs.
+            tied = batched_with(values, outputs)
+            # A residual that is an output must go on sharing its buffer.
+            twins = dict(zip(map(id, outputs), tied, strict=True))
+            outputs, kept = tied, [twins.get(id(x), x) for x in kept]
+        return outputs, kept, memo
+
+    @jax.custom_vjp
+    def primal(*values: Array) -> Any:
+        return run(values, primal=True)[0]
+
+    def forward(*primals: Any) -> Any:
+        outputs, kept, memo = run([p.value for p in primals], primal=False)
+        needs = [p.perturbed and is_inexact(jax.typeof(p.value)) for p in primals]
+        return outputs, (kept, _Opaque(memo, needs))
+
+    def backward(residuals: Any, cotangents: list[Any]) -> tuple[Array | None, ...]:
+        kept, opaque = residuals
+        dense = [adjoint(_dense(g)) if is_inexact(g) else None for g in cotangents]
+        found = call.backward(opaque.memo, _as_arrays(kept), dense, opaque.needs)
+        return tuple(None if g is None else adjoint(g) for g in found)
+
+    primal.defvjp(forward, backward, symbolic_zeros=True)
+    # JAX then sums the cotangents of replicated arguments, as it does for its own ops.
+    outputs = primal(*varying_alike(arrays))
+    assert first
+    memo, first = first[0], None
+    return _as_arrays(outputs), memo
+
+
+def adjoint(x: Array) -> Array:
+    """Between JAX's complex cotangents and a rule's, which are their conjugates."""
+    return jnp.conj(x) if jnp.iscomplexobj(x) else x
+
+
+def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
+    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_opaque_iterable)
+    return leaves, partial(jax.tree.unflatten, structure)
+
+
+def children(node: Tree) -> list[Tree] | None:
+    parts = jax.tree.leaves(node, is_leaf=lambda part: part is not node)
+    return None if len(parts) == 1 and parts[0] is node else parts
+
+
+def is_writable(*arrays: Array) -> bool:
+    """XLA reuses buffers by itself, and does it best for whole-array formulas."""
+    return False
+
+
+def sum_of_slices(fn: Function, axis: int, arrays: list[Array]) -> Any:
+    """XLA for the CPU writes out all the terms of a sum before it adds them."""
+    if any(jax.typeof(arrays[0]).sharding.spec[axis : axis + 1]):
+        return fn(*arrays)  # A slice of a sharded axis would gather it.
+    length = arrays[0].shape[axis]
+    step = -(-length // _SLICES)
+
+    def part(start: Any, size: int) -> Any:
+        cut = partial(
+            jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size, axis=axis
+        )
+        return fn(*(x if x.shape[axis] == 1 else cut(x) for x in arrays))
+
+    def in_slices() -> Any:
+        first = length % step or step
+        starts = jnp.arange(first, length, step)
+        return jax.lax.scan(
+            lambda s, i: (s + part(i, step), None), part(0, first), starts
+        )[0]
+
+    return jax.lax.platform_dependent(cpu=in_slices, default=lambda: fn(*arrays))
+
+
+def after(x: Array, earlier: Array) -> Array:
+    """XLA orders work by its data alone, and drops barriers before it plans buffers."""
+    return x + 0 * jnp.isnan(earlier).any().astype(x.dtype)
+
+
+def is_readable(x: Array) -> bool:
+    return not _private.is_traced(x) and all(d.platform == "cpu" for d in x.devices())
+
+
+def may_be_differentiated(x: Array) -> bool:
+    """Even a constant may become an argument of the traced code."""
+    return True
+
+
+def _is_opaque_iterable(node: object) -> bool:
+    """JAX objects to meeting one as a leaf, but a residual may be a set or a generator."""
+    return isinstance(node, Iterable) and not jax.tree_util.is_tree_node(type(node))
+
+
+def varying_alike(arrays: list[Array]) -> list[Array]:
+    """Each array, marked as varying over every `shard_map` axis that any of them does."""
+    axes = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    union = frozenset().union(*axes)
+    return [
+        jax.lax.pcast(x, tuple(union - own), to="varying") if union - own else x
+        for x, own in zip(arrays, axes, strict=True)
+    ]
+
+
+def _dense(cotangent: Any) -> Array:
+    if isinstance(cotangent, SymbolicZero):
+        return _private.zeros(cotangent.aval)  # type: ignore[no-any-return]
+    return jnp.asarray(cotangent)
+
+
+def _as_arrays(values: Sequence[Any]) -> list[Array]:
+    """JAX hands some constants over as Python or NumPy values."""
+    return [x if isinstance(x, Array) else jnp.asarray(x) for x in values]

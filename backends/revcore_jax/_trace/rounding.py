@@ -1,0 +1,67 @@
+"""Evaluating a branch so that differentiating it does not change its value's bits.
+
+How XLA rounds a chain of elementwise operations depends on who else reads its
+intermediates: `a / sqrt(b)` becomes `a * rsqrt(b)`, and `a * b + c` one fused
+operation, only if nobody does. In a replay the backward reads them, so the value would
+differ from the forward's in its last bits, and subtracting it would not be exact.
+
+So each run of cheap operations goes under `jax.checkpoint`. The chain then has the same
+readers in both passes, and the backward works out what it needs from a copy of its own.
+Products, convolutions and all else that is costly or has effects is not repeated.
+"""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+
+from revcore._base.types import Array
+from revcore_jax import _private
+
+_CHEAP = frozenset(
+    """
+    abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh
+    bitcast_convert_type broadcast_in_dim cbrt ceil clamp concatenate
+    convert_element_type copy cos cosh div dynamic_slice eq erf erf_inv erfc exp exp2
+    expm1 floor ge gt integer_pow iota is_finite le log log1p logistic lt max min mul name
+    ne neg not or pad pow pvary reduce_and reduce_max reduce_min reduce_or
+    reduce_precision reduce_sum rem reshape rev round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt square
+    squeeze stack stop_gradient sub tan tanh transpose unstack xor
+    """.split()  # noqa: SIM905
+)
+
+
+def evaluate(jaxpr: Any, constants: Sequence[Array], arguments: Sequence[Array]) -> Any:
+    """`_private.evaluate`, with the same bits whether or not it is differentiated."""
+    values = dict(
+        zip(_private.parameters(jaxpr), [*constants, *arguments], strict=True)
+    )
+    groups = [
+        group
+        for cheap, run in itertools.groupby(jaxpr.eqns, _is_cheap)
+        for group in ([list(run)] if cheap else [[equation] for equation in run])
+    ]
+    for group, part in zip(groups, _private.cut(jaxpr, groups), strict=True):
+        inputs = [values[v] for v in _private.parameters(part)]
+        if _is_cheap(group[0]):
+            outputs = jax.checkpoint(partial(_private.evaluate, part, []))(inputs)
+        elif inner := _private.inlinable(group[0]):
+            operands = [_private.value_of(v, values) for v in group[0].invars]
+            values.update(
+                zip(group[0].outvars, evaluate(*inner, operands), strict=True)
+            )
+            continue
+        else:
+            outputs = _private.evaluate(part, [], inputs)
+        values.update(zip(part.outvars, outputs, strict=True))
+    return [_private.value_of(v, values) for v in jaxpr.outvars]
+
+
+def _is_cheap(equation: Any) -> bool:
+    if equation.primitive.name in ("jit", "custom_jvp_call"):
+        inner = _private.called(equation)
+        return all(_is_cheap(one) for jaxpr in inner for one in jaxpr.eqns)
+    return equation.primitive.name in _CHEAP

@@ -1,0 +1,1 @@
+"""Measuring steps for the planner. Start at `profiling.py`."""

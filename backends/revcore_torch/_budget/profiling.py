@@ -1,0 +1,236 @@
+"""The first forward of a shape under a `Budget`: it measures itself, and then plans.
+
+A trial run would repeat the branches' Python side effects, so there is none. The real
+forward keeps its activations for as long as they fit. If they all do, that is the plan.
+If not, it drops them, and its backward starts with one more forward that carries out
+the plan. Later forwards of that shape follow the plan from the start.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple, final
+
+import torch
+from torch import Tensor
+
+from revcore._base.state import streams
+from revcore._base.types import State, Tree
+from revcore._numerics.grid import Accumulator, read
+from revcore._program.spans import is_step, spans_of, units_of
+from revcore._program.steps import Apply, Update
+from revcore._strategies.costs import Profile, undo_cost
+from revcore._strategies.planner import blocks_within
+from revcore_torch._replay.checkpoint import Kept
+from revcore_torch._replay.frame import Diverged, Frame, Slot
+from revcore_torch._replay.guard import Audit, auditing
+from revcore_torch._replay.modes import new_span
+from revcore_torch._replay.span import Setting, Span
+
+from .meter import Meter, storages
+
+
+class _Sizes(NamedTuple):
+    """Of one move. `views` is the size of a cotangent of its state."""
+
+    state: int
+    end: int
+    views: int
+    saved: int
+    work: int
+    cost: int
+    follows: bool
+
+
+@final
+class Sizing(Span):
+    """Runs moves under a meter.
+
+    Args:
+        setting: For the spans of the plan.
+        budget: In bytes.
+        learn: Is told the profiles once they are known.
+    """
+
+    def __init__(
+        self,
+        setting: Setting,
+        budget: int,
+        learn: Callable[[tuple[Profile, ...]], None],
+    ) -> None:
+        super().__init__(setting)
+        self._budget, self._learn = budget, learn
+        self._starts: dict[int, Kept] = {}
+        self._sizes: list[_Sizes] = []
+        self._held = self._besides = 0
+        self._retaining = True
+
+    @property
+    def is_over(self) -> bool:
+        """Whether it has handed its moves on."""
+        return bool(self._sizes) and not self._frames
+
+    def start(self, state: State, besides: int = 0) -> None:
+        """Keep `state` for the next move, which holds so many bytes `besides`."""
+        self._besides = besides
+        self._starts[len(self._frames)] = self._setting.keep(state)
+        self._held += self._kept_size(state)
+
+    def profiles(self) -> tuple[Profile, ...]:
+        """One for each step so far."""
+        cotangent = max((sizes.views for sizes in self._sizes), default=0)
+        rest, profiles = iter(self._sizes), []
+        for unit in units_of([frame.move for frame in self._frames]):
+            own = [next(rest) for _ in unit]
+            step, main = next(
+                pair for pair in zip(unit, own, strict=True) if is_step(pair[0])
+            )
+            cost = float(sum(sizes.cost for sizes in own))
+            profiles.append(
+                Profile(
+                    state=own[0].state,
+                    end=main.end,
+                    saved=sum(sizes.saved for sizes in own),
+                    work=max(sizes.work for sizes in own) + cotangent,
+                    cost=cost,
+                    undo=undo_cost(step.kind, cost),
+                    follows=own[0].follows,
+                )
+            )
+        return tuple(profiles)
+
+    def review(self) -> None:
+        """Raise if the steps so far cannot fit, and otherwise pass on their profiles."""
+        self._learn(profiles := self.profiles())
+        self._blocks = blocks_within(profiles, self._budget)
+
+    def conclude(self) -> None:
+        """The forward is over. If it kept everything and may, let go of it."""
+        self.review()
+        if self._retaining and all(block.mode == "keep" for block in self._blocks):
+            for frame in self._frames:
+                frame.belong_to(None)
+            self._frames = []
+        else:
+            self._drop()
+
+    def fetch(self, slot: Slot) -> Tensor | None:
+        self.poison(slot.index)
+        return None
+
+    def poison(self, index: int) -> Tensor | None:
+        with self._lock:
+            if self._frames:
+                self.conclude()
+            if self._frames:
+                with auditing() as audit, torch.inference_mode(False), torch.no_grad():
+                    self._fill(index, audit)
+        return None
+
+    def _record(self, frame: Frame, state: State) -> tuple[Update, Tree, Tree]:
+        given = {id(s): s.nbytes() for s in storages([read(x) for x in streams(state)])}
+        # A layer works on a copy, and an accumulator has its planes beside its view.
+        copied = isinstance(frame.move, Apply) or isinstance(
+            streams(state)[0], Accumulator
+        )
+        present = _bytes(state, views=True) + copied * _bytes(state)
+
+        def watch(alive: int, size: int) -> None:
+            if self._held + present + alive + 2 * size > self._budget:
+                self._drop()
+
+        with Meter(watch) as meter:
+            result = frame.record(state, retain=True)
+        saved = {
+            id(s): s.nbytes() for s in storages([slot.tensor for slot in frame.slots()])
+        }
+        made = sum(size for key, size in saved.items() if key in meter.sizes)
+        weight = max(
+            (
+                n
+                for key, n in saved.items()
+                if key not in meter.sizes and key not in given
+            ),
+            default=0,
+        )
+        # An operation's backward holds its cotangent, its result and one intermediate.
+        backward = made + 3 * max([meter.largest, *given.values()]) + weight
+        after, besides, self._besides = result[0].state, self._besides, 0
+        sizes = _Sizes(
+            state=self._kept_size(state) + besides,
+            end=self._kept_size(after),
+            views=max(_bytes(state, views=True), _bytes(after, views=True)),
+            saved=made
+            + besides
+            + sum(size for key, size in saved.items() if key in given),
+            work=present + besides + max(meter.peak, backward),
+            cost=meter.cost + 1,
+            follows=len(self._frames) not in self._starts,
+        )
+        self._sizes.append(sizes)
+        self._held += sizes.saved
+        if not self._retaining:
+            frame.empty()
+        return result
+
+    def _drop(self) -> None:
+        if self._retaining:
+            self._retaining = False
+            for frame in self._frames:
+                frame.empty()
+
+    def _kept_size(self, state: State) -> int:
+        leaves = self._setting.frees(read(streams(state)[0]).device)
+        return 0 if leaves else _bytes(state)
+
+    def _fill(self, index: int, audit: Audit) -> None:
+        """Replay every move, and hand it to the span that the plan has for it."""
+        position, state, unfinished = 0, None, contextlib.ExitStack()
+        try:
+            for planned in spans_of(
+                [frame.move for frame in self._frames], self._blocks
+            ):
+                span = None
+                for frame in self._frames[position : position + len(planned.nodes)]:
+                    before = (
+                        self._starts[position].load()
+                        if position in self._starts
+                        else state
+                    )
+                    if span is None and planned.mode != "keep":
+                        span = new_span(
+                            self._setting, planned.mode, planned.slots, before
+                        )
+                        # Another thread's backward can reach it from its first move on.
+                        unfinished.enter_context(span._lock)
+                    value, state = self._replay(frame, before, audit, keep_sample=True)
+                    if span is None:
+                        frame.belong_to(None)
+                        frame.drop_sample()
+                    else:
+                        frame.empty()
+                        span.adopt(frame, value, before, state)
+                    self._starts.pop(position, None)
+                    position, before, value = position + 1, None, None
+                if span is not None:
+                    span.finish(state)
+        except Diverged as diverged:
+            audit.verify()
+            raise diverged.error from None
+        finally:
+            # After an error, what is left cannot be rebuilt.
+            for frame in self._frames[position:]:
+                frame.belong_to(None)
+            self._frames = []
+            unfinished.close()
+        if self._poison is not None:
+            self._taints.append(self._poison)
+
+
+def _bytes(state: State, *, views: bool = False) -> int:
+    """What keeping `state` takes, or with `views` what a cotangent of it does."""
+    tensors = [
+        x
+        for stream in streams(state)
+        for x in ([read(stream)] if views else getattr(stream, "planes", [stream]))
+    ]
+    return sum(x.numel() * x.element_size() for x in tensors)

@@ -1,0 +1,34 @@
+"""Running steps for a trial, and leaving no trace of it."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from revcore._base.callables import find
+from revcore._base.state import streams
+from revcore._base.types import State
+
+from . import discovery
+from .modules import spare
+from .settings import Ambience, Dice
+
+
+@contextlib.contextmanager
+def sandbox(holder: object, state: State) -> Iterator[None]:
+    """Turn autograd on, and afterwards put back the generators and all buffers."""
+    seen: set[nn.Module] = set()
+    with contextlib.ExitStack() as stack:
+
+        def notice(root: nn.Module) -> None:
+            if root not in seen:
+                for module in set(root.modules()) - seen:
+                    seen.add(module)
+                    spare(stack, module)
+
+        Dice(Ambience(streams(state))).restore(stack)
+        for module in find(holder, nn.Module):
+            notice(module)
+        with discovery.listening(notice), torch.enable_grad():
+            yield

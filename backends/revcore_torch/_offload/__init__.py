@@ -1,0 +1,1 @@
+"""Moving saved tensors off their device, and back. Start at `store.py`."""

@@ -1,0 +1,327 @@
+"""One move's graph, minus its data, and the replay that gives the data back.
+
+The rules:
+
+1. A move runs with autograd on. Each tensor that it saves goes into a `Slot`, and the
+   graph holds the slot. The slots are emptied when the move returns, and not before,
+   since a branch may call `autograd.grad` itself.
+2. A replay saves the same tensors in the same order, so its n-th fills the n-th slot.
+3. Slots hold their span, spans hold frames, and frames hold slots weakly. So all is
+   freed when the graph is, by reference counting alone.
+4. Hooks turn off autograd's version checks, so we make them.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Protocol, TypeAlias, final
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from revcore._base.errors import ReconstructionError
+from revcore._base.state import Spec, each, spec_of, streams
+from revcore._base.types import State, Tree
+from revcore._numerics.grid import Accumulator, read
+from revcore._numerics.guard import diverged, overwritten
+from revcore._program.steps import Couple, Kind, Move, Update
+from revcore_torch import _private
+from revcore_torch._context.modules import Modules, shield
+from revcore_torch._context.settings import Ambience, Dice
+
+from .inputs import decoded, is_same, laid_out, layout_of, stand_in
+from .sample import spread, worth_sampling
+
+# Plain tuples, which the cycle collector soon stops visiting. A deep model has many.
+_Description: TypeAlias = tuple[tuple[int, ...], torch.dtype, torch.device]
+
+
+class Source(Protocol):
+    """What fills empty slots."""
+
+    def fetch(self, slot: "Slot") -> Tensor | None:
+        """The slot's tensor, or `None` if the slot now has another source."""
+
+    def poison(self, index: int) -> Tensor | None:
+        """NaN if move `index`, or one that the backward has passed, drifted; else 1."""
+
+
+@final
+class Slot:
+    """Stands in the graph for one saved tensor."""
+
+    __slots__ = ("__weakref__", "index", "remake", "source", "tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.source: Source | None = None
+        self.index = 0
+        self.tensor: Tensor | None = tensor
+        self.remake: Callable[[], Tensor] | None = None
+        self.version = _private.version(tensor)
+
+
+@_private.never_compiled
+def _unpack(slot: Slot) -> Tensor:
+    tensor = None
+    while tensor is None and (source := slot.source) is not None:
+        tensor = source.fetch(slot)
+    tensor = slot.tensor if tensor is None else tensor
+    if tensor is None:
+        raise RuntimeError(
+            "This tensor was computed while revcore replayed a step in the backward, "
+            "and cannot be differentiated. A branch that appends to a list does so "
+            "again in its replay: clear the list before each forward, or return the "
+            "tensor with `has_aux=True`."
+        )
+    if _private.version(tensor) != slot.version:
+        raise RuntimeError(
+            "One of the tensors needed for gradient computation, of shape "
+            f"{tuple(tensor.shape)}, has been modified by an inplace operation inside "
+            "a step. Use the out-of-place form of that operation."
+        )
+    return tensor
+
+
+@final
+class Frame:
+    """What a replay of one move needs.
+
+    Attributes:
+        like: The shapes and dtypes of the move's input.
+        references: The guard's record of the forward.
+        guarded: Whether its replays are checked.
+        home: What fills its slots, and `index` its place there.
+    """
+
+    def __init__(self, move: Move, ambience: Ambience, state: State) -> None:
+        self.move, self.ambience = move, ambience
+        self.home: Callable[[], Source | None] = _nowhere
+        self.index = 0
+        self.like = spec_of(state)
+        self.references: Sequence[Tensor] = ()
+        self._layouts = tuple([layout_of(read(stream)) for stream in streams(state)])
+        self._modules = Modules()
+        self.guarded = True
+        self._sampled: list[tuple[int, bool]] | None = None
+        self._sample: Sequence[tuple[Tensor, bool]] = ()
+        self._slots: list[weakref.ref[Slot]] = []
+        self._saved: list[_Description] = []
+        self._outside: list[tuple[weakref.ref[Tensor], int]] = []
+
+    def record(
+        self, state: State, *, retain: bool = False
+    ) -> tuple[Update, Tree, Tree]:
+        """Apply the move, and keep none of what it saves unless told to (rule 1)."""
+        with self.ambience.turn():
+            self._dice = Dice(self.ambience)
+            with (
+                self._modules.recording(_functions(self.move)),
+                self._collecting() as slots,
+            ):
+                result = self.move.apply(state)
+                self._note(slots, (*streams(state), *streams(result[0].state)))
+                self._take_sample(slots)
+                retained = [
+                    (s, s.tensor.detach())
+                    for s in slots
+                    if retain and s.tensor is not None
+                ]
+            self._dice.forget_unused()
+        while retained:
+            slot, tensor = retained.pop()
+            slot.tensor = tensor
+            del slot, tensor
+        self._outside = [pair for pair in self._outside if pair[0]() is not None]
+        return result
+
+    def has_stepping_hooks(self) -> bool:
+        """Whether an optimiser may step its modules' weights during the backward."""
+        return self._modules.has_stepping_hooks()
+
+    def slots(self) -> Iterator[Slot]:
+        """Those that the graph still holds."""
+        return (slot for reference in self._slots if (slot := reference()) is not None)
+
+    def belong_to(self, source: Source | None, index: int = 0) -> None:
+        """Say what fills the slots. With nothing, they must be full and stay so."""
+        self.home = weakref.ref(source) if source else _nowhere
+        self.index = index
+        for slot in self.slots():
+            slot.source, slot.index = source, index
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Compute under the conditions of the forward, and leave no trace."""
+        if name := self._modules.changed():
+            raise overwritten(self.move.label, name)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.ambience.turn())
+            for reference, version in self._outside:
+                if (x := reference()) is None:
+                    continue
+                if _private.version(x) != version:
+                    what = f"a tensor of shape {tuple(x.shape)}"
+                    raise overwritten(self.move.label, what)
+                if _may_be_statistics(x):
+                    shield(stack, x)
+            self._modules.restore(stack)
+            self._dice.restore(stack)
+            self.ambience.restore(stack)
+            yield
+
+    @contextlib.contextmanager
+    def refilling(self) -> Iterator[None]:
+        """Fill the slots with what is saved inside this block (rule 2)."""
+        with self.restored(), self._collecting() as slots:
+            yield
+            tensors: list[Any] = [slot.tensor for slot in slots]
+            if (got := list(map(_describe, tensors))) != self._saved:
+                raise Diverged(diverged(self.move.label, _differ(got, self._saved)))
+            self._take_sample(slots)
+            for reference, tensor, new in zip(self._slots, tensors, slots, strict=True):
+                if (slot := reference()) is not None:
+                    slot.tensor, slot.version = tensor.detach(), new.version
+
+    def sample(self, *, constants: bool) -> list[Tensor]:
+        """A few elements of each activation that the last run saved.
+
+        A replay can give the right value from the wrong activations, as when they meet
+        a weight of zero. With `constants`, masks and the like are in it too.
+        """
+        parts = [x for x, moving in self._sample if moving or constants]
+        return [torch.cat(parts)] if parts else []
+
+    def drop_sample(self) -> None:
+        """Its views hold the activations."""
+        self._sample = ()
+
+    def fill_with_nan(self) -> None:
+        """Make the gradients that pass through this move not finite."""
+        for reference, saved in zip(self._slots, self._saved, strict=True):
+            if (slot := reference()) is not None:
+                shape, dtype, device = saved
+                filler = torch.nan if dtype.is_floating_point else 0
+                slot.tensor = torch.full(shape, filler, dtype=dtype, device=device)
+                slot.version = _private.version(slot.tensor)
+
+    def empty(self) -> None:
+        for slot in self.slots():
+            slot.tensor = slot.remake = None
+
+    def defer(self, index: int, view: Tensor, stream: Accumulator) -> None:
+        """Empty the slots that hold `view`, and decode it again when they are read.
+
+        A branch's input is needed last, and would otherwise sit under its peak.
+        """
+        for slot in self.slots():
+            x = slot.tensor
+            if x is not None and is_same(x, view):
+                slot.tensor, slot.remake = (
+                    None,
+                    partial(decoded, stream, self._layouts[index]),
+                )
+
+    def leaf(self, index: int, x: Tensor) -> Tensor:
+        """`x` as the forward saw stream `index`, cut off from any graph."""
+        layout = self._layouts[index]
+        x = laid_out(x.detach(), layout)
+        return stand_in(x) if layout.requires_grad else x
+
+    def leaves(self, state: State, indices: tuple[int, ...]) -> State:
+        """`state`, with the streams at `indices` as the forward saw them."""
+        counter = iter(range(len(self._layouts)))
+        return each(
+            lambda stream: (
+                _with_view(stream, self.leaf(i, read(stream)))
+                if (i := next(counter)) in indices
+                else stream
+            ),
+            state,
+        )
+
+    @contextlib.contextmanager
+    def _collecting(self) -> Iterator[list[Slot]]:
+        slots: list[Slot] = []
+
+        def pack(tensor: Tensor) -> Slot:
+            slots.append(Slot(tensor))
+            return slots[-1]
+
+        try:
+            with saved_tensors_hooks(pack, _unpack):
+                yield slots
+        finally:
+            for slot in slots:
+                slot.tensor = None
+            slots.clear()  # The graph holds `pack`, and so this list. See rule 3.
+
+    def _take_sample(self, slots: list[Slot]) -> None:
+        if not self.guarded:
+            return
+        tensors: list[Any] = [slot.tensor for slot in slots]
+        if self._sampled is None:
+            self._sampled = worth_sampling(
+                tensors, {spec.shape for spec in _specs(self.like)}
+            )
+        self._sample = [(spread(tensors[i]), moving) for i, moving in self._sampled]
+
+    def _note(self, slots: list[Slot], own: tuple[Any, ...]) -> None:
+        """Remember the slots, and the tensors in them that are not ours (rule 4)."""
+        seen = {id(_private.base(read(stream))) for stream in own}
+        for slot in slots:
+            assert slot.tensor is not None
+            self._slots.append(weakref.ref(slot))
+            self._saved.append(_describe(slot.tensor))
+            x = _private.base(slot.tensor)
+            if id(x) not in seen and not self._modules.knows(x):
+                seen.add(id(x))
+                self._outside.append((weakref.ref(x), _private.version(x)))
+
+
+class Diverged(Exception):
+    """A replay saved other tensors than the forward. Carries the error to raise."""
+
+    def __init__(self, error: ReconstructionError) -> None:
+        self.error = error
+
+
+def _with_view(stream: Any, view: Tensor) -> Any:
+    if isinstance(stream, Tensor):
+        return view
+    return type(stream)(stream.planes, view, stream.grid, stream.dtype)
+
+
+def _functions(move: Move) -> object:
+    """What holds the user's code. Searching less is faster."""
+    return move.branch if isinstance(move, Couple) and move.kind is Kind.ADDS else move
+
+
+def _specs(like: State) -> tuple[Spec, ...]:
+    return (like,) if isinstance(like, Spec) else like
+
+
+def _nowhere() -> None:
+    return None
+
+
+def _describe(x: Tensor) -> _Description:
+    return () if x.is_nested else tuple(x.shape), x.dtype, x.device
+
+
+def _may_be_statistics(x: Tensor) -> bool:
+    """Whether `x` could be running statistics that `F.batch_norm` was given."""
+    plain = x.layout == torch.strided and x.is_floating_point() and not x.requires_grad
+    return plain and x.ndim == 1 and x.stride() == (1,) and x.numel() <= 2**16
+
+
+def _differ(got: list[_Description], want: list[_Description]) -> str:
+    if len(got) != len(want):
+        return f"saved {len(got)} tensors, where the forward saved {len(want)}"
+    new, old = next(
+        [f"{dtype} of shape {shape} on {device}" for shape, dtype, device in pair]
+        for pair in zip(got, want, strict=True)
+        if pair[0] != pair[1]
+    )
+    return f"saved {new}, where the forward saved {old}"

@@ -1,0 +1,64 @@
+"""A replay's inputs, made to look as they did in the forward."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from revcore._numerics.grid import Accumulator, read
+
+
+class Layout(NamedTuple):
+    """What, besides its values, decides how a function treats a tensor."""
+
+    requires_grad: bool
+    strides: tuple[int, ...]
+
+
+def layout_of(x: Tensor) -> Layout:
+    return Layout(x.requires_grad, x.stride())
+
+
+def laid_out(x: Tensor, layout: Layout) -> Tensor:
+    strides = layout.strides
+    if x.stride() == strides or not strides or 0 in strides:
+        return x
+    return x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+def is_same(x: Tensor, view: Tensor) -> bool:
+    plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
+    return (
+        plain
+        and x.dtype == view.dtype
+        and x.device == view.device
+        and not x.is_meta
+        and x.is_set_to(view)
+    )
+
+
+def decoded(stream: Accumulator, layout: Layout) -> Tensor:
+    return laid_out(read(stream), layout)
+
+
+def stand_in(x: Tensor) -> Tensor:
+    """A detached `x` that requires grad, for a replay."""
+    anchor = torch.empty(0, device=x.device, requires_grad=True)
+    tensor: Tensor = _StandIn.apply(anchor, [x.detach()])
+    return tensor
+
+
+class _StandIn(torch.autograd.Function):
+    """Makes a tensor require grad without making it a leaf.
+
+    A graph holds its leaves, and a branch may let its replay's graph escape, as one
+    that appends a loss to a list does.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, box: list[Tensor]) -> Tensor:
+        return box[0]
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[None, None]:
+        return None, None

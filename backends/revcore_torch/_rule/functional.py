@@ -1,0 +1,112 @@
+"""A rule under `torch.func`, forward mode or `torch.compile`.
+
+These want pure functions, so a rule gets copies to overwrite, as it does on JAX, and
+all its arguments are saved. The compiler removes what turns out not to be needed.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from revcore._rule import errors
+from revcore._rule.call import Call, Memo
+
+from .node import Node, added, is_inexact, own_copies, writable_copy
+
+
+def apply(call: Call, tensors: list[Tensor]) -> tuple[list[Tensor], Memo]:
+    arguments = own_copies(call, [x.detach() for x in tensors])
+    outputs, kept, memo = call.forward(arguments)
+    if any(y.requires_grad for y in outputs):
+        raise errors.captured(call.signature)
+    node = Node(call, memo, arguments, outputs, kept)
+    results = [*outputs, *[kept[position].detach() for position in node.intermediates]]
+    if torch.compiler.is_compiling():
+        # The compiler refuses a tensor that is passed twice, and a forward mode.
+        distinct = [x.view_as(x) for x in [*tensors, *results]]
+        linked = _Traceable.apply(node, *distinct)
+    else:
+        linked = _Transformable.apply(node, *tensors, *results)
+    return list(linked[: len(outputs)]), memo
+
+
+class _Traceable(torch.autograd.Function):
+    """Takes the arguments and the results, and gives the results a derivative."""
+
+    @staticmethod
+    def forward(node: Node, *tensors: Tensor) -> Any:
+        return tuple([y.clone() for y in tensors[len(node.call.signature.like) :]])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.node = inputs[0]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[1 : -len(output)], *output)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        needs = ctx.needs_input_grad[1:]
+        if any(needs[-len(cotangents) :]):  # `vmap` hid this from `apply`.
+            raise errors.captured(ctx.node.call.signature)
+        found = _pull(
+            ctx.node, ctx.saved_tensors, cotangents, needs[: -len(cotangents)]
+        )
+        return None, *found, *[None] * len(cotangents)
+
+
+class _Transformable(torch.autograd.Function):
+    """`_Traceable`, with a batching rule and a forward mode."""
+
+    generate_vmap_rule = True
+    forward = staticmethod(_Traceable.forward)
+    backward = staticmethod(_Traceable.backward)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _Traceable.setup_context(ctx, inputs, output)
+        ctx.save_for_forward(*inputs[1 : -len(output)], *output)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        """The transpose of the backward, which is linear in its cotangent."""
+        node, saved = ctx.node, ctx.saved_tensors
+        count = len(node.call.signature.like)
+        given, results = tangents[1 : 1 + count], saved[count:]
+        if any(t is not None for t in tangents[1 + count :]):
+            raise errors.captured(node.call.signature)
+        needs = [t is not None for t in given]
+
+        def backward(cotangents: dict[int, Tensor]) -> dict[int, Tensor]:
+            dense = [cotangents.get(i) for i in range(len(results))]
+            found = _pull(node, saved, dense, needs)
+            return {i: g for i, g in enumerate(found) if g is not None}
+
+        zeros = {i: torch.zeros_like(y) for i, y in enumerate(results) if is_inexact(y)}
+        found, transpose, *_ = torch.func.vjp(backward, zeros)
+        (pushed,) = transpose({i: given[i] for i in found})
+        return tuple(pushed.get(i) for i in range(len(results)))
+
+
+def _pull(
+    node: Node,
+    saved: Sequence[Tensor],
+    cotangents: Sequence[Tensor | None],
+    needs: Sequence[bool],
+) -> list[Tensor | None]:
+    kept, count = [saved[source] for source in node.sources], len(node.memo.like)
+    found: list[Tensor | None] = [None] * len(needs)
+    if any(g is not None for g in cotangents[:count]):
+        dense = node.filled(cotangents[:count])
+        if node.call.overwritten:
+            others = [*kept, *[g for g in dense if g is not None]]
+            dense = [None if g is None else writable_copy(g, others) for g in dense]
+        found = node.backward(kept, dense, needs)
+    # The compiler has no second derivatives, and passes zeros where we would get `None`.
+    if torch.compiler.is_compiling() or all(g is None for g in cotangents[count:]):
+        return found
+    arguments = saved[: len(needs)]
+    return added(
+        found, node.through_intermediates(arguments, kept, cotangents[count:], needs)
+    )

@@ -1,0 +1,198 @@
+"""What both kinds of rule node share: their wiring, and their backward.
+
+The rules:
+
+1. The user's forward runs outside the node, on detached tensors. So nothing that it
+   keeps can hold the graph in a cycle, and a result that requires a gradient shows that
+   it captured a tensor.
+2. A residual that is an argument or an output is saved as that. Any other, an
+   *intermediate*, becomes a hidden output of the node.
+3. Only a second derivative sends a cotangent to an intermediate. The forward is then
+   run again under autograd, to carry it to the arguments.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+from revcore._rule import errors
+from revcore._rule.call import Call, Memo
+from revcore._rule.trees import hidden_arrays
+from revcore_torch import _private
+
+
+def is_inexact(x: Any) -> bool:
+    return bool(x.dtype.is_floating_point or x.dtype.is_complex)
+
+
+@final
+class Node:
+    """One finished forward, with no tensor in it but those that its objects hide.
+
+    Attributes:
+        sources: Where each residual is among arguments, outputs and intermediates, in
+            one numbering (rule 2).
+        intermediates: Which residuals are intermediates.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        memo: Memo,
+        arguments: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        kept: Sequence[Tensor],
+    ) -> None:
+        self.call, self.memo = call, memo
+        self._devices = [y.device for y in outputs]
+        self._autocast = [
+            (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+            for kind in sorted({"cpu", *[x.device.type for x in arguments]})
+            if kind != "meta"
+        ]
+        # An overwritten argument is gone: what is left in its buffer is a result.
+        known = [None if i in call.overwritten else x for i, x in enumerate(arguments)]
+        known += outputs
+        self.sources: list[int] = []
+        self.intermediates: list[int] = []
+        for position, x in enumerate(kept):
+            if (source := index_of(x, known)) is None:
+                source = len(known)
+                known.append(x)
+                self.intermediates.append(position)
+            self.sources.append(source)
+        self._watched: list[tuple[Tensor, int]] = []
+
+    def watch(self, public: Sequence[Tensor]) -> None:
+        """Have the backward notice a write to any of these that a residual hides.
+
+        Autograd cannot, as it never saved them. Other hidden tensors are the rule's own.
+        """
+        self._watched = [
+            (x, _private.version(x))
+            for x in hidden_arrays(self.memo.residuals.objects())
+            if isinstance(x, Tensor)
+            and any(_private.share_storage(x, y) for y in public)
+        ]
+
+    def filled(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """The outputs' cotangents, with zeros for a floating output that was not used."""
+        return [
+            None
+            if not is_inexact(like)
+            else torch.zeros(like.shape, dtype=like.dtype, device=device)
+            if g is None
+            else g
+            for g, like, device in zip(
+                cotangents, self.memo.like, self._devices, strict=True
+            )
+        ]
+
+    def backward(
+        self,
+        kept: Sequence[Tensor],
+        cotangents: Sequence[Tensor | None],
+        needs: Sequence[bool],
+    ) -> list[Tensor | None]:
+        """The user's backward, under the forward's autocast."""
+        call, cast = self.call, any(on for _, on, _ in self._autocast)
+        if torch.compiler.is_compiling() and not cast:
+            return call.backward(self.memo, kept, cotangents, needs)
+        if torch.compiler.is_compiling():
+            kind, _, dtype = next(state for state in self._autocast if state[1])
+            with torch.autocast(kind, dtype):
+                return call.backward(self.memo, kept, cotangents, needs, cast=True)
+        if torch.is_grad_enabled() and hidden_arrays(self.memo.residuals.objects()):
+            raise errors.hidden_residual(call.signature)
+        for x, version in self._watched:
+            if _private.version(x) != version:
+                raise errors.residual_written(tuple(x.shape))
+        lent = [] if call.overwritten else [g for g in cotangents if g is not None]
+        versions = list(map(_private.version, lent))
+        with self._as_in_forward():
+            found = call.backward(self.memo, kept, cotangents, needs, cast=cast)
+        if versions != list(map(_private.version, lent)):
+            raise errors.cotangent_written(call.signature)
+        return found
+
+    def through_intermediates(
+        self,
+        arguments: Sequence[Tensor],
+        kept: Sequence[Tensor],
+        cotangents: Sequence[Tensor | None],
+        needs: Sequence[bool],
+    ) -> list[Tensor | None]:
+        """The arguments' share of the intermediates' cotangents (rule 3)."""
+        wanted = [i for i, need in enumerate(needs) if need]
+        pairs = zip(self.intermediates, cotangents, strict=True)
+        reached = {position: g for position, g in pairs if g is not None}
+
+        def again(*varied: Tensor) -> list[Tensor]:
+            given = dict(enumerate(arguments)) | dict(zip(wanted, varied, strict=True))
+            with self._as_in_forward():
+                _, new, _ = self.call.forward(own_copies(self.call, [*given.values()]))
+            return [new[position] for position in reached]
+
+        new, pull, *_ = torch.func.vjp(again, *(arguments[i] for i in wanted))
+        found = pull(list(reached.values()))
+        moved = torch.stack(
+            [_moved(x, kept[p]) for x, p in zip(new, reached, strict=True)]
+        ).any()
+        if _private.in_func_transform():  # Python cannot branch on it under `vmap`.
+            found = [torch.where(moved, torch.nan, g) for g in found]
+        elif moved:
+            raise errors.unrepeatable(self.call.signature)
+        shares = dict(zip(wanted, found, strict=True))
+        return [shares.get(i) for i in range(len(needs))]
+
+    @contextlib.contextmanager
+    def _as_in_forward(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for kind, enabled, dtype in self._autocast:
+                if enabled or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, enabled))
+            yield
+
+
+def index_of(x: Tensor, tensors: Sequence[Tensor | None]) -> int | None:
+    for index, other in enumerate(tensors):
+        if other is x:
+            return index
+    return None
+
+
+def own_copies(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The arguments, with a copy of each that the forward may write."""
+    return [
+        writable_copy(x, tensors) if i in call.overwritten else x
+        for i, x in enumerate(tensors)
+    ]
+
+
+def writable_copy(x: Tensor, others: Sequence[Tensor]) -> Tensor:
+    """A copy of `x` with room for any batch axis that `vmap` has given to `others`."""
+    if torch.compiler.is_compiling() or not _private.in_func_transform():
+        return x.clone()
+    one = x.new_ones(())
+    for other in others:
+        one = one * other.new_ones((), dtype=x.dtype, device=x.device)
+    return x * one
+
+
+def added(
+    first: Sequence[Tensor | None], second: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    return [
+        b if a is None else a if b is None else a + b
+        for a, b in zip(first, second, strict=True)
+    ]
+
+
+def _moved(new: Tensor, old: Tensor) -> Tensor:
+    """Whether two results are further apart than rounding explains."""
+    new, old = new.detach(), old.detach()
+    slack = torch.finfo(old.dtype).eps ** 0.5 * old.abs().sum()
+    return torch.gt((new - old).abs().sum(), slack)

@@ -1,0 +1,1 @@
+"""A backward that runs later. Start at `recording.py`."""

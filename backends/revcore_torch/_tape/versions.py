@@ -1,0 +1,127 @@
+"""Noticing, before a backward starts, that what it will read has changed.
+
+Version counters miss a write through `.data` or NumPy, and a fused optimizer's step. So
+the weights, and the inputs that the backward reads, are also summed, as integers.
+"""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, final
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from revcore._base.types import Function
+from revcore._offload.destination import array_changed, weight_changed
+from revcore_torch import _private
+from revcore_torch._offload.copies import as_bytes
+from revcore_torch._offload.store import Saved, is_plain
+
+# Words to sum at a time, since the CPU first widens them all.
+_CHUNK = 2**20
+
+
+@final
+class Seal:
+    """The condition, at the end of a forward, of its weights and saved tensors."""
+
+    def __init__(
+        self,
+        saved: Sequence[Saved],
+        weights: Iterable[Tensor],
+        inputs: Sequence[Any],
+    ) -> None:
+        # What the forward itself overwrote is an error only if the backward reads it.
+        self._saved = [weakref.ref(one) for one in saved if one.is_intact()]
+        self._versions = {x: _private.version(x) for x in weights}
+        self._data = {x: data for x in self._versions if (data := _data(x)) is not None}
+        self._sums: dict[UntypedStorage, tuple[Tensor, Function]] = {}
+        for x in self._versions:
+            self._add(_storage_of(x), partial(weight_changed, tuple(x.shape)))
+        given = set(map(_storage_of, inputs))
+        for one in saved:
+            storage = one.block.storage if one.block else _storage_of(one.tensor)
+            if one.is_weight or storage in given:
+                error = weight_changed if one.is_weight else array_changed
+                self._add(storage, partial(error, one.shape))
+
+    def check(self) -> None:
+        """Raise if any has changed. This waits for the device once."""
+        for weight, version in self._versions.items():
+            if _private.version(weight) != version:
+                raise weight_changed(tuple(weight.shape))
+        for weight, data in self._data.items():
+            if _is_replaced(data, _data(weight)):
+                raise weight_changed(tuple(weight.shape))
+        for ref in self._saved:
+            if (saved := ref()) is not None:
+                saved.check()
+        # FSDP empties the storage of a weight between its uses.
+        verdicts = [
+            (_sum(storage) != total, error)
+            for storage, (total, error) in self._sums.items()
+            if storage.nbytes()
+        ]
+        if verdicts:
+            device = verdicts[0][0].device
+            changed = torch.stack([x.to(device) for x, _ in verdicts]).tolist()
+            if any(changed):
+                raise verdicts[changed.index(True)][1]()
+
+    def _add(self, storage: UntypedStorage | None, error: Function) -> None:
+        if storage is not None and storage.nbytes() and storage not in self._sums:
+            self._sums[storage] = _sum(storage), error
+
+
+def weights_behind(
+    outputs: Iterable[Any], modules: Iterable[nn.Module]
+) -> list[Tensor]:
+    """The leaves of the graph of `outputs`, and the parameters of the modules called.
+
+    Saved tensors would not do: a checkpoint saves no weight, and reads them all again.
+    """
+    weights: list[Tensor] = [p for m in modules for p in m.parameters(recurse=False)]
+    pending: list[Any] = [x.grad_fn for x in outputs if isinstance(x, Tensor)]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            if (leaf := _private.leaf_of(node)) is not None:
+                weights.append(leaf)
+    return weights
+
+
+def _data(x: object) -> Tensor | None:
+    """The elements that `x` has now, as a plain tensor, if it has any."""
+    if isinstance(x, Tensor) and hasattr(x, "to_local"):  # A shard of a DTensor.
+        with torch.no_grad():
+            x = x.to_local()
+    if isinstance(x, Tensor) and is_plain(x) and _private.holds_data(x):
+        return x.detach()
+    return None
+
+
+def _storage_of(x: object) -> UntypedStorage | None:
+    return None if (data := _data(x)) is None else data.untyped_storage()
+
+
+def _is_replaced(old: Tensor, new: Tensor | None) -> bool:
+    """Whether `weight.data = ...` brought other values, and did not only move them."""
+    if new is None or old.shape != new.shape:  # FSDP swaps a whole for its shard.
+        return False
+    if not all(x.untyped_storage().nbytes() for x in (old, new)):
+        return False
+    if old.device == new.device and old.is_set_to(new):
+        return False
+    return not torch.allclose(old, new.to(old), rtol=0, atol=0, equal_nan=True)
+
+
+def _sum(storage: UntypedStorage) -> Tensor:
+    words = as_bytes(storage)
+    if len(words) % 4 == 0 and storage.data_ptr() % 4 == 0:
+        words = words.view(torch.int32)
+    first, *others = (chunk.sum(dtype=torch.int64) for chunk in words.split(_CHUNK))
+    total: Tensor = sum(others, first)
+    return total

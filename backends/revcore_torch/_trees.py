@@ -1,0 +1,44 @@
+"""Torch's pytrees, taken apart without making garbage for the cycle collector."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from revcore._base.types import Tree
+
+from . import _arrays, _private
+
+
+def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
+    if torch.compiler.is_compiling():
+        return _arrays.flatten(tree)
+    leaves: list[Any] = []
+    return leaves, partial(_unflatten, _outline(tree, leaves))
+
+
+def children(node: Tree) -> list[Tree] | None:
+    opened = _private.open_node(node)
+    return None if opened is None else opened[0]
+
+
+def _outline(node: Tree, leaves: list[Any]) -> Any:
+    """`None` for a leaf, else how to rebuild the node and the outlines of its parts."""
+    if type(node) is tuple:  # Most nodes and leaves are spared the registry.
+        return tuple, [_outline(part, leaves) for part in node]
+    if type(node) is torch.Tensor or (opened := _private.open_node(node)) is None:
+        leaves.append(node)
+        return None
+    return opened[1], [_outline(part, leaves) for part in opened[0]]
+
+
+def _unflatten(outline: Any, leaves: Sequence[Any]) -> Tree:
+    return _built(outline, iter(leaves))
+
+
+def _built(outline: Any, leaves: Iterator[Any]) -> Tree:
+    if outline is None:
+        return next(leaves)
+    rebuild, parts = outline
+    return rebuild([_built(part, leaves) for part in parts])

@@ -1,0 +1,1 @@
+"""Strategies for a model that runs its own loop. Start at `wrap.py`."""

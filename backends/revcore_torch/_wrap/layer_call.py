@@ -1,0 +1,218 @@
+"""One call of a wrapped layer, as a move from a state to a state.
+
+The state that it takes is the previous layer's floating outputs, if it is given any of
+them, and otherwise its first floating argument; for a call on its own, all of those. Its
+other arguments are held detached.
+"""
+
+import inspect
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, final
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from revcore._base.callables import Transparent
+from revcore._base.errors import Label
+from revcore._base.types import Function, State
+from revcore._numerics.guard import overwritten
+from revcore._program.steps import Apply
+from revcore_torch import _private
+from revcore_torch._budget.meter import storages
+from revcore_torch._replay.inputs import stand_in
+from revcore_torch._replay.span import Span
+from revcore_torch._trees import flatten
+
+Outputs = list[tuple[weakref.ref[Tensor], int]]
+
+
+def _is_stream(x: object) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided
+
+
+@final
+class LayerCall:
+    """The arguments of one call.
+
+    Attributes:
+        follows: Whether it is given one of `previous`, unchanged.
+        state: What a replay must be given.
+    """
+
+    def __init__(
+        self,
+        label: Label,
+        module: Any,
+        inner: Function,
+        args: Any,
+        kwargs: Any,
+        previous: Outputs | None = None,
+    ) -> None:
+        self.label, self._module, self._inner = label, module, inner
+        self._args, self._kwargs = args, kwargs
+        self.arguments, self._rebuild = flatten((args, kwargs))
+        given = {id(x) for x in self.arguments}
+        alive = [(reference(), version) for reference, version in previous or []]
+        chained = [
+            x if x is not None and id(x) in given and _private.version(x) == v else None
+            for x, v in alive
+        ]
+        self.follows = any(x is not None for x in chained)
+        if not self.follows:
+            floats = list(filter(_is_stream, self.arguments)) or [None]
+            moving = [x for x in floats if x is not None and x.requires_grad]
+            chained = floats if previous is None else (moving or floats)[:1]
+        device = next((x.device for x in self.arguments if isinstance(x, Tensor)), None)
+        self.state = tuple(
+            torch.zeros((), device=device) if x is None else x for x in chained
+        )
+
+    def restart(self) -> State:
+        """The state, to keep. The model may go on to write the original."""
+        return tuple(x.detach().clone() for x in self.state)
+
+    def held(self) -> dict[StorageWeakRef, int]:
+        """The sizes of the other activations among the arguments."""
+        own = set(map(id, self.state))
+        others = [
+            x
+            for x in self.arguments
+            if getattr(x, "grad_fn", None) and id(x) not in own
+        ]
+        return {
+            StorageWeakRef(storage): storage.nbytes() for storage in storages(others)
+        }
+
+    def outputs_of(self, result: Any) -> Outputs:
+        """The tensors to look for in the next call."""
+        return [
+            (weakref.ref(x), _private.version(x))
+            for x in flatten(result)[0]
+            if _is_stream(x)
+        ]
+
+    def directly(self) -> Any:
+        return self._inner(*self._args, **self._kwargs)
+
+    def through(self, span: Span) -> tuple[Any, Outputs]:
+        """Make the call under `span`. Gives its result, and the tensors to look for."""
+        places = {id(x): _Stream(i) for i, x in enumerate(self.state)}
+        held = {
+            id(x): _Held(x)
+            for x in self.arguments
+            if isinstance(x, Tensor) and id(x) not in places
+        }
+        template = [places.get(id(x)) or held.get(id(x), x) for x in self.arguments]
+        named = {
+            k: x for k, x in self._named_arguments().items() if id(x) not in places
+        }
+        before = {name: list(_contents([x])) for name, x in named.items()}
+        first: list[Any] = [self.directly]
+        replay = _Replay(
+            self.label, self._module, self._inner, template, self._rebuild, first
+        )
+        update, _, _ = span.apply(Apply(self.label, "torch", replay), self.state)
+        result = first.pop()
+        for name, x in named.items():
+            if list(_contents([x])) != before[name]:
+                raise TypeError(
+                    f"{self.label} changed its argument `{name}`, a {type(x).__name__}, "
+                    "and its replay would change it again. If that is a key-value cache, "
+                    "pass `use_cache=False` to the model while it trains."
+                )
+        span.finish(update.state)
+        return result, self.outputs_of(result)
+
+    def _named_arguments(self) -> dict[str, Any]:
+        """By the names of the layer's parameters."""
+        try:
+            names = list(
+                inspect.signature(
+                    getattr(self._module, "forward", self._module)
+                ).parameters
+            )
+        except ValueError:
+            names = []
+        names += [f"at position {i}" for i in range(len(names), len(self._args))]
+        return dict(zip(names, self._args, strict=False)) | self._kwargs  # type: ignore[no-any-return]
+
+
+_PLAIN = (Tensor, int, float, str, type(None))
+
+
+def _contents(x: object, depth: int = 6) -> Iterator[tuple[int, int]]:
+    """Which tensors `x` holds, and their versions."""
+    if isinstance(x, _PLAIN) or callable(x) or not depth:
+        return
+    if isinstance(x, Mapping):
+        items: Sequence[Any] = list(x.values())
+    else:
+        items = (
+            x
+            if isinstance(x, tuple | list)
+            else list(getattr(x, "__dict__", {}).values())
+        )
+    for item in items:
+        if isinstance(item, Tensor):
+            yield id(item), _private.version(item)
+        yield from _contents(item, depth - 1)
+
+
+@final
+@dataclass(frozen=True)
+class _Stream:
+    index: int
+
+
+@final
+class _Held:
+    """An argument without its graph, which may lead back to this very span."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._tensor, self._requires_grad = x.detach(), x.requires_grad
+        self._version = _private.version(x)
+
+    def load(self, label: Label) -> Tensor:
+        if _private.version(self._tensor) != self._version:
+            raise overwritten(
+                label, f"an argument of shape {tuple(self._tensor.shape)}"
+            )
+        return stand_in(self._tensor) if self._requires_grad else self._tensor
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class _Replay(Transparent):
+    """`state -> state`. The first call is the real one: its result goes in `first`."""
+
+    label: Label
+    module: Any
+    inner: Function
+    template: list[Any]
+    rebuild: Function
+    first: list[Any]
+
+    def __call__(self, state: State) -> State:
+        if self.first:
+            self.first.append(result := self.first.pop()())
+        else:
+            held = {
+                x: x.load(self.label) for x in self.template if isinstance(x, _Held)
+            }
+            args, kwargs = self.rebuild(
+                [
+                    state[x.index]
+                    if isinstance(x, _Stream)
+                    else held[x]
+                    if isinstance(x, _Held)
+                    else x
+                    for x in self.template
+                ]
+            )
+            result = self.inner(*args, **kwargs)
+        return tuple(filter(_is_stream, flatten(result)[0])) or (
+            state[0].new_zeros(()),
+        )

@@ -1,0 +1,266 @@
+"""`wrap`: a strategy for the layers of a model that runs its own loop."""
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+from typing import Any, Self, TypeAlias, final
+
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from revcore._base.backend import describe
+from revcore._base.callables import name_of
+from revcore._base.errors import Label, warn
+from revcore._program.program import Strategy
+from revcore._program.spans import Block, Schedule, blocks_of
+from revcore._program.steps import Apply
+from revcore._run import check_strategy
+from revcore._strategies.costs import Profile
+from revcore._strategies.planner import blocks_within
+from revcore._strategies.strategies import Budget, Checkpoint
+from revcore_torch import _private
+from revcore_torch._budget import cache
+from revcore_torch._budget.profiling import Sizing
+from revcore_torch._context.settings import Ambience, forget_casts
+from revcore_torch._execute import can_replay, new_setting
+from revcore_torch._replay.modes import new_span
+from revcore_torch._replay.span import Span
+
+from .layer_call import LayerCall
+
+Ticket: TypeAlias = tuple[int, int]
+"""A layer's position, and how often this forward has called it before."""
+
+_CHECKPOINT = Checkpoint()
+
+
+def wrap(layers: Iterable[nn.Module], *, memory: Strategy = _CHECKPOINT) -> "Wrapping":
+    """Save memory in a model that calls `layers` in a loop of its own.
+
+    The layers stay the objects that they are, with the same `state_dict` keys, and may
+    take and return any pytrees. Where a layer's input is not the previous one's output,
+    it is kept. Copies and pickles of the model are not wrapped.
+
+    Args:
+        layers: A `ModuleList`, or any modules, in the order in which they run.
+        memory: `Checkpoint()`, `Checkpoint(slots)` or `Budget(size)`. Since nothing can
+            be inverted, `Reverse()` keeps each layer's input.
+
+    Returns:
+        A handle. Its `remove()` undoes this, as does leaving it as a context manager.
+
+    Raises:
+        TypeError: In the forward, if a layer changes an argument such as a key-value
+            cache, which a replay would change again.
+    """
+    check_strategy(memory)
+    modules = list(layers) if isinstance(layers, Iterable) else []
+    if not modules or not all(isinstance(module, nn.Module) for module in modules):
+        raise TypeError(
+            f"`wrap` takes the layers that a model loops over, but got {describe(layers)}. "
+            "Pass a list of modules, such as `model.transformer.h`."
+        )
+    for position, module in enumerate(modules):
+        if isinstance(getattr(_private.call_override(module), "__self__", None), _Hook):
+            raise ValueError(
+                f"Layer {position} ({name_of(module)}) is wrapped already. Call "
+                "`remove()` on the handle that `wrap` returned first."
+            )
+    return Wrapping(modules, memory)
+
+
+@final
+class Wrapping:
+    """What `wrap` returns."""
+
+    def __init__(self, layers: Sequence[nn.Module], memory: Strategy) -> None:
+        self.layers, self.memory = layers, memory
+        self.token = object()  # Equal layers may run in different loops.
+        self._local = threading.local()
+        positions = {module: layers.index(module) for module in layers}
+        seen: Counter[int] = Counter()
+        self.tickets: list[Ticket] = []
+        for module in layers:
+            self.tickets.append((positions[module], seen[positions[module]]))
+            seen[positions[module]] += 1
+        self._hooks = [_Hook(self, module, i) for module, i in positions.items()]
+
+    def remove(self) -> None:
+        """Leave the layers as they were. Forwards already made can still go backward."""
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    @_private.never_compiled
+    def _call(self, hook: "_Hook", args: Any, kwargs: Any) -> Any:
+        if not can_replay(self.memory):
+            return hook.inner(*args, **kwargs)
+        label = Label((hook.position,), name_of(hook.module))
+        forward: _Forward | None = getattr(self._local, "forward", None)
+        call = LayerCall(
+            label,
+            hook.module,
+            hook.inner,
+            args,
+            kwargs,
+            forward.outputs if forward else [],
+        )
+        if forward is None or not (call.follows or hook.position > forward.position):
+            self._local.forward = None
+            if forward is not None:
+                forward.end()
+            forward = self._local.forward = _Forward(self, call)
+        return forward.run(hook.position, call)
+
+
+@final
+class _Hook:
+    """Takes the calls of one layer, outside its own hooks."""
+
+    def __init__(self, wrapping: Wrapping, module: nn.Module, position: int) -> None:
+        self._wrapping, self.module, self.position = wrapping, module, position
+        self._previous = _private.call_override(module)
+        self.inner = self._previous or _private.own_call(module)
+        _private.set_call_override(module, self.call)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapping._call(self, args, kwargs)
+
+    def remove(self) -> None:
+        _private.set_call_override(self.module, self._previous)
+
+
+@final
+class _Forward:
+    """How far one forward of the model has come. It holds no tensor alive."""
+
+    def __init__(self, wrapping: Wrapping, first: LayerCall) -> None:
+        self.outputs: list[tuple[weakref.ref[Tensor], int]] = []
+        self.position = -1
+        self._wrapping, self._memory = wrapping, wrapping.memory
+        self._setting = new_setting(self._memory.guard, self._memory, first.state)
+        self._seen: Counter[int] = Counter()
+        self._tickets: list[Ticket] = []
+        self._span: Any = lambda: None
+        self._block: Block | None = None
+        self._key: Hashable = None
+        self._learn: Callable[[tuple[Profile, ...]], None]
+        self._held: dict[StorageWeakRef, int] = {}
+        self._expected: dict[Ticket, Profile] = {}
+        if isinstance(self._memory, Budget):
+            self._key = (
+                wrapping.token,
+                cache.key_for(self._setting, wrapping.layers, first.arguments),
+            )
+        self._blocks = self._plan()
+
+    def run(self, position: int, call: LayerCall) -> Any:
+        ticket = position, self._seen[position]
+        self._seen[position] += 1
+        self.position, self.outputs = position, []
+        span = (
+            self._sizing(ticket, call)
+            if self._blocks is None
+            else self._span_for(ticket, call)
+        )
+        self._held = call.held()
+        if span is None:
+            self.outputs = call.outputs_of(result := call.directly())
+            return result
+        span.ambience = Ambience(call.state)
+        self._span = weakref.ref(span)
+        result, self.outputs = call.through(span)
+        forget_casts(call.state[0].device)
+        if isinstance(span, Sizing) and ticket == self._wrapping.tickets[-1]:
+            span.review()
+        return result
+
+    def end(self) -> None:
+        """Another forward starts, perhaps before this one's backward."""
+        if isinstance(span := self._span(), Sizing) and not span.is_over:
+            self._learn(span.profiles())
+
+    def _plan(self) -> dict[Ticket, Block] | None:
+        """Each expected call's block, or `None` if the layers must be measured first."""
+        tickets: Sequence[Ticket] = self._wrapping.tickets
+        blocks: Sequence[Block]
+        if isinstance(self._memory, Schedule):
+            moves = [Apply(Label((i,), ""), "torch", abs) for i in range(len(tickets))]
+            blocks = blocks_of(self._memory.spans(moves))
+            # The loop may go round again, so only a lone last layer is safe to keep.
+            last = blocks[-1]
+            if last.mode == "keep" and not 0 < last.start == last.stop - 1:
+                blocks = [*blocks[:-1], last._replace(mode="recompute")]
+        elif isinstance(self._memory, Budget) and (known := cache.recall(self._key)):
+            self._expected = known
+            tickets, blocks = (
+                list(known),
+                blocks_within(tuple(known.values()), self._memory.nbytes),
+            )
+        else:
+            return None
+        return {
+            ticket: block
+            for block in blocks
+            for ticket in tickets[block.start : block.stop]
+        }
+
+    def _span_for(self, ticket: Ticket, call: LayerCall) -> Span | None:
+        assert self._blocks is not None
+        previous, self._block = self._block, self._blocks.get(ticket)
+        expected = self._expected.get(ticket)
+        cut_short = self._block is previous and not call.follows
+        if self._expected and (
+            expected is None
+            or (cut_short and expected.follows and previous and previous.mode != "keep")
+        ):
+            self._expected = {}
+            cache.remember(self._key, None)
+            warn(
+                f"{call.label}: this forward takes another course than the one that its "
+                "Budget was planned for, and may exceed it. The next is planned afresh."
+            )
+        block = self._block or Block("recompute", 0, 1)
+        if block.mode == "keep":
+            return None
+        if call.follows and block is previous and (span := self._span()):
+            return span  # type: ignore[no-any-return]
+        return new_span(self._setting, block.mode, block.slots, call.restart())
+
+    def _sizing(self, ticket: Ticket, call: LayerCall) -> Sizing:
+        assert isinstance(self._memory, Budget)
+        sizing: Sizing | None = self._span()
+        fresh = sizing is None or sizing.is_over
+        if sizing is None or fresh:
+            self._tickets = []
+            self._learn = partial(
+                _learn, self._key, self._wrapping.tickets, self._tickets
+            )
+            sizing = Sizing(self._setting, self._memory.nbytes, self._learn)
+        # An argument that the last call did not have is kept whatever the plan.
+        new = sum(size for key, size in call.held().items() if key not in self._held)
+        if fresh or new or not call.follows:
+            sizing.start(call.restart(), new)
+        self._tickets.append(ticket)
+        return sizing
+
+
+def _learn(
+    key: Hashable,
+    expected: Sequence[Ticket],
+    seen: Sequence[Ticket],
+    profiles: Sequence[Profile],
+) -> None:
+    """Remember the profiles. A layer that was skipped counts as the largest of them."""
+    known = dict(zip(seen, profiles, strict=True))
+    if known.keys() <= set(expected):
+        largest = max(profiles, key=lambda p: (p.saved, p.follows))
+        known = {ticket: known.get(ticket, largest) for ticket in expected}
+    cache.remember(key, known)

@@ -1,0 +1,286 @@
+"""From the user's steps to a flat list of moves, cut into segments."""
+
+import abc
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeAlias, final
+
+from revcore._base.backend import describe, framework_of, load
+from revcore._base.callables import name_of
+from revcore._base.errors import Label
+from revcore._base.types import Array, State, Tree
+from revcore._numerics.checks import Reading
+from revcore._numerics.guard import Guard
+from revcore._offload.destination import Destination
+from revcore._steps.steps import (
+    Bijection,
+    Container,
+    Coupling,
+    Layer,
+    Rearrange,
+    Repeat,
+    Step,
+    Steps,
+)
+
+from .steps import Apply, Couple, Enter, Kind, Leave, Move, Shuffle, Transform, Update
+
+
+@final
+@dataclass(frozen=True)
+class Loop:
+    """A `Repeat` that stays rolled, for a backend that scans.
+
+    Attributes:
+        label: Its place in the user's list.
+        repeat: The user's step.
+        length: The number of passes.
+        kind: That of the worst move in a pass.
+        size: The number of moves in all passes together.
+    """
+
+    label: Label
+    repeat: Repeat
+    length: int
+    kind: Kind
+    size: int
+
+
+Node: TypeAlias = Move | Loop
+
+
+class Expand(Protocol):
+    """How a backend turns a `Repeat` into nodes: unrolled, or as one `Loop`."""
+
+    def __call__(
+        self, program: "Program", label: Label, repeat: Repeat
+    ) -> Iterable[Node]: ...
+
+
+@final
+@dataclass(frozen=True)
+class Program:
+    """One call of `run`, less its state."""
+
+    steps: Steps
+    framework: str
+    memory: "Strategy"
+    exact: bool | float
+    backwards: bool
+    batch_dims: int | None
+    guard: Guard
+
+    def nodes(self, expand: Expand) -> list[Node]:
+        """Everything to run, in order, with the ends of the exact segments marked."""
+        return self.mark_segments(self.parse(self.steps, expand))
+
+    def parse(
+        self, steps: Steps, expand: Expand, within: Label | None = None
+    ) -> list[Node]:
+        """The nodes of `steps`, which are the whole list or one pass `within` it."""
+        path, passes = (within.path, within.passes) if within else ((), ())
+        groups = []
+        for position, step in enumerate(flatten_steps(steps)):
+            label = Label((*path, position), name_of_step(step), passes)
+            if isinstance(step, Repeat):
+                groups.append(list(expand(self, label, step)))
+            else:
+                groups.append([self._move(label, step)])
+        return list(itertools.chain(*(groups[::-1] if self.backwards else groups)))
+
+    def unroll(
+        self, label: Label, repeat: Repeat, slices: Sequence[Tree], expand: Expand
+    ) -> Iterator[Node]:
+        """The nodes of every pass of `repeat`, one pass for each of `slices`."""
+        order = range(len(slices))
+        for i in reversed(order) if self.backwards else order:
+            within = replace(label, passes=(*label.passes, i))
+            steps = build_pass(label, repeat.body, slices[i])
+            yield from self.parse(steps, expand, within)
+
+    def mark_segments(self, nodes: Sequence[Node]) -> list[Node]:
+        """`nodes`, with `Enter` and `Leave` around each exact segment."""
+        marked: list[Node] = []
+        for _, group in itertools.groupby(nodes, invertible):
+            segment = list(group)
+            # A segment that only moves elements is exact without a grid.
+            if self.exact and max(node.kind for node in segment) is Kind.ADDS:
+                enter = Enter(segment[0].label, self.framework, self.exact)
+                segment = [enter, *segment, Leave(segment[-1].label, self.framework)]
+            marked += segment
+        return marked
+
+    def _move(self, label: Label, step: object) -> Move:
+        where = label, self.framework
+        how: dict[str, Any] = {
+            "backwards": self.backwards,
+            "batch_dims": self.batch_dims,
+        }
+        match step:
+            case Coupling():
+                reads = None if step.reads is None else tuple(step.reads)
+                branch, combine, has_aux = step.branch, step.combine, step.has_aux
+                return Couple(
+                    label,
+                    self.framework,
+                    branch,
+                    combine,
+                    step.update,
+                    reads,
+                    has_aux,
+                    **how,
+                )
+            case Rearrange():
+                return Shuffle(*where, step.forward, step.inverse, **how)
+            case Bijection():
+                return Transform(
+                    *where, step.forward, step.inverse, step.log_det, **how
+                )
+            case Layer() if not self.backwards:
+                return Apply(*where, step.fn)
+            case Layer():
+                raise ValueError(
+                    f"{label} is a Layer, which has no inverse. Describe it as a "
+                    "`Bijection`, or invert only the steps after it."
+                )
+        raise not_a_step(label, step)
+
+
+def not_a_step(label: Label, item: object) -> TypeError:
+    """The error for something else in a list of steps."""
+    if isinstance(item, Container):
+        advice = "Call it, or pass the steps that it was made from: on Torch, `.steps`."
+    elif callable(item):
+        advice = (
+            "Wrap it: `Coupling(f, update=0)` or `alternate([f, g])` for branches, "
+            "`Layer(f)` for an ordinary layer."
+        )
+    else:
+        advice = (
+            "Use a Coupling, Rearrange, Bijection, Layer or Repeat, or a list of them."
+        )
+    return TypeError(f"{label} is {describe(item)}, not a step. {advice}")
+
+
+def flatten_steps(steps: object) -> Iterator[object]:
+    """The items of a nested sequence, in order, however deep the nesting."""
+    stack = [iter([steps])]
+    while stack:
+        for item in stack[-1]:
+            if isinstance(item, Sequence | Iterator) and not isinstance(item, str):
+                stack.append(iter(item))
+                break
+            yield item
+        else:
+            stack.pop()
+
+
+def name_of_step(step: object) -> str:
+    """The name of a step's main function."""
+    if not isinstance(step, Step):
+        return name_of(step)
+    return name_of(next(iter(vars(step).values())))
+
+
+def build_pass(label: Label, body: Callable[[Tree], Steps], x: Tree) -> Steps:
+    """The steps of one pass of a `Repeat`."""
+    try:
+        return body(x)
+    except TypeError as error:
+        error.add_note(
+            f"{label}: `body` takes one slice of `xs`, and returns steps. It does not "
+            "see the state."
+        )
+        raise
+
+
+def count_passes(label: Label, repeat: Repeat, stacked: Sequence[Array]) -> int:
+    """The length of `repeat`, given the arrays in its `xs`."""
+    lengths = {x.shape[0] if x.ndim else None for x in stacked}
+    if repeat.length is not None:
+        lengths.add(repeat.length)
+    if len(lengths) != 1 or None in lengths:
+        shapes = sorted({tuple(x.shape) for x in stacked})
+        raise ValueError(
+            f"{label}: the arrays in `xs` must be stacked along a first axis of one "
+            f"length, but their shapes are {shapes} and `length` is {repeat.length}. "
+            "Stack each pass's arrays, and close over those that all passes share."
+        )
+    return int(lengths.pop() or 0)
+
+
+def invertible(node: Node) -> bool:
+    """Whether the node's input can be rebuilt from its output."""
+    return node.kind is not Kind.OPAQUE
+
+
+@final
+@dataclass
+class Outcome:
+    """What running some moves has given so far.
+
+    Attributes:
+        state: The current state.
+        log_det: The sum of the moves' log-determinants; `None` while it is zero.
+        has_log_det: Whether every move's is known.
+        aux: The side outputs, by path and then by pass.
+        readings: The checks still to be made.
+    """
+
+    state: State
+    log_det: Array | None = None
+    has_log_det: bool = True
+    aux: dict[tuple[int, ...], dict[tuple[int, ...], Tree]] = field(
+        default_factory=dict
+    )
+    readings: list[Reading] = field(default_factory=list)
+
+    def take(self, move: Move, update: Update, aux: Tree) -> None:
+        """Account for one move."""
+        self.state = update.state
+        self.has_log_det &= move.has_log_det
+        self.add_log_det(update.log_det)
+        self.readings += update.readings
+        if isinstance(move, Couple) and move.has_aux:
+            self.add_aux(move.label, aux)
+
+    def add_log_det(self, term: Array | None) -> None:
+        if term is not None:
+            self.log_det = term if self.log_det is None else self.log_det + term
+
+    def add_aux(self, label: Label, aux: Tree) -> None:
+        self.aux.setdefault(label.path, {})[label.passes] = aux
+
+    def stacked_aux(self, framework: str) -> tuple[Tree, ...]:
+        """One side output per step, in the list's order, its passes stacked."""
+        return tuple(_stack(framework, self.aux[path]) for path in sorted(self.aux))
+
+
+def _stack(framework: str, by_pass: dict[tuple[int, ...], Tree]) -> Tree:
+    if () in by_pass:
+        return by_pass[()]
+    backend = load(framework)
+    rows = [
+        backend.flatten(_stack(framework, {key[1:]: by_pass[key] for key in keys}))
+        for _, keys in itertools.groupby(sorted(by_pass), lambda passes: passes[0])
+    ]
+    columns = zip(*(leaves for leaves, _ in rows), strict=True)
+    xp, rebuild = backend.xp, rows[0][1]
+    return rebuild(
+        [
+            xp.stack([x if framework_of(x) else xp.asarray(x) for x in c])
+            for c in columns
+        ]
+    )
+
+
+class Strategy(abc.ABC):
+    """A trade of memory for time. None changes what the forward computes."""
+
+    destination: Destination | None
+
+    @property
+    @abc.abstractmethod
+    def guard(self) -> Guard:
+        """How replays are checked."""

@@ -1,0 +1,259 @@
+"""One call of a rule, as the backends see it: flat lists of arrays, checked."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, final
+
+from revcore._base.backend import describe, framework_of
+from revcore._base.callables import name_of
+from revcore._base.state import Spec
+from revcore._base.types import Array, Function, Tree
+
+from .trees import Layout, Mismatch, Pytrees, align, hidden_arrays, paths, places, split
+
+
+class Lowering(Pytrees, Protocol):
+    """Custom gradients on one framework. Each backend's `_rule` is an instance."""
+
+    @property
+    def xp(self) -> Any:
+        """The framework's array API namespace."""
+
+    def is_inexact(self, x: Array) -> bool:
+        """Whether an array, or a `Spec`, has derivatives."""
+
+    def apply(self, call: "Call", arrays: list[Array]) -> tuple[list[Array], "Memo"]:
+        """The outputs of `call.forward`, with `call.backward` as their derivative."""
+
+    def is_writable(self, *arrays: Array) -> bool:
+        """Whether writing to a slice of these saves memory, unseen by autodiff."""
+
+    def sum_of_slices(self, fn: Function, axis: int, arrays: list[Array]) -> Array:
+        """`fn(*arrays)`, which sums over `axis`, in slices if the compiler needs them.
+
+        An array of length 1 along `axis` is broadcast.
+        """
+
+    def after(self, x: Array, earlier: Array) -> Array:
+        """`x`, such that a compiler computes `earlier` before anything that uses it."""
+
+    def is_readable(self, x: Array) -> bool:
+        """Whether Python can branch on `x` now, without waiting for a device."""
+
+    def may_be_differentiated(self, x: Array) -> bool:
+        """False if no backward will ask for the cotangent of `x`."""
+
+
+class Memo(NamedTuple):
+    """What a forward leaves for its backward, besides arrays."""
+
+    residuals: Layout
+    output: Layout
+    like: list[Spec]
+
+
+@final
+class Signature:
+    """The arguments of one call, without their arrays, and how errors name them."""
+
+    def __init__(
+        self,
+        kind: str,
+        forward: Function,
+        framework: str,
+        backend: Lowering,
+        layout: Layout,
+        like: Any,
+    ) -> None:
+        self._kind, self._forward = kind, forward
+        self.framework, self.backend, self.layout = framework, backend, layout
+        self.like: list[Spec] = like
+
+    def __str__(self) -> str:
+        return title(self._kind, self._forward)
+
+    def argument(self, position: int, path: str = "") -> str:
+        """Such as "argument 1 (`weights['a']`)"."""
+        try:
+            parameters = list(inspect.signature(self._forward).parameters.values())
+        except (TypeError, ValueError):  # A builtin.
+            parameters = []
+        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        name = names[position] if position < len(names) else f"args[{position}]"
+        return f"argument {position} (`{name}{path}`)"
+
+    def array(self, index: int) -> str:
+        """The argument, or the part of one, that is the array of this index."""
+        return next(
+            self.argument(position, path)
+            for position, template in enumerate(self.layout.template())
+            for found, path in paths(self.backend, template)
+            if found == index
+        )
+
+    def pair(self, result: object) -> tuple[Tree, Tree]:
+        """What a forward returned, if it is an output and residuals."""
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise TypeError(
+                f"{self}: the forward returned {describe(result)}, but must return a "
+                "pair `(output, residuals)`. With nothing to keep, return "
+                "`output, None`."
+            )
+        return result[0], result[1]
+
+    def cotangents(self, result: Tree) -> list[Any]:
+        """What a backward returned for each array, or `None` where it has no use."""
+        templates = self.layout.template()
+        if len(templates) == 1 and not isinstance(result, tuple | list):
+            result = (result,)
+        if not isinstance(result, tuple | list) or len(result) != len(templates):
+            names = ", ".join([self.argument(i) for i in range(len(templates))])
+            raise TypeError(
+                f"{self}: the backward returned {describe(result)}, but must return a "
+                f"tuple of {len(templates)}, with a cotangent or None for each of: "
+                f"{names}."
+            )
+        found: list[Any] = [None] * len(self.like)
+        for position, template in enumerate(templates):
+            try:
+                pairs = align(self.backend, template, result[position])
+            except Mismatch as fault:
+                raise TypeError(
+                    f"{self}: the backward returned {fault.got} for "
+                    f"{self.argument(position, fault.path)}, which is {fault.want}. A "
+                    "cotangent has the structure of its argument, with None for any "
+                    "part that is zero."
+                ) from None
+            for index, cotangent in pairs:
+                if self.backend.is_inexact(self.like[index]):
+                    found[index] = cotangent
+        return found
+
+    def misfit(self, index: int, got: str, advice: str) -> str:
+        """The message for a cotangent that does not look like its argument."""
+        shape, dtype = self.like[index]
+        return (
+            f"{self}: the backward returned {got} for {self.array(index)}, which is of "
+            f"{str(dtype).removeprefix('torch.')} and shape {shape}. {advice}"
+        )
+
+
+RESHAPE = "Give it that shape, by summing over any axes that the forward broadcast."
+CAST = "Cast it to that dtype."
+
+
+@final
+class Call:
+    """A rule bound to everything but its arrays. It holds none of them.
+
+    Attributes:
+        overwritten: The indices of the arrays that `forward` may write.
+        primal: Used in place of `forward` where no backward can follow.
+    """
+
+    def __init__(
+        self,
+        signature: Signature,
+        forward: Function,
+        backward: Function,
+        *,
+        options: dict[str, Any],
+        overwrites: Sequence[int] = (),
+        primal: Function | None = None,
+    ) -> None:
+        self.signature, self.options = signature, options
+        self._forward, self._backward = forward, backward
+        self._primal = primal or forward
+        templates = signature.layout.template() if overwrites else ()
+        self.overwritten: list[int] = []
+        for position in overwrites:
+            if position >= len(templates):
+                raise TypeError(
+                    f"{signature}: `overwrites` lists {signature.argument(position)}, "
+                    f"but the call has {len(templates)} positional arguments. Pass it "
+                    "by position."
+                )
+            self.overwritten += places(signature.backend, templates[position])
+
+    def run(self, arrays: list[Array]) -> Tree:
+        """The rule's output, differentiable."""
+        outputs, memo = self.signature.backend.apply(self, arrays)
+        return memo.output.fill(outputs)
+
+    def forward(
+        self, arrays: Sequence[Array], *, primal: bool = False
+    ) -> tuple[list[Array], list[Array], Memo]:
+        """The arrays of the output, those of the residuals, and the rest of both."""
+        signature, forward = self.signature, self._primal if primal else self._forward
+        result = forward(*signature.layout.fill(arrays), **self.options)
+        output, residuals = signature.pair(result)
+        outputs, output_layout = split(signature.backend, output)
+        if not outputs or any(framework_of(y) != signature.framework for y in outputs):
+            raise TypeError(
+                f"{signature}: the forward's output is {describe(output)}, but must be "
+                f"a pytree of {signature.framework} arrays. For NumPy code, use "
+                "`HostRule`."
+            )
+        for leaf in output_layout.objects():
+            if any(
+                self._is_ours(y) and signature.backend.is_inexact(y)
+                for y in hidden_arrays(leaf)
+            ):
+                raise TypeError(
+                    f"{signature}: the forward's output has an array inside a "
+                    f"{type(leaf).__name__}, where it would get no gradient. Return "
+                    "arrays in tuples, lists, dicts or registered pytrees."
+                )
+        kept, residual_layout = split(signature.backend, residuals, self._is_ours)
+        return outputs, kept, Memo(residual_layout, output_layout, specs_of(outputs))
+
+    def backward(
+        self,
+        memo: Memo,
+        kept: Sequence[Array],
+        cotangents: Sequence[Array | None],
+        needs: Sequence[bool],
+        *,
+        cast: bool = False,
+    ) -> list[Array | None]:
+        """The cotangent of each array, or `None` where it is zero or not needed.
+
+        With `cast`, one of another precision is converted and not refused.
+        """
+        result = self._backward(
+            memo.residuals.fill(kept),
+            memo.output.mirror(cotangents, None),
+            self.signature.layout.mirror(needs, False),
+        )
+        found = [
+            None if cotangent is None else self._fitted(index, cotangent, cast)
+            for index, cotangent in enumerate(self.signature.cotangents(result))
+        ]
+        return [x if need else None for x, need in zip(found, needs, strict=True)]
+
+    def _is_ours(self, leaf: object) -> bool:
+        return framework_of(leaf) == self.signature.framework
+
+    def _fitted(self, index: int, x: Array, cast: bool) -> Array:
+        signature = self.signature
+        shape, dtype = signature.like[index]
+        if not self._is_ours(x):
+            advice = f"Return a {signature.framework} array, or None for zero."
+            raise TypeError(signature.misfit(index, describe(x), advice))
+        if tuple(x.shape) != shape:
+            raise ValueError(signature.misfit(index, describe(x), RESHAPE))
+        if x.dtype == dtype:
+            return x
+        xp = signature.backend.xp
+        if cast and xp.isdtype(x.dtype, "real floating"):
+            return xp.astype(x, dtype)
+        raise TypeError(signature.misfit(index, describe(x), CAST))
+
+
+def title(kind: str, forward: Function) -> str:
+    """How an error names a rule."""
+    return f"{kind} `{name_of(forward)}`"
+
+
+def specs_of(arrays: Sequence[Array]) -> list[Spec]:
+    return [Spec(tuple(x.shape), x.dtype) for x in arrays]

@@ -1,0 +1,272 @@
+"""Strategies: what the backward keeps, rebuilds and recomputes."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import ClassVar, final, get_args
+
+from revcore._base.arguments import natural
+from revcore._base.pickles import stored_as
+from revcore._base.sizes import parse_size
+from revcore._numerics.guard import Guard, OnDrift
+from revcore._offload.destination import Destination, Offload, destination
+from revcore._program.program import Loop, Node, Strategy, invertible
+from revcore._program.spans import (
+    Block,
+    Passes,
+    Schedule,
+    Span,
+    is_step,
+    loop_in,
+    spans_of,
+    units_of,
+)
+from revcore._program.steps import Move
+
+from .binomial import first_sweep
+
+
+@stored_as("revcore._strategies")
+@final
+@dataclass(frozen=True)
+class Store(Schedule):
+    """Keep every activation, as ordinary autodiff does. This is the reference.
+
+    With `exact=False` it is the plain loop. It is the one strategy that supports JAX's
+    forward mode.
+    """
+
+    destination: ClassVar[None] = None  # type: ignore[misc]
+
+    @property
+    def guard(self) -> Guard:
+        return Guard("ignore")
+
+    def spans(self, nodes: Sequence[Node]) -> list[Span]:
+        return [Span("keep", nodes)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Replaying(Strategy):
+    """The options of every strategy that replays."""
+
+    on_drift: OnDrift = "raise"
+    tolerance: float | None = None
+    offload: Offload = field(default=None, compare=False)
+    destination: Destination | None = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        owner, tolerance = type(self).__name__, self.tolerance
+        if self.on_drift not in get_args(OnDrift):
+            raise ValueError(
+                f"{owner}: `on_drift` must be 'raise', 'nan' or 'ignore', but got "
+                f"{self.on_drift!r}."
+            )
+        if tolerance is not None and not (
+            isinstance(tolerance, int | float) and tolerance >= 0
+        ):
+            raise ValueError(
+                f"{owner}: `tolerance` must be a relative error such as 1e-3, but got "
+                f"{tolerance!r}."
+            )
+        object.__setattr__(self, "destination", destination(owner, self.offload))
+
+    @property
+    def guard(self) -> Guard:
+        return Guard(self.on_drift, self.tolerance)
+
+
+@stored_as("revcore._strategies")
+@final
+@dataclass(frozen=True)
+class Reverse(_Replaying, Schedule):
+    """Rebuild each step's input from its output. Memory is constant in depth.
+
+    It keeps the state at the end of each segment and the input of each `Layer`, and
+    evaluates each branch twice in all.
+
+    Args:
+        every: Also keep the state after every so many steps. This bounds the drift of
+            segments that are inverted in floating point. With 1, nothing is inverted.
+        on_drift: What to do when a replay differs from the forward: `"raise"` a
+            `ReconstructionError`, make the gradients `"nan"`, or `"ignore"` it. Only
+            `"raise"` waits for the device, or needs a host callback under `jit`.
+        tolerance: The relative error that counts as drift. The default depends on the
+            dtype and on whether the segment is exact.
+        offload: Where the kept states wait: `"host"`, or on Torch a folder.
+
+    Examples:
+        >>> Reverse(every=8, on_drift="nan").every
+        8
+    """
+
+    _: KW_ONLY
+    every: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.every is not None:
+            natural("Reverse", "every", self.every, least=1)
+
+    def spans(self, nodes: Sequence[Node]) -> list[Span]:
+        spans: list[Span] = []
+        for reversible, group in itertools.groupby(nodes, invertible):
+            # With every state kept, replaying from the input costs no more than undoing.
+            if reversible and self.every != 1:
+                spans += self._cut(list(group))
+                continue
+            for node in group:
+                replay = isinstance(node, Move) and is_step(node)
+                spans.append(
+                    Span("recompute", [node])
+                    if replay
+                    else Span("keep", [node], inner=self)
+                )
+        return spans
+
+    def _cut(self, segment: list[Node]) -> Iterator[Span]:
+        """A segment, in spans that undo at most `every` steps from a kept state."""
+        every = self.every or sum(node.size for node in segment)
+        pending: list[Node] = []
+        room = every
+        for node in segment:
+            if node.size > room and pending:
+                yield Span("invert", pending)
+                pending, room = [], every
+            if not (isinstance(node, Loop) and node.size > every):
+                pending.append(node)
+                room -= node.size
+            elif stride := every // (node.size // node.length):
+                yield Span("invert", [node], stride=stride)
+            else:
+                yield Span("keep", [node], inner=self)
+        if pending:
+            yield Span("invert", pending)
+
+
+@stored_as("revcore._strategies")
+@final
+@dataclass(frozen=True)
+class Checkpoint(_Replaying, Schedule):
+    """Keep a few states, and recompute from them. It inverts nothing.
+
+    On JAX, a `Repeat` is cut between its passes only. The keyword options are those of
+    `Reverse`.
+
+    Args:
+        slots: How many states may be kept at once, the input included. The backward
+            then holds one step's activations at a time, and follows the binomial
+            schedule, which takes the fewest evaluations. By default about sqrt(n)
+            states are kept, and as many steps replayed at once, for one extra forward.
+
+    Examples:
+        >>> Checkpoint(20).slots
+        20
+    """
+
+    slots: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.slots is not None:
+            natural("Checkpoint", "slots", self.slots, least=1)
+
+    def spans(self, nodes: Sequence[Node]) -> list[Span]:
+        loops = [loop_in(unit) for unit in units_of(nodes)]
+        return spans_of(nodes, self.blocks([loop and loop.length for loop in loops]))
+
+    def blocks(self, passes: Sequence[int | None]) -> list[Block]:
+        """For units that are loops of so many passes, or single steps where `None`."""
+        runs: list[tuple[int, int, int | None]] = []
+        for i, count in enumerate(passes):
+            if count is None and runs and runs[-1][2] is None:
+                runs[-1] = runs[-1][0], i + 1, None
+            else:
+                runs.append((i, i + 1, count))
+        shares = self._shares([count or stop - start for start, stop, count in runs])
+        blocks = []
+        for (start, stop, count), slots in zip(runs, shares, strict=True):
+            last = stop == len(passes)
+            if count is not None:
+                blocks.append(
+                    Block("recompute", start, stop, None, _passes(count, slots, last))
+                )
+            elif last:
+                blocks += _ending_kept(start, stop, slots)
+            elif slots is None:
+                blocks += _in_groups(start, stop)
+            else:
+                blocks.append(Block("recompute", start, stop, slots))
+        return blocks
+
+    def _shares(self, lengths: list[int]) -> Sequence[int | None]:
+        """The slots of each loop, and of each run of steps between loops."""
+        if self.slots is None:
+            return [None] * len(lengths)
+        if self.slots < len(lengths):
+            raise ValueError(
+                f"Checkpoint({self.slots}): on JAX each Repeat, and each run of steps "
+                f"beside one, needs a slot of its own. Pass {len(lengths)} or more."
+            )
+        spare = self.slots - len(lengths)
+        ends = [spare * end // sum(lengths) for end in itertools.accumulate(lengths)]
+        return [1 + end - start for start, end in itertools.pairwise([0, *ends])]
+
+
+def _root(length: int) -> int:
+    return math.isqrt(length - 1) + 1
+
+
+def _in_groups(start: int, stop: int) -> list[Block]:
+    size = _root(stop - start)
+    return [
+        Block("recompute", i, min(i + size, stop)) for i in range(start, stop, size)
+    ]
+
+
+def _ending_kept(start: int, stop: int, slots: int | None) -> list[Block]:
+    """The backward needs the last steps first, so they keep their activations."""
+    if slots is None:
+        *blocks, last = _in_groups(start, stop)
+        return [*blocks, last._replace(mode="keep")]
+    ends = itertools.accumulate(first_sweep(stop - start, slots), initial=start)
+    pairs = enumerate(itertools.pairwise(ends))
+    return [
+        *(Block("recompute", *pair, slots - i) for i, pair in pairs),
+        Block("keep", stop - 1, stop),
+    ]
+
+
+def _passes(length: int, slots: int | None, last: bool) -> Passes:
+    if slots is not None:
+        return Passes(1, slots, int(last))
+    group = _root(length)
+    tail = (length - 1) % group + 1 if last else length % group
+    return Passes(group, max((length - tail) // group, 1), tail)
+
+
+@stored_as("revcore._strategies")
+@final
+@dataclass(frozen=True)
+class Budget(_Replaying):
+    """The fastest plan whose activations fit in so many bytes.
+
+    Each step keeps its activations, or is inverted, or is recomputed. `revcore.plan`
+    shows the choice. The keyword options are those of `Reverse`.
+
+    Args:
+        size: Bytes, or text such as `"2GiB"`, `"500 MB"` or `"1.5G"`. `GiB` counts in
+            1024s, and `GB` and `G` in 1000s.
+
+    Examples:
+        >>> Budget("1.5G").nbytes
+        1500000000
+    """
+
+    size: int | float | str = field(compare=False)
+    nbytes: int = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "nbytes", parse_size("Budget", self.size))

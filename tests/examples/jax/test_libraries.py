@@ -1,0 +1,27 @@
+"""The training examples for Flax and Equinox."""
+
+import runpy
+
+import numpy as np
+import pytest
+
+from tests.examples import EXAMPLES
+
+# The variance of |a| - |b| for normal a and b, which no linear model can lower.
+LINEAR = 2 * (1 - 2 / np.pi)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "flax_nnx.py --layers 2",
+        "flax_nnx.py --layers 2 --repeat",
+        "flax_linen.py --layers 2",
+        "flax_linen.py --layers 2 --repeat",
+        "equinox_optax.py --layers 2",
+    ],
+)
+def test_the_loss_falls_below_what_the_stem_and_head_could_reach(on_jax, command):
+    name, *argv = command.split()
+    first, held_out = runpy.run_path(EXAMPLES / name)["main"](argv)
+    assert held_out < min(first, LINEAR) / 10
