@@ -17,7 +17,7 @@ from ._steps.steps import Steps
 from ._strategies.strategies import Store
 
 
-class Trial(NamedTuple):
+class Measurement(NamedTuple):
     """One forward and backward.
 
     Attributes:
@@ -33,7 +33,7 @@ class Trial(NamedTuple):
 class Examiner(Protocol):
     """The module `_check` of a backend."""
 
-    def try_out(self, program: Program, state: State) -> Trial:
+    def measure_gradients(self, program: Program, state: State) -> Measurement:
         """Differentiate `program` against `cotangent`s, and leave no trace of it."""
 
 
@@ -123,10 +123,10 @@ def check(
             )
 
     guard = Guard("raise", memory.guard.tolerance, observe)
-    stored = examiner.try_out(
+    stored = examiner.measure_gradients(
         replace(program, memory=Store(), guard=Store().guard), state
     )
-    tried = examiner.try_out(replace(program, guard=guard), state)
+    tried = examiner.measure_gradients(replace(program, guard=guard), state)
     return Report(
         tuple(worst[path] for path in sorted(worst)),
         _gradient_error(load(program.framework).xp, tried.gradients, stored.gradients),

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, cast, final
+from typing import Any, NamedTuple, Protocol, cast, final
 
 import numpy as np
 
@@ -231,12 +231,21 @@ def slice_sizes(length: int, chunks: int) -> list[int]:
     return [length // chunks + (i < length % chunks) for i in range(chunks)]
 
 
-def runs_of(sizes: Sequence[int]) -> list[tuple[int, int, int, int]]:
-    """Slices of equal size: the first one's index and offset, their size and number."""
+class SliceRun(NamedTuple):
+    """`number` slices of one `size`. The `first` of them starts at `offset`."""
+
+    first: int
+    offset: int
+    size: int
+    number: int
+
+
+def runs_of(sizes: Sequence[int]) -> list[SliceRun]:
+    """The slices, grouped by size."""
     runs, index, offset = [], 0, 0
     for size, group in itertools.groupby(sizes):
         count = len(list(group))
-        runs.append((index, offset, size, count))
+        runs.append(SliceRun(index, offset, size, count))
         index, offset = index + count, offset + size * count
     return runs
 

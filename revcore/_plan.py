@@ -15,7 +15,7 @@ from ._steps.steps import Steps
 from ._strategies.costs import Profile, footprint, forward_cost, timeline
 
 
-class Survey(NamedTuple):
+class StepProfiles(NamedTuple):
     """A label and a profile for each step, the blocks chosen, and the peak in bytes."""
 
     labels: Sequence[Label]
@@ -24,10 +24,10 @@ class Survey(NamedTuple):
     peak: int
 
 
-class Surveyor(Protocol):
+class Profiler(Protocol):
     """The module `_survey` of a backend."""
 
-    def survey(self, program: Program, state: State) -> Survey:
+    def profile_steps(self, program: Program, state: State) -> StepProfiles:
         """Size up the steps, and leave no trace of it."""
 
 
@@ -93,8 +93,8 @@ def plan(
     nothing, and leaves buffers and generators as they were. On JAX it only compiles.
     """
     program, state = prepare(steps, state, memory, exact)
-    surveyor = cast(Surveyor, load_part(program.framework, "plan"))
-    labels, profiles, blocks, peak = surveyor.survey(program, state)
+    profiler = cast(Profiler, load_part(program.framework, "plan"))
+    labels, profiles, blocks, peak = profiler.profile_steps(program, state)
     total = forward_cost(profiles) or 1.0
     rows = [
         Row(str(labels[i]), _treatment(block, i), _kept(profiles, block, i))

@@ -14,7 +14,7 @@ from jax import Array
 from revcore._base.backend import F
 from revcore._base.state import each
 from revcore._base.types import Function, State, Tree
-from revcore._numerics.checks import Reading
+from revcore._numerics.checks import DeferredCheck
 from revcore._numerics.grid import Accumulator, Grid, Planes, read
 
 from . import _private
@@ -22,7 +22,7 @@ from . import _private
 __all__ = ["xp"]
 
 jax.tree_util.register_dataclass(Accumulator, ["planes", "view"], ["grid", "dtype"])
-jax.tree_util.register_dataclass(Reading, ["excess"], ["complain"])
+jax.tree_util.register_dataclass(DeferredCheck, ["violation"], ["report"])
 
 detach = jax.lax.stop_gradient
 
@@ -128,6 +128,7 @@ def batched_with(inputs: Tree, outputs: Tree) -> Tree:
 
     A batched `custom_vjp` hands an unbatched output's cotangent to every example, and
     then adds up what they return, which would count it many times.
+    https://github.com/jax-ml/jax/blob/jax-v0.10.2/jax/_src/interpreters/batching.py#L301
     """
     never = _never(detach(jax.tree.leaves(inputs)))
     return jax.tree.map(
@@ -152,6 +153,8 @@ def fenced(fn: Function, *args: Tree) -> Tree:
 
     XLA's CPU backend drops barriers before it fuses and schedules, so there it takes a
     conditional whose predicate only a barrier hides. On accelerators that would stall.
+    See `OptimizationBarrierExpander` in XLA's `cpu_compiler.cc`, and
+    https://github.com/openxla/xla/issues/20440
     """
 
     def conditionally() -> Tree:
@@ -175,7 +178,7 @@ def _fence(_: None, tree: Tree) -> Tree:
     return fenced(lambda tree: tree, tree)
 
 
-def afresh(stream: Accumulator | Array) -> Array:
+def materialize(stream: Accumulator | Array) -> Array:
     """A stream as an array of its own, made the same way wherever it is read.
 
     If decoding were fused into a branch's first reduction in one pass but not in the

@@ -12,14 +12,14 @@ from jax import lax
 from revcore._base.callables import name_of
 from revcore._base.errors import Label
 from revcore._base.types import Array, Function
-from revcore._numerics.checks import Reading
+from revcore._numerics.checks import DeferredCheck
 from revcore.blocks._mechanics import Solver
 
 from . import _private
 from ._lower.repeat import initializing
-from ._replay.guard import report_readings
+from ._replay.guard import report_checks
 from ._trace.jaxpr import trace
-from ._trace.variables import Ledger
+from ._trace.variables import TraceScope
 
 lu = jax.scipy.linalg.lu
 matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -35,20 +35,20 @@ def invert_triangle(matrix: Array, *, upper: bool) -> Array:
     return jax.scipy.linalg.solve_triangular(matrix, identity, lower=not upper)
 
 
-def report(reading: Reading) -> None:
-    report_readings([reading], may_call_back=True)
+def report(check: DeferredCheck) -> None:
+    report_checks([check], may_call_back=True)
 
 
 def freeze(f: Function, x: Array) -> tuple[Array, Function]:
     if initializing():
         f(x)  # Linen makes its variables in this call, which must not be traced.
-    ledger = Ledger()
+    scope = TraceScope()
     label = cast(Label, f"residual({name_of(f)})")  # It only opens error messages.
-    call, made = trace(ledger, label, _apply, jax.typeof(x), holder=f)
+    call, made = trace(scope, label, _apply, jax.typeof(x), holder=f)
     made()
-    given = dict(ledger.given)
+    given = dict(scope.given)
     value, written = call(given, x)
-    ledger.commit(given | written)
+    scope.commit(given | written)
     return value, lambda x: call(given, x)[0]
 
 

@@ -9,7 +9,7 @@ from jax import lax
 
 from revcore._base.callables import Transparent
 from revcore._base.types import Array, Tree
-from revcore._chunked import Piece, SlicedCall, runs_of
+from revcore._chunked import Piece, SlicedCall, SliceRun, runs_of
 from revcore._run import run
 from revcore._steps.steps import Coupling, Repeat
 from revcore._strategies.strategies import Reverse
@@ -21,25 +21,17 @@ _RECOMPUTE = Reverse(every=1, on_drift="ignore")
 
 def over_slices(call: SlicedCall) -> Tree:
     """The results are the side outputs of couplings that add nothing."""
+
+    def body(x: Tree) -> Coupling:
+        return Coupling(
+            partial(_Aside(call.piece), *x), update=0, reads=(), has_aux=True
+        )
+
     results = []
-    for first, offset, size, count in runs_of(call.sizes):
-
-        def stack(
-            x: Array, offset: int = offset, size: int = size, count: int = count
-        ) -> Array:
-            axis = call.axis % x.ndim
-            x = lax.slice_in_dim(x, offset, offset + size * count, axis=axis)
-            return jnp.moveaxis(
-                x.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :]), axis, 0
-            )
-
-        def body(x: Tree) -> Coupling:
-            return Coupling(
-                partial(_Aside(call.piece), *x), update=0, reads=(), has_aux=True
-            )
-
+    for slices in runs_of(call.sizes):
+        indices = slices.first + jnp.arange(slices.number)
         repeat = Repeat(
-            body, (first + jnp.arange(count), list(map(stack, call.arrays)))
+            body, (indices, [_stacked(call.axis, slices, x) for x in call.arrays])
         )
         (stacked,) = run(
             repeat, (jnp.zeros(()),), batch_dims=0, memory=_RECOMPUTE, exact=False
@@ -59,6 +51,14 @@ class _Aside(Transparent):
 
     def __call__(self, index: Array, slices: list[Array]) -> tuple[Array, Tree]:
         return jnp.zeros(()), self.piece(index, slices)
+
+
+def _stacked(axis: int, slices: SliceRun, x: Array) -> Array:
+    axis %= x.ndim
+    _, offset, size, number = slices
+    x = lax.slice_in_dim(x, offset, offset + size * number, axis=axis)
+    shape = *x.shape[:axis], number, size, *x.shape[axis + 1 :]
+    return jnp.moveaxis(x.reshape(shape), axis, 0)
 
 
 def _unstacked(axis: int, *runs: Array) -> Array:

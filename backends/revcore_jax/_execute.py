@@ -9,15 +9,15 @@ import jax
 from revcore._base.types import State
 from revcore._program.program import Outcome, Program
 from revcore._program.spans import Span
-from revcore._program.steps import Move
+from revcore._program.steps import BoundStep
 
-from ._lower.lower import Tracer
+from ._lower.lower import SpanTracer
 from ._lower.repeat import initializing, unrolled
 from ._offload import check
 from ._plan import spans_for
-from ._replay.guard import report_readings
+from ._replay.guard import report_checks
 from ._replay.step import run
-from ._trace.variables import Ledger, look_up
+from ._trace.variables import TraceScope, look_up
 
 
 def execute(program: Program, state: State) -> Outcome:
@@ -32,7 +32,7 @@ def execute(program: Program, state: State) -> Outcome:
         for span in spans_for(program, state):
             _run(program, span, outcome)
     may_call_back = program.guard.on_drift == "raise"
-    report_readings(outcome.readings, may_call_back=may_call_back)
+    report_checks(outcome.checks, may_call_back=may_call_back)
     return outcome
 
 
@@ -41,7 +41,7 @@ def _run(program: Program, span: Span, outcome: Outcome) -> None:
         _trace_and_run(program, span, outcome)
         return
     for node in span.nodes:
-        if isinstance(node, Move):
+        if isinstance(node, BoundStep):
             update, _, aux = node.apply(outcome.state)
             outcome.take(node, update, aux)
         else:
@@ -49,16 +49,16 @@ def _run(program: Program, span: Span, outcome: Outcome) -> None:
 
 
 def _trace_and_run(program: Program, span: Span, outcome: Outcome) -> None:
-    ledger = Ledger()
-    tracer = Tracer(program, ledger, jax.tree.map(jax.typeof, outcome.state))
+    scope = TraceScope()
+    tracer = SpanTracer(program, scope, jax.tree.map(jax.typeof, outcome.state))
     nodes = tracer.span(span)
-    env = dict(ledger.given)
+    env = dict(scope.given)
     outcome.state = run(nodes, env, outcome.state)
-    ledger.commit(env)
+    scope.commit(env)
     sides = tracer.sides
     for label, aux in sides.aux:
         outcome.add_aux(label, look_up(aux, env))
-    for ref in sides.log_dets:
-        outcome.add_log_det(env[ref])
+    for var in sides.log_dets:
+        outcome.add_log_det(env[var])
     outcome.has_log_det &= sides.has_log_det
-    outcome.readings += look_up(sides.readings, env)
+    outcome.checks += look_up(sides.checks, env)

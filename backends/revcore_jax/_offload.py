@@ -29,7 +29,7 @@ def bring_back(destination: Destination | None, tree: Tree) -> Tree:
 
 
 def is_movable(x: object) -> bool:
-    """Whether `x` is an array of numbers, and not a key, a `Ref` or a mere scalar."""
+    """Whether `x` is an array of numbers, and not a key, a `jax.Ref` or a mere scalar."""
     return (
         isinstance(x, jax.Array)
         and isinstance(jax.typeof(x), jax.core.ShapedArray)
@@ -52,6 +52,7 @@ def _moved(
 
     def move(x: Array) -> Array:
         # Without `src`, the transpose leaves a cotangent in the wrong memory space.
+        # https://github.com/jax-ml/jax/blob/jax-v0.10.2/jax/_src/dispatch.py#L685
         return jax.device_put(x, target, src=source) if is_movable(x) else x
 
     return jax.tree.map(move, tree)

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 from revcore._base.state import each, streams
 from revcore._base.types import State, Tree
 from revcore._numerics.guard import Guard
-from revcore._plan import Survey
-from revcore._program.program import Loop, Node, Program
+from revcore._plan import StepProfiles
+from revcore._program.program import BoundRepeat, Node, Program
 from revcore._program.spans import (
     Block,
     Schedule,
@@ -33,10 +33,10 @@ from revcore._strategies.strategies import Budget
 
 from . import _private
 from ._arrays import is_inexact, views, with_views
-from ._lower.lower import Tracer
+from ._lower.lower import SpanTracer
 from ._lower.repeat import rolled
 from ._replay.step import inputs_of, run
-from ._trace.variables import Env, Ledger
+from ._trace.variables import Env, TraceScope
 
 # Unrolled steps are traced anew for each replay, so their programs grow with this.
 _MOST_REPETITIONS = 4
@@ -54,12 +54,12 @@ def spans_for(program: Program, state: State) -> list[Span]:
     return cast(Schedule, memory).spans(nodes) if nodes else []
 
 
-def survey(program: Program, state: State) -> Survey:
+def profile_steps(program: Program, state: State) -> StepProfiles:
     spans, types = spans_for(program, state), jax.tree.map(jax.typeof, state)
     nodes = [node for span in spans for node in span.nodes]
     profiles, blocks = _profiles(program, nodes, types), blocks_of(spans)
     labels = [node.label for node in nodes if is_step(node)]
-    return Survey(
+    return StepProfiles(
         labels,
         profiles,
         blocks,
@@ -98,9 +98,9 @@ def _compiled_peak(program: Program, spans: Sequence[Span], state: State) -> int
     """The temporaries of a gradient, or `None` under a named axis, which it would lack."""
     if _private.under_named_axes():
         return None
-    ledger = Ledger(trial=True)
-    tracer = Tracer(
-        replace(program, guard=replace(program.guard, observer=None)), ledger, state
+    scope = TraceScope(trial=True)
+    tracer = SpanTracer(
+        replace(program, guard=replace(program.guard, observer=None)), scope, state
     )
     nodes = [node for span in spans for node in tracer.span(span)]
 
@@ -108,7 +108,7 @@ def _compiled_peak(program: Program, spans: Sequence[Span], state: State) -> int
         last = run(nodes, weights | others, state)
         return sum(jnp.sum(jnp.sin(x)) for x in streams(last))
 
-    weights, others = _types_by_kind(list(ledger.given))
+    weights, others = _types_by_kind(list(scope.given))
     arguments = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (weights, state, others)
     )
@@ -121,20 +121,22 @@ def _compiled_peak(program: Program, spans: Sequence[Span], state: State) -> int
     )
 
 
-def _types_by_kind(refs: Sequence[Any]) -> tuple[Env, Env]:
-    """The types of the refs that have derivatives, and of the rest."""
-    weights = {ref: ref.aval for ref in refs if is_inexact(ref.aval)}
-    return weights, {ref: ref.aval for ref in refs if ref not in weights}
+def _types_by_kind(vars_: Sequence[Any]) -> tuple[Env, Env]:
+    """The types of the vars that have derivatives, and of the rest."""
+    weights = {var: var.aval for var in vars_ if is_inexact(var.aval)}
+    return weights, {var: var.aval for var in vars_ if var not in weights}
 
 
 def _profiles(
     program: Program, nodes: Sequence[Node], state: State
 ) -> tuple[Profile, ...]:
-    tracer = Tracer(replace(program, guard=Guard("ignore")), Ledger(trial=True), state)
+    tracer = SpanTracer(
+        replace(program, guard=Guard("ignore")), TraceScope(trial=True), state
+    )
     return tuple(_profile(tracer, unit) for unit in units_of(nodes))
 
 
-def _profile(tracer: Tracer, unit: Sequence[Node]) -> Profile:
+def _profile(tracer: SpanTracer, unit: Sequence[Node]) -> Profile:
     (step,) = filter(is_step, unit)
     before, traced = tracer.state, []
     for node in unit:
@@ -150,7 +152,7 @@ def _profile(tracer: Tracer, unit: Sequence[Node]) -> Profile:
 
     given = _types_by_kind(inputs_of(traced))
     closed, (output, _) = jax.make_jaxpr(residuals, return_shape=True)(*given, before)
-    passes = step.length if isinstance(step, Loop) else None
+    passes = step.length if isinstance(step, BoundRepeat) else None
     saved = _private.new_results(
         closed, skip=len(streams(output)), given=sum(map(len, given))
     )

@@ -196,6 +196,7 @@ def standing_for(exact: Array, rounded: Array) -> Array:
 
     It is a primitive because a `custom_jvp` would not do: differentiating a scan inlines
     those, and the second derivative is then silently zero.
+    https://github.com/jax-ml/jax/blob/jax-v0.10.2/jax/_src/interpreters/partial_eval.py#L280
     """
     return _STANDING_FOR.bind(exact, rounded)
 

@@ -83,21 +83,22 @@ def round_into(scratch: Tensor) -> Tensor:
     return scratch.round_()
 
 
-def pin(x: Tensor) -> Tensor:
+def mark_read_only(x: Tensor) -> Tensor:
     """Keep `accumulate` from writing `x`, which someone else holds."""
-    x.__dict__["_revcore_pinned"] = True
+    x.__dict__["_revcore_read_only"] = True
     return x
 
 
-def is_pinned(x: Tensor) -> bool:
-    return "_revcore_pinned" in x.__dict__ or _private.base(x) is not x
+def is_read_only(x: Tensor) -> bool:
+    return "_revcore_read_only" in x.__dict__ or _private.base(x) is not x
 
 
 def accumulate(plane: Tensor, steps: Tensor, size: float) -> Tensor:
     if _private.in_func_transform():
         return plane.add(steps, alpha=size)
-    if is_pinned(plane):
-        # In the plane's layout, on which the order of a later dropout's draws depends.
+    if is_read_only(plane):
+        # Keep the plane's strides: dropout draws in memory order, so other strides
+        # would give another mask.
         widened = torch.empty_like(plane).copy_(steps)
         return torch.add(plane, widened, alpha=size, out=widened)
     if (

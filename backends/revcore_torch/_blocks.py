@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from revcore._base.types import Function, Tree
-from revcore._numerics.checks import Reading
+from revcore._numerics.checks import DeferredCheck
 from revcore.blocks._mechanics import Solver
 
 from . import _private
-from ._context.modules import Modules
-from ._context.settings import Ambience, Dice
+from ._context.modules import ModuleStates
+from ._context.settings import RngState, Settings
 from ._replay.guard import can_read
 
 lu = torch.linalg.lu
@@ -23,7 +23,7 @@ def known(x: Tensor) -> Any:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    with Ambience([a]).without_autocast():
+    with Settings([a]).without_autocast():
         return a @ b
 
 
@@ -39,9 +39,9 @@ def while_loop(go_on: Function, step: Function, carry: Tree) -> Tree:
     return carry
 
 
-def report(reading: Reading) -> None:
-    if can_read(reading.excess) and (excess := reading.excess.item()) > 0:
-        reading.complain(excess)
+def report(check: DeferredCheck) -> None:
+    if can_read(check.violation) and (violation := check.violation.item()) > 0:
+        check.report(violation)
 
 
 def freeze(f: Function, x: Tensor) -> tuple[Tensor, Function]:
@@ -50,13 +50,13 @@ def freeze(f: Function, x: Tensor) -> tuple[Tensor, Function]:
             "residual: neither its inverse nor `log_det=True` runs under torch.func "
             "transforms. Use `torch.autograd.grad`, and batch along the first axis."
         )
-    ambience, modules = Ambience([x]), Modules()
-    dice = Dice(ambience)
+    settings, modules = Settings([x]), ModuleStates()
+    rng = RngState(settings)
 
-    def under_ambience(stack: contextlib.ExitStack, x: Tensor) -> Tensor:
+    def under_settings(stack: contextlib.ExitStack, x: Tensor) -> Tensor:
         # This also keeps casts that have no graph out of autocast's cache.
         grad_enabled = torch.is_grad_enabled()
-        ambience.restore(stack)
+        settings.restore(stack)
         stack.enter_context(torch.set_grad_enabled(grad_enabled))
         value: Tensor = f(x)
         return value
@@ -64,12 +64,12 @@ def freeze(f: Function, x: Tensor) -> tuple[Tensor, Function]:
     def frozen(x: Tensor) -> Tensor:
         with contextlib.ExitStack() as stack:
             modules.restore(stack)
-            dice.restore(stack)
-            return under_ambience(stack, x)
+            rng.restore(stack)
+            return under_settings(stack, x)
 
     with torch.no_grad(), modules.recording(f), contextlib.ExitStack() as stack:
-        value = under_ambience(stack, x)
-    dice.forget_unused()
+        value = under_settings(stack, x)
+    rng.forget_unused()
     return value, frozen
 
 

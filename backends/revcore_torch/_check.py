@@ -7,7 +7,7 @@ from torch import Tensor
 
 from revcore._base.state import each, streams
 from revcore._base.types import State
-from revcore._check import Trial, cotangent
+from revcore._check import Measurement, cotangent
 from revcore._program.program import Program
 
 from . import _private
@@ -16,7 +16,7 @@ from ._context.sandbox import sandbox
 from ._execute import execute
 
 
-def try_out(program: Program, state: State) -> Trial:
+def measure_gradients(program: Program, state: State) -> Measurement:
     state = each(lambda x: x.detach().requires_grad_(), state)
     gradients: list[Tensor] = []
 
@@ -33,7 +33,7 @@ def try_out(program: Program, state: State) -> Trial:
 
     with sandbox(program.steps, state), Meter() as meter:
         work()
-    return Trial(gradients, meter.peak_of_what_was_freed())
+    return Measurement(gradients, meter.peak_of_what_was_freed())
 
 
 def _leaves(outputs: list[Tensor], start: int) -> tuple[list[Tensor], bool]:

@@ -8,7 +8,7 @@ from revcore._chunked import SlicedCall
 from revcore._run import REVERSE
 
 from . import _private
-from ._execute import can_replay, new_setting
+from ._execute import can_replay, new_options
 from ._replay.modes import new_span
 from ._wrap.layer_call import LayerCall
 
@@ -25,7 +25,7 @@ def over_slices(call: SlicedCall) -> Tree:
     slices = zip(*(x.split(call.sizes, call.axis) for x in call.arrays), strict=True)
     if not can_replay(REVERSE):
         return call.join([call.piece(i, own) for i, own in enumerate(slices)])
-    setting, results = new_setting(REVERSE.guard, REVERSE, tuple(call.arrays)), []
+    options, results = new_options(REVERSE.guard, REVERSE, tuple(call.arrays)), []
     for i, own in enumerate(slices):
         one = LayerCall(
             Label((i,), call.piece.title),
@@ -34,6 +34,6 @@ def over_slices(call: SlicedCall) -> Tree:
             (i, own),
             {},
         )
-        span = new_span(setting, "recompute", None, one.restart())
+        span = new_span(options, "recompute", None, one.restart())
         results.append(one.through(span)[0])
     return call.join(results)

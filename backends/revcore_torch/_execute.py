@@ -1,4 +1,4 @@
-"""The forward: run the moves in spans."""
+"""The forward: run the steps in spans."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -11,13 +11,12 @@ from revcore._base.backend import describe, framework_of
 from revcore._base.errors import Label, warn
 from revcore._base.state import each, streams
 from revcore._base.types import State, Tree
-from revcore._numerics.checks import Reading
+from revcore._numerics.checks import DeferredCheck
 from revcore._numerics.grid import Accumulator, read
 from revcore._numerics.guard import Guard
 from revcore._program.program import Node, Outcome, Program, Strategy, count_passes
-from revcore._program.spans import Schedule, spans_of
-from revcore._program.spans import Span as Planned
-from revcore._program.steps import Apply, Enter, Leave, Move, Update
+from revcore._program.spans import Schedule, Span, spans_of
+from revcore._program.steps import BoundLayer, BoundStep, Enter, Leave, Update
 from revcore._steps.steps import Repeat
 from revcore._strategies.planner import blocks_within
 from revcore._strategies.strategies import Budget, Reverse, Store
@@ -25,80 +24,80 @@ from revcore._strategies.strategies import Budget, Reverse, Store
 from . import _private
 from ._arrays import flatten
 from ._budget import cache
-from ._budget.profiling import Sizing
-from ._context.settings import Ambience, forget_casts
+from ._budget.profiling import Profiler
+from ._context.settings import Settings, forget_casts
 from ._offload.store import offloading
 from ._replay.guard import can_read
 from ._replay.modes import new_span
-from ._replay.span import Setting, Span, protected
+from ._replay.span import CallOptions, SpanRunner, protected
 
 
 @_private.never_compiled
 def execute(program: Program, state: State) -> Outcome:
-    moves = cast(list[Move], program.nodes(unroll))
-    memory = program.memory if moves and can_replay(program.memory) else Store()
-    setting = setting_for(program, state)
-    outcome = Outcome(own_copy(moves, state, memory))
+    steps = cast(list[BoundStep], program.nodes(unroll))
+    memory = program.memory if steps and can_replay(program.memory) else Store()
+    options = options_for(program, state)
+    outcome = Outcome(own_copy(steps, state, memory))
     if isinstance(memory, Budget):
-        key = cache.key_for(setting, [state, program.batch_dims], *moves)
+        key = cache.key_for(options, [state, program.batch_dims], *steps)
         if profiles := cache.recall(key):
             _run(
-                spans_of(moves, blocks_within(profiles, memory.nbytes)),
-                setting,
+                spans_of(steps, blocks_within(profiles, memory.nbytes)),
+                options,
                 outcome,
             )
         else:
-            sizing = Sizing(setting, memory.nbytes, partial(cache.remember, key))
-            sizing.start(outcome.state)
-            _run_span(sizing, moves, outcome)
-            sizing.conclude()
+            profiler = Profiler(options, memory.nbytes, partial(cache.remember, key))
+            profiler.start(outcome.state)
+            _run_span(profiler, steps, outcome)
+            profiler.conclude()
     else:
-        _run(cast(Schedule, memory).spans(moves), setting, outcome)
+        _run(cast(Schedule, memory).spans(steps), options, outcome)
     # What the caller may write must not be what a span has kept.
-    if not isinstance(memory, Store) and not isinstance(moves[-1], Leave | Apply):
+    if not isinstance(memory, Store) and not isinstance(steps[-1], Leave | BoundLayer):
         outcome.state = each(torch.clone, outcome.state)
-    if setting.shelf and memory.destination and memory.destination.folder:
-        setting.shelf.settle()  # So that a full disk raises here.
-    _review(outcome.readings, may_wait=program.guard.on_drift == "raise")
+    if options.store and memory.destination and memory.destination.folder:
+        options.store.settle()  # So that a full disk raises here.
+    _review(outcome.checks, may_wait=program.guard.on_drift == "raise")
     return outcome
 
 
-def setting_for(program: Program, state: State) -> Setting:
-    return new_setting(program.guard, program.memory, state)
+def options_for(program: Program, state: State) -> CallOptions:
+    return new_options(program.guard, program.memory, state)
 
 
-def new_setting(guard: Guard, memory: Strategy, state: State) -> Setting:
-    shelf = memory.destination and offloading(memory.destination)
-    return Setting(guard, Ambience(streams(state)), memory.destination, shelf)
+def new_options(guard: Guard, memory: Strategy, state: State) -> CallOptions:
+    store = memory.destination and offloading(memory.destination)
+    return CallOptions(guard, Settings(streams(state)), memory.destination, store)
 
 
-def own_copy(moves: Sequence[Move], state: State, memory: Strategy) -> State:
+def own_copy(steps: Sequence[BoundStep], state: State, memory: Strategy) -> State:
     """The caller's tensors must not be written, nor kept where it can write them."""
-    if moves and isinstance(moves[0], Enter) and isinstance(memory, Store | Reverse):
+    if steps and isinstance(steps[0], Enter) and isinstance(memory, Store | Reverse):
         return state
     return each(torch.clone, state)
 
 
-def _run(spans: Sequence[Planned], setting: Setting, outcome: Outcome) -> None:
+def _run(spans: Sequence[Span], options: CallOptions, outcome: Outcome) -> None:
     shared = False  # Whether a span has kept the current state, or a view of it.
     for planned in spans:
-        moves = cast(Sequence[Move], planned.nodes)
+        steps = cast(Sequence[BoundStep], planned.nodes)
         if planned.mode != "keep":
             _run_span(
-                new_span(setting, planned.mode, planned.slots, outcome.state),
-                moves,
+                new_span(options, planned.mode, planned.slots, outcome.state),
+                steps,
                 outcome,
             )
             shared = True
             continue
-        for move in moves:
-            advance(outcome, move, type(move).apply, copy=shared)
-            shared &= not isinstance(move, Apply | Leave)
+        for step in steps:
+            advance(outcome, step, type(step).apply, copy=shared)
+            shared &= not isinstance(step, BoundLayer | Leave)
 
 
-def _run_span(span: Span, moves: Sequence[Move], outcome: Outcome) -> None:
-    for move in moves:
-        advance(outcome, move, span.apply, copy=True)
+def _run_span(span: SpanRunner, steps: Sequence[BoundStep], outcome: Outcome) -> None:
+    for step in steps:
+        advance(outcome, step, span.apply, copy=True)
     span.finish(outcome.state)
 
 
@@ -134,34 +133,36 @@ def can_replay(memory: Strategy) -> bool:
 
 def advance(
     outcome: Outcome,
-    move: Move,
-    apply: Callable[[Move, State], tuple[Update, Tree, Tree]],
+    step: BoundStep,
+    apply: Callable[[BoundStep, State], tuple[Update, Tree, Tree]],
     *,
     copy: bool,
 ) -> None:
-    state = protected(move, outcome.state) if copy else outcome.state
+    state = protected(step, outcome.state) if copy else outcome.state
     views = (
-        [] if isinstance(move, Apply) else [read(stream) for stream in streams(state)]
+        []
+        if isinstance(step, BoundLayer)
+        else [read(stream) for stream in streams(state)]
     )
     versions = list(map(_private.version, views))
-    update, _, aux = apply(move, state)
+    update, _, aux = apply(step, state)
     if versions != list(map(_private.version, views)):
         raise ValueError(
-            f"{move.label} wrote to its input in place, so it could not be undone. Use "
+            f"{step.label} wrote to its input in place, so it could not be undone. Use "
             "`inplace=False` in its first operation, or work on a clone."
         )
-    outcome.take(move, update, aux)
+    outcome.take(step, update, aux)
     # Exact segments do so under any strategy, so that tied weights round alike.
     if copy or isinstance(streams(state)[0], Accumulator):
         forget_casts(read(streams(state)[0]).device)
 
 
-def _review(readings: Sequence[Reading], *, may_wait: bool) -> None:
-    """Fetch the readings, all at once, and complain of those that are off."""
-    if not readings or not can_read(first := readings[0].excess):
+def _review(checks: Sequence[DeferredCheck], *, may_wait: bool) -> None:
+    """Fetch the checks, all at once, and report those that are off."""
+    if not checks or not can_read(first := checks[0].violation):
         return
     if may_wait or first.is_cpu:
-        values = torch.stack([reading.excess.to(first.device) for reading in readings])
-        for reading, excess in zip(readings, values.tolist(), strict=True):
-            if excess > 0:
-                reading.complain(excess)
+        values = torch.stack([check.violation.to(first.device) for check in checks])
+        for check, violation in zip(checks, values.tolist(), strict=True):
+            if violation > 0:
+                check.report(violation)

@@ -36,7 +36,10 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def in_func_transform() -> bool:
-    """Whether we are under `torch.func`, whose transforms refuse saved-tensor hooks."""
+    """Whether we are under `torch.func`, whose transforms refuse saved-tensor hooks.
+
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_functorch/vmap.py#L47
+    """
     return torch._C._are_functorch_transforms_active()
 
 
@@ -80,6 +83,7 @@ def global_pre_hooks() -> dict[Any, Callable[..., Any]]:
 
     That function files a hook under a new key each time, and the compiler, which
     guards on the keys, would compile a branch again at every call.
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/modules/module.py#L245
     """
     return torch.nn.modules.module._global_forward_pre_hooks
 
@@ -141,6 +145,7 @@ def open_node(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
 
     This is the registry that Torch's containers are in. Its own `tree_flatten` leaves a
     reference cycle behind at each call.
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/_pytree.py#L1471
     """
     kind = pytree.SUPPORTED_NODES.get(pytree._get_node_type(node))
     if kind is None:

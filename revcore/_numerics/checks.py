@@ -1,7 +1,7 @@
 """Checks of the forward that need data, and so wait until its end.
 
-A reading stays on the device while the steps run. The backend then fetches all of a
-call's readings at once, if its strategy lets it wait for the device.
+A check stays on the device while the steps run. The backend then fetches all of a
+call's checks at once, if its strategy lets it wait for the device.
 """
 
 import math
@@ -18,24 +18,28 @@ from .grid import Grid
 
 @final
 @dataclass(frozen=True, slots=True)
-class Reading:
-    """A number that should be zero, and what to do with it if it is positive."""
+class DeferredCheck:
+    """A check whose result is still on the device. `report` is for `violation > 0`."""
 
-    excess: Array
-    complain: Callable[[float], None]
+    violation: Array
+    report: Callable[[float], None]
 
 
-def range_of(label: Label, grid: Grid, index: int, x: Array) -> Reading:
+def range_of(label: Label, grid: Grid, index: int, x: Array) -> DeferredCheck:
     """Notice a stream that is too small for the grid or too large for its range."""
-    excess = grid.backend.fuse(_out_of_range)(grid, grid.backend.detach(x))
-    return Reading(excess, partial(_warn_of_range, label, grid, index, x.dtype))
+    violation = grid.backend.fuse(_out_of_range)(grid, grid.backend.detach(x))
+    return DeferredCheck(
+        violation, partial(_warn_of_range, label, grid, index, x.dtype)
+    )
 
 
-def arithmetic_in(label: Label, grid: Grid, exact: Array, moved: Array) -> Reading:
+def arithmetic_in(
+    label: Label, grid: Grid, exact: Array, moved: Array
+) -> DeferredCheck:
     """Notice a `Rearrange` that treats a stream and its accumulator differently."""
     detach = grid.backend.detach
-    excess = grid.backend.fuse(_difference)(grid, detach(exact), detach(moved))
-    return Reading(excess, partial(refuse_arithmetic, label))
+    violation = grid.backend.fuse(_difference)(grid, detach(exact), detach(moved))
+    return DeferredCheck(violation, partial(refuse_arithmetic, label))
 
 
 def refuse_arithmetic(label: Label, _: object = None) -> None:

@@ -39,7 +39,7 @@ class Guard:
     observer: Callable[[Label, float, float], None] | None = None
 
     def limit(self, framework: str, rebuilt: Rebuilt, dtypes: Iterable[Any]) -> float:
-        """The relative error allowed in a span whose witnesses have these dtypes."""
+        """The relative error allowed in a span whose guarded arrays have these dtypes."""
         if self.tolerance is not None:
             return self.tolerance
         return default_tolerance(framework, rebuilt, dtypes)
@@ -53,7 +53,7 @@ class Guard:
 
 
 def default_tolerance(framework: str, rebuilt: Rebuilt, dtypes: Iterable[Any]) -> float:
-    """Well above rounding, and below the error that one changed token makes."""
+    """A limit well above rounding, and below the error that one changed token makes."""
     xp = load(framework).xp
     bits = min((xp.finfo(dtype).bits for dtype in dtypes), default=64)
     if bits == 64:
@@ -69,10 +69,10 @@ def how_rebuilt(state: State) -> Rebuilt:
     return "exactly" if exact else "by inversion"
 
 
-def witnesses(
+def guarded_arrays(
     framework: str, value: Tree, state: State, indices: Sequence[int]
 ) -> list[Array]:
-    """The arrays that vouch for one replay: the value's, and the `watched` streams."""
+    """What is sketched of one step: its branch's value, and the streams at `indices`."""
     backend = load(framework)
     leaves = (
         [value]
@@ -90,7 +90,7 @@ def sketch(framework: str, x: Array) -> Array:
     return _project(backend, _widened(backend.xp, x))
 
 
-def reference(framework: str, x: Array) -> Array:
+def forward_sketch(framework: str, x: Array) -> Array:
     """What the forward keeps of `x`: its projections, and then its norm."""
     backend = load(framework)
     xp = backend.xp
@@ -98,18 +98,18 @@ def reference(framework: str, x: Array) -> Array:
     return xp.concat([_project(backend, x), xp.linalg.vector_norm(x)[None]])
 
 
-def yardstick(framework: str, state: State) -> Array:
+def state_norm(framework: str, state: State) -> Array:
     """The size of a span's last state. It is not finite if that state is not."""
     backend = load(framework)
-    measure = backend.fuse(reference)
+    measure = backend.fuse(forward_sketch)
     arrays = (backend.detach(read(stream)) for stream in streams(state))
     return largest(framework, [measure(framework, x) for x in arrays])
 
 
-def largest(framework: str, references: Sequence[Array]) -> Array:
+def largest(framework: str, sketches: Sequence[Array]) -> Array:
     """The size of the largest of the arrays that these describe."""
     xp = load(framework).xp
-    return xp.max(_size(xp, xp.stack(references)))
+    return xp.max(_size(xp, xp.stack(sketches)))
 
 
 def drift(framework: str, kept: Array, replayed: Array, scale: Array) -> Array:
@@ -120,9 +120,9 @@ def drift(framework: str, kept: Array, replayed: Array, scale: Array) -> Array:
 
     Args:
         framework: Whose arrays these are.
-        kept: The forward's `reference`.
+        kept: The forward's `forward_sketch`.
         replayed: The backward's `sketch`.
-        scale: The span's `yardstick`, for arrays that were all zero.
+        scale: The span's `state_norm`, for arrays that were all zero.
     """
     xp = load(framework).xp
     size = _size(xp, kept)
@@ -207,7 +207,7 @@ def _drifted(
         "by recomputation": _REPLAY_ADVICE,
     }[rebuilt]
     return ReconstructionError(
-        f"{label}: the backward saw something else than the forward, by a relative "
+        f"{label}: its replay differs from the forward by a relative "
         f"error of {error:.1e} (tolerance {limit:.0e}), so its gradients are wrong. "
         f"{advice} `revcore.check` shows every step's error, and `memory=Store()` needs "
         "no replay."
@@ -226,6 +226,6 @@ def overwritten(label: Label, what: str) -> ReconstructionError:
     """The error for something that a replay needs, and that was changed in place."""
     return ReconstructionError(
         f"{label}: {what} was modified by an inplace operation after the forward used "
-        "it, so the gradients would be wrong. Run the backward before the optimiser's "
+        "it, so the gradients would be wrong. Run the backward before the optimizer's "
         "step, or change a copy."
     )

@@ -1,4 +1,4 @@
-"""Scratch files: raw bytes that only the process that wrote them can vouch for."""
+"""Scratch files: raw bytes, whose size and checksum only their own process knows."""
 
 import contextlib
 import errno

@@ -3,6 +3,7 @@
 A graph's small nodes outlive the activations that lay between them, and glibc neither
 reuses the holes for aligned arrays of the same size nor returns them. Left alone, a
 process on the CPU can stay resident at nearly the size of all that it has offloaded.
+https://sourceware.org/bugzilla/show_bug.cgi?id=14581
 """
 
 import ctypes

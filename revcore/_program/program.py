@@ -1,4 +1,4 @@
-"""From the user's steps to a flat list of moves, cut into segments."""
+"""From the user's nested steps to a flat list of bound ones, cut into segments."""
 
 import abc
 import itertools
@@ -10,7 +10,7 @@ from revcore._base.backend import describe, framework_of, load
 from revcore._base.callables import name_of
 from revcore._base.errors import Label
 from revcore._base.types import Array, State, Tree
-from revcore._numerics.checks import Reading
+from revcore._numerics.checks import DeferredCheck
 from revcore._numerics.guard import Guard
 from revcore._offload.destination import Destination
 from revcore._steps.steps import (
@@ -24,20 +24,30 @@ from revcore._steps.steps import (
     Steps,
 )
 
-from .steps import Apply, Couple, Enter, Kind, Leave, Move, Shuffle, Transform, Update
+from .steps import (
+    BoundBijection,
+    BoundCoupling,
+    BoundLayer,
+    BoundRearrange,
+    BoundStep,
+    Enter,
+    Kind,
+    Leave,
+    Update,
+)
 
 
 @final
 @dataclass(frozen=True)
-class Loop:
+class BoundRepeat:
     """A `Repeat` that stays rolled, for a backend that scans.
 
     Attributes:
         label: Its place in the user's list.
         repeat: The user's step.
         length: The number of passes.
-        kind: That of the worst move in a pass.
-        size: The number of moves in all passes together.
+        kind: That of the worst step in a pass.
+        size: The number of steps in all passes together.
     """
 
     label: Label
@@ -47,11 +57,11 @@ class Loop:
     size: int
 
 
-Node: TypeAlias = Move | Loop
+Node: TypeAlias = BoundStep | BoundRepeat
 
 
 class Expand(Protocol):
-    """How a backend turns a `Repeat` into nodes: unrolled, or as one `Loop`."""
+    """How a backend turns a `Repeat` into nodes: unrolled, or as one `BoundRepeat`."""
 
     def __call__(
         self, program: "Program", label: Label, repeat: Repeat
@@ -86,7 +96,7 @@ class Program:
             if isinstance(step, Repeat):
                 groups.append(list(expand(self, label, step)))
             else:
-                groups.append([self._move(label, step)])
+                groups.append([self._bind(label, step)])
         return list(itertools.chain(*(groups[::-1] if self.backwards else groups)))
 
     def unroll(
@@ -111,7 +121,7 @@ class Program:
             marked += segment
         return marked
 
-    def _move(self, label: Label, step: object) -> Move:
+    def _bind(self, label: Label, step: object) -> BoundStep:
         where = label, self.framework
         how: dict[str, Any] = {
             "backwards": self.backwards,
@@ -121,7 +131,7 @@ class Program:
             case Coupling():
                 reads = None if step.reads is None else tuple(step.reads)
                 branch, combine, has_aux = step.branch, step.combine, step.has_aux
-                return Couple(
+                return BoundCoupling(
                     label,
                     self.framework,
                     branch,
@@ -132,13 +142,13 @@ class Program:
                     **how,
                 )
             case Rearrange():
-                return Shuffle(*where, step.forward, step.inverse, **how)
+                return BoundRearrange(*where, step.forward, step.inverse, **how)
             case Bijection():
-                return Transform(
+                return BoundBijection(
                     *where, step.forward, step.inverse, step.log_det, **how
                 )
             case Layer() if not self.backwards:
-                return Apply(*where, step.fn)
+                return BoundLayer(*where, step.fn)
             case Layer():
                 raise ValueError(
                     f"{label} is a Layer, which has no inverse. Describe it as a "
@@ -218,12 +228,12 @@ def invertible(node: Node) -> bool:
 @final
 @dataclass
 class Outcome:
-    """What running some moves has given so far.
+    """What running some steps has given so far.
 
     Attributes:
         state: The current state.
-        log_det: The sum of the moves' log-determinants; `None` while it is zero.
-        has_log_det: Whether every move's is known.
+        log_det: The sum of the steps' log-determinants; `None` while it is zero.
+        has_log_det: Whether every step's is known.
         aux: The side outputs, by path and then by pass.
         readings: The checks still to be made.
     """
@@ -234,16 +244,16 @@ class Outcome:
     aux: dict[tuple[int, ...], dict[tuple[int, ...], Tree]] = field(
         default_factory=dict
     )
-    readings: list[Reading] = field(default_factory=list)
+    checks: list[DeferredCheck] = field(default_factory=list)
 
-    def take(self, move: Move, update: Update, aux: Tree) -> None:
-        """Account for one move."""
+    def take(self, step: BoundStep, update: Update, aux: Tree) -> None:
+        """Account for one step."""
         self.state = update.state
-        self.has_log_det &= move.has_log_det
+        self.has_log_det &= step.has_log_det
         self.add_log_det(update.log_det)
-        self.readings += update.readings
-        if isinstance(move, Couple) and move.has_aux:
-            self.add_aux(move.label, aux)
+        self.checks += update.checks
+        if isinstance(step, BoundCoupling) and step.has_aux:
+            self.add_aux(step.label, aux)
 
     def add_log_det(self, term: Array | None) -> None:
         if term is not None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, final
 
-from .program import Loop, Node, Strategy
+from .program import BoundRepeat, Node, Strategy
 from .steps import Enter, Leave
 
 Mode: TypeAlias = Literal["keep", "invert", "recompute"]
@@ -75,8 +75,8 @@ def units_of(nodes: Sequence[Node]) -> list[list[Node]]:
     return units
 
 
-def loop_in(unit: Sequence[Node]) -> Loop | None:
-    return next((node for node in unit if isinstance(node, Loop)), None)
+def loop_in(unit: Sequence[Node]) -> BoundRepeat | None:
+    return next((node for node in unit if isinstance(node, BoundRepeat)), None)
 
 
 def spans_of(nodes: Sequence[Node], blocks: Sequence[Block]) -> list[Span]:

@@ -1,10 +1,10 @@
 """Steps made ready to run: checked, labelled and facing the right way.
 
-Every move has the same three parts, which is all that a backend needs to know:
+Every step has the same three parts, which is all that a backend needs to know:
 
-    value, aux = move.evaluate(*inputs)        # the branch, if it has one
-    after = move.update(before, value).state
-    before = move.revert(after, value, like)
+    value, aux = step.evaluate(*inputs)        # the branch, if it has one
+    after = step.update(before, value).state
+    before = step.revert(after, value, like)
 
 The streams that `evaluate` reads are the same before and after. That is why one replay
 of a branch serves both to undo the step and to differentiate it.
@@ -21,14 +21,19 @@ from revcore._base.callables import Transparent
 from revcore._base.errors import Label, ReconstructionError
 from revcore._base.state import Spec, as_state, checked, each, put, spec_of, streams
 from revcore._base.types import Array, Function, State, Tree
-from revcore._numerics.checks import Reading, arithmetic_in, range_of, refuse_arithmetic
+from revcore._numerics.checks import (
+    DeferredCheck,
+    arithmetic_in,
+    range_of,
+    refuse_arithmetic,
+)
 from revcore._numerics.grid import Accumulator, Grid, read
 from revcore._numerics.guard import Rebuilt
 from revcore._steps.combine import Combine, add, affine
 
 
 class Kind(enum.IntEnum):
-    """How well a move can be undone. A run of moves is as bad as its worst."""
+    """How well a step can be undone. A run of steps is as bad as its worst."""
 
     MOVES = enum.auto()
     ADDS = enum.auto()
@@ -37,15 +42,15 @@ class Kind(enum.IntEnum):
 
 
 class Update(NamedTuple):
-    """What a move gives: the next state, its own log-determinant, and checks to make."""
+    """What a step gives: the next state, its own log-determinant, and checks to make."""
 
     state: State
     log_det: Array | None = None
-    readings: tuple[Reading, ...] = ()
+    checks: tuple[DeferredCheck, ...] = ()
 
 
 @dataclass(frozen=True)
-class Move(Transparent, abc.ABC):
+class BoundStep(Transparent, abc.ABC):
     """One step, in the direction in which it is to run.
 
     Attributes:
@@ -85,7 +90,7 @@ class Move(Transparent, abc.ABC):
         """The indices of the streams that `update` takes."""
         return tuple(range(len(streams(state))))
 
-    def watched(self, rebuilt: Rebuilt, state: State) -> tuple[int, ...]:
+    def guarded_streams(self, rebuilt: Rebuilt, state: State) -> tuple[int, ...]:
         """The streams that the guard checks, besides a branch's value.
 
         The state is the step's output if it is recomputed, and otherwise its input.
@@ -98,10 +103,10 @@ class Move(Transparent, abc.ABC):
 
     @abc.abstractmethod
     def update(self, state: State, value: Tree) -> Update:
-        """The move itself."""
+        """Compute the next state, given the branch's value."""
 
     def revert(self, state: State, value: Tree, like: State) -> State:
-        """The state before the move, which looked `like` this."""
+        """The state before the step, whose shapes and dtypes `like` gives."""
         raise AssertionError(f"{self.label} has no inverse")
 
     def apply(self, state: State) -> tuple[Update, Tree, Tree]:
@@ -158,7 +163,7 @@ def constant_log_det(
 
 @final
 @dataclass(frozen=True)
-class Couple(Move):
+class BoundCoupling(BoundStep):
     """A `Coupling`."""
 
     branch: Function
@@ -195,7 +200,7 @@ class Couple(Move):
     def targets(self, state: State) -> tuple[int, ...]:
         return (self.target,)
 
-    def watched(self, rebuilt: Rebuilt, state: State) -> tuple[int, ...]:
+    def guarded_streams(self, rebuilt: Rebuilt, state: State) -> tuple[int, ...]:
         # The stream follows from the value, unless rounding comes in between.
         return (self.target,) if rebuilt == "by inversion" else ()
 
@@ -296,7 +301,7 @@ class Couple(Move):
 
 @final
 @dataclass(frozen=True)
-class Transform(Move):
+class BoundBijection(BoundStep):
     """A `Bijection`."""
 
     forward: Function
@@ -323,7 +328,7 @@ class Transform(Move):
 
 @final
 @dataclass(frozen=True)
-class Shuffle(Move):
+class BoundRearrange(BoundStep):
     """A `Rearrange`."""
 
     forward: Function
@@ -340,11 +345,11 @@ class Shuffle(Move):
         if not isinstance(first, Accumulator):
             return Update(moved)
         new = self._accumulators(do, state, spec_of(moved), moved)
-        readings = tuple(
+        checks = tuple(
             arithmetic_in(self.label, first.grid, stream.view, x)
             for stream, x in zip(streams(new), streams(moved), strict=True)
         )
-        return Update(new, None, readings)
+        return Update(new, None, checks)
 
     def revert(self, state: State, value: Tree, like: State) -> State:
         undo = self.forward if self.backwards else self.inverse
@@ -357,13 +362,13 @@ class Shuffle(Move):
         return self._accumulators(undo, state, like, moved)
 
     def _accumulators(
-        self, move: Function, state: State, like: State, *terms: State
+        self, fn: Function, state: State, like: State, *terms: State
     ) -> State:
-        """`move` applied to each plane of `state`."""
+        """`fn` applied to each plane of `state`."""
         first = streams(state)[0]
         planes = []
         for k, plane in enumerate(first.planes):
-            planes.append(as_state(move(each(lambda s, k=k: s.planes[k], state))))
+            planes.append(as_state(fn(each(lambda s, k=k: s.planes[k], state))))
             if any(x.dtype != plane.dtype for x in streams(planes[-1])):
                 refuse_arithmetic(self.label)
 
@@ -380,7 +385,7 @@ def _elements(state: State) -> int:
 
 @final
 @dataclass(frozen=True)
-class Apply(Move):
+class BoundLayer(BoundStep):
     """A `Layer`."""
 
     fn: Function
@@ -397,7 +402,7 @@ class Apply(Move):
 
 @final
 @dataclass(frozen=True)
-class Enter(Move):
+class Enter(BoundStep):
     """Rounds the state onto the grid, where an exact segment starts."""
 
     exact: bool | float
@@ -412,7 +417,7 @@ class Enter(Move):
 
 @final
 @dataclass(frozen=True)
-class Leave(Move):
+class Leave(BoundStep):
     """Takes the state off the grid, where an exact segment ends."""
 
     kind = Kind.OPAQUE
@@ -422,5 +427,5 @@ class Leave(Move):
         return Update(new, None, _ranges(self.label, streams(state)[0].grid, new))
 
 
-def _ranges(label: Label, grid: Grid, state: State) -> tuple[Reading, ...]:
+def _ranges(label: Label, grid: Grid, state: State) -> tuple[DeferredCheck, ...]:
     return tuple(range_of(label, grid, i, x) for i, x in enumerate(streams(state)))

@@ -22,7 +22,9 @@ class Lowering(Pytrees, Protocol):
     def is_inexact(self, x: Array) -> bool:
         """Whether an array, or a `Spec`, has derivatives."""
 
-    def apply(self, call: "Call", arrays: list[Array]) -> tuple[list[Array], "Memo"]:
+    def apply(
+        self, call: "RuleCall", arrays: list[Array]
+    ) -> tuple[list[Array], "ForwardRecord"]:
         """The outputs of `call.forward`, with `call.backward` as their derivative."""
 
     def is_writable(self, *arrays: Array) -> bool:
@@ -44,7 +46,7 @@ class Lowering(Pytrees, Protocol):
         """False if no backward will ask for the cotangent of `x`."""
 
 
-class Memo(NamedTuple):
+class ForwardRecord(NamedTuple):
     """What a forward leaves for its backward, besides arrays."""
 
     residuals: Layout
@@ -143,7 +145,7 @@ CAST = "Cast it to that dtype."
 
 
 @final
-class Call:
+class RuleCall:
     """A rule bound to everything but its arrays. It holds none of them.
 
     Attributes:
@@ -177,12 +179,12 @@ class Call:
 
     def run(self, arrays: list[Array]) -> Tree:
         """The rule's output, differentiable."""
-        outputs, memo = self.signature.backend.apply(self, arrays)
-        return memo.output.fill(outputs)
+        outputs, record = self.signature.backend.apply(self, arrays)
+        return record.output.fill(outputs)
 
     def forward(
         self, arrays: Sequence[Array], *, primal: bool = False
-    ) -> tuple[list[Array], list[Array], Memo]:
+    ) -> tuple[list[Array], list[Array], ForwardRecord]:
         """The arrays of the output, those of the residuals, and the rest of both."""
         signature, forward = self.signature, self._primal if primal else self._forward
         result = forward(*signature.layout.fill(arrays), **self.options)
@@ -205,11 +207,15 @@ class Call:
                     "arrays in tuples, lists, dicts or registered pytrees."
                 )
         kept, residual_layout = split(signature.backend, residuals, self._is_ours)
-        return outputs, kept, Memo(residual_layout, output_layout, specs_of(outputs))
+        return (
+            outputs,
+            kept,
+            ForwardRecord(residual_layout, output_layout, specs_of(outputs)),
+        )
 
     def backward(
         self,
-        memo: Memo,
+        record: ForwardRecord,
         kept: Sequence[Array],
         cotangents: Sequence[Array | None],
         needs: Sequence[bool],
@@ -221,8 +227,8 @@ class Call:
         With `cast`, one of another precision is converted and not refused.
         """
         result = self._backward(
-            memo.residuals.fill(kept),
-            memo.output.mirror(cotangents, None),
+            record.residuals.fill(kept),
+            record.output.mirror(cotangents, None),
             self.signature.layout.mirror(needs, False),
         )
         found = [

@@ -16,12 +16,11 @@ FINGERPRINT = Spec((2,), np.dtype("float32"))
 """A weighted mean of a forward's outputs, and their size."""
 
 
-@stored_as("revcore._host_rule_shelf")
 @final
-class Shelf:
+class ResidualCache:
     """Residuals by ticket. When it is full, the oldest go.
 
-    Tickets are random, so that one from another shelf or process finds nothing.
+    Tickets are random, so that one from another cache or process finds nothing.
     """
 
     def __init__(self, capacity: int | None) -> None:
@@ -69,3 +68,9 @@ def differ(first: Any, second: Any) -> bool:
     """Whether two fingerprints are further apart than rounding explains."""
     with np.errstate(all="ignore"):
         return bool((np.abs(first - second) > 1e-3 * first[1]).any())
+
+
+@stored_as("revcore._host_rule_shelf")
+def Shelf(capacity: int | None) -> ResidualCache:
+    """How pickles make a `ResidualCache`."""
+    return ResidualCache(capacity)

@@ -15,10 +15,10 @@ from revcore._base.state import Spec
 from revcore._base.types import Array, Function, Tree
 
 from . import errors
-from .call import CAST, RESHAPE, Call, Signature
+from .call import CAST, RESHAPE, RuleCall, Signature
 from .check import compare
 from .dispatch import bind, host
-from .host_cache import FINGERPRINT, TICKET, Shelf, differ, fingerprint
+from .host_cache import FINGERPRINT, TICKET, ResidualCache, differ, fingerprint
 from .trees import Mismatch, align, paths, split
 
 
@@ -55,7 +55,7 @@ class HostRule:
     _: KW_ONLY
     out_like: Function
     keep: int = 32
-    _shelf: Shelf = field(init=False, compare=False)
+    _shelf: ResidualCache = field(init=False, compare=False)  # Pickles hold the name.
 
     def __post_init__(self) -> None:
         require_callable(
@@ -68,7 +68,7 @@ class HostRule:
             raise ValueError(
                 f"HostRule: `keep` is {self.keep!r}, but must be a count of 0 or more."
             )
-        object.__setattr__(self, "_shelf", Shelf(self.keep))
+        object.__setattr__(self, "_shelf", ResidualCache(self.keep))
 
     def __repr__(self) -> str:
         return f"HostRule({name_of(self.forward)})"
@@ -89,15 +89,19 @@ class HostRule:
     def _run(
         self, signature: Signature, arrays: list[Array], options: dict[str, Any]
     ) -> Tree:
-        trip = _Trip(self, signature, options)
-        call = Call(
-            signature, trip.forward, trip.backward, primal=trip.primal, options={}
+        host_call = _HostCall(self, signature, options)
+        call = RuleCall(
+            signature,
+            host_call.forward,
+            host_call.backward,
+            primal=host_call.primal,
+            options={},
         )
         return call.run(arrays)
 
 
 @final
-class _Trip:
+class _HostCall:
     """One call of a `HostRule`, as an ordinary rule that calls out to the host."""
 
     def __init__(
@@ -126,7 +130,7 @@ class _Trip:
         arrays, _ = split(self._backend, args)
         staged = self._host.is_staged(arrays)
         own = (
-            None if staged else Shelf(None)
+            None if staged else ResidualCache(None)
         )  # A residual itself, freed with the graph.
 
         def compute(*arrays: Any) -> list[Any]:
@@ -169,7 +173,7 @@ class _Trip:
         return layout.mirror(found, None)
 
     def _recall(self, ticket: Any, mark: Any, arrays: Sequence[Any]) -> Any:
-        """The residuals from the shared shelf, or else from another forward."""
+        """The residuals from the shared cache, or else from another forward."""
         if found := self._rule._shelf.take(ticket):
             return found[0]
         outputs, residuals = self._compute(arrays)

@@ -9,7 +9,7 @@ from revcore._base.callables import name_of
 from revcore._base.pickles import stored_as
 from revcore._base.types import Function, Tree
 
-from .call import Call
+from .call import RuleCall
 from .check import compare
 from .dispatch import bind
 
@@ -65,7 +65,7 @@ class Rule:
 
     def __call__(self, *args: Tree, **options: Any) -> Tree:
         arrays, signature = bind("Rule", self.forward, args, options)
-        return Call(
+        return RuleCall(
             signature,
             self.forward,
             self.backward,

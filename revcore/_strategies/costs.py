@@ -41,7 +41,7 @@ class Profile(NamedTuple):
 
 
 def undo_cost(kind: Kind, cost: float) -> float | None:
-    """A step's `undo`. Where rounding can build up, an inverse must earn its place."""
+    """A step's `undo`. An inverse that rounds is charged double, to discourage it."""
     return {Kind.MOVES: 2 * cost, Kind.ADDS: cost, Kind.ROUNDS: 2 * cost}.get(kind)
 
 

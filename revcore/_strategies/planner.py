@@ -163,7 +163,7 @@ class _Chain:
         return rising + float(self.state[start] - self._saved[start])
 
     def price(self, budget: int) -> float:
-        """What a byte is worth in operations, if the best buys are kept first."""
+        """The operations that one more byte saves, if the thriftiest steps are stored."""
         saved, cost = np.diff(self._saved), np.diff(self.spent[:, 0])
         worth = cost / np.maximum(saved, 1)
         order = np.argsort(-worth, kind="stable")

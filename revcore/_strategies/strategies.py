@@ -11,7 +11,7 @@ from revcore._base.pickles import stored_as
 from revcore._base.sizes import parse_size
 from revcore._numerics.guard import Guard, OnDrift
 from revcore._offload.destination import Destination, Offload, destination
-from revcore._program.program import Loop, Node, Strategy, invertible
+from revcore._program.program import BoundRepeat, Node, Strategy, invertible
 from revcore._program.spans import (
     Block,
     Passes,
@@ -22,7 +22,7 @@ from revcore._program.spans import (
     spans_of,
     units_of,
 )
-from revcore._program.steps import Move
+from revcore._program.steps import BoundStep
 
 from .binomial import first_sweep
 
@@ -117,7 +117,7 @@ class Reverse(_Replaying, Schedule):
                 spans += self._cut(list(group))
                 continue
             for node in group:
-                replay = isinstance(node, Move) and is_step(node)
+                replay = isinstance(node, BoundStep) and is_step(node)
                 spans.append(
                     Span("recompute", [node])
                     if replay
@@ -134,7 +134,7 @@ class Reverse(_Replaying, Schedule):
             if node.size > room and pending:
                 yield Span("invert", pending)
                 pending, room = [], every
-            if not (isinstance(node, Loop) and node.size > every):
+            if not (isinstance(node, BoundRepeat) and node.size > every):
                 pending.append(node)
                 room -= node.size
             elif stride := every // (node.size // node.length):

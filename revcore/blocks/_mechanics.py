@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeAlias, cast
 
 from revcore._base.backend import framework_of, load, load_part
 from revcore._base.types import Array, Function, Tree
-from revcore._numerics.checks import Reading
+from revcore._numerics.checks import DeferredCheck
 
 Solver: TypeAlias = Callable[[Function, Array], Array]
 """Takes `g` and `b`, and gives the `x` for which `x + g(x) = b`."""
@@ -29,8 +29,8 @@ class Mechanics(Protocol):
     def while_loop(self, go_on: Function, step: Function, carry: Tree) -> Tree:
         """Apply `step` for as long as `go_on` holds. It is not differentiated."""
 
-    def report(self, reading: Reading) -> None:
-        """Complain if the reading is off."""
+    def report(self, check: DeferredCheck) -> None:
+        """Report the check if it has failed."""
 
     def freeze(self, f: Function, x: Array) -> tuple[Array, Function]:
         """`f(x)`, and `f` as that call found it.

@@ -11,7 +11,7 @@ from revcore._base.backend import describe, framework_of
 from revcore._base.callables import name_of
 from revcore._base.errors import ReconstructionError
 from revcore._base.types import Array, Function, State
-from revcore._numerics.checks import Reading
+from revcore._numerics.checks import DeferredCheck
 from revcore._steps.steps import Bijection
 
 from ._mechanics import detach, device_of, mechanics_of, namespace_of, widened
@@ -135,7 +135,9 @@ class _Iteration:
             # What was not finite from the start is no failure: loss scaling needs it.
             quiet = solved | (xp.isnan(last.change) & (last.calls == 1))
             change = xp.where(xp.isnan(last.change), math.inf, last.change)
-            mechanics.report(Reading(xp.where(quiet, 0.0, change), self._complain))
+            mechanics.report(
+                DeferredCheck(xp.where(quiet, 0.0, change), self._complain)
+            )
         return xp.where(solved, last.x, math.nan)
 
     def _complain(self, change: float) -> None:
@@ -211,9 +213,9 @@ def _dense_log_det(site: Site, raises: bool, branch: Function, state: State) -> 
     change = _relative(detach(value - earlier), detach(value), detach(x))
     mixing = _mixing(frozen, detach(x))
     if raises:
-        excess = xp.where(change > _REPEATABLE, change, 0.0)
-        mechanics.report(Reading(excess, partial(_refuse_randomness, site)))
-        mechanics.report(Reading(mixing, partial(_refuse_mixing, site)))
+        violation = xp.where(change > _REPEATABLE, change, 0.0)
+        mechanics.report(DeferredCheck(violation, partial(_refuse_randomness, site)))
+        mechanics.report(DeferredCheck(mixing, partial(_refuse_mixing, site)))
     count, size = x.shape[0], math.prod(x.shape[1:])
 
     def on_rows(rows: Array) -> Array:

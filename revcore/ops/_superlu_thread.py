@@ -4,6 +4,7 @@ SciPy books SuperLU's memory per thread. It never frees factors that die on anot
 thread than made them, and it raises out of nowhere if that thread ends first. XLA's
 callbacks and Torch's backward run on threads of theirs, so we keep one of our own. It
 frees everything before a fork or the exit ends it; what is wanted later is made again.
+https://github.com/scipy/scipy/issues/15921
 """
 
 import atexit

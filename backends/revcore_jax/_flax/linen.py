@@ -1,4 +1,4 @@
-"""The `Adapter` for Flax Linen. All the variables under one root scope are a cell.
+"""The `Adapter` for Flax Linen. A root scope's whole table is one `Variable`.
 
 A copy of a module is bound to a scope of its own, with the original's keys and
 counters, so it draws the keys that the plain loop would. Under a `Repeat`, the number
@@ -20,14 +20,14 @@ from revcore._base.errors import Label
 from revcore._base.types import Array, Tree
 from revcore_jax import _private
 from revcore_jax._trace.lift import Copies, hidden_module
-from revcore_jax._trace.variables import Ledger
+from revcore_jax._trace.variables import TraceScope
 
 KINDS = (nn.Module,)
 
 
 @final
 @dataclass(frozen=True, eq=False)
-class _Cell:
+class _RootVariables:
     root: Scope
 
     @property
@@ -61,9 +61,9 @@ def _copied(tree: Tree) -> Tree:
 
 
 def _address(scope: Scope) -> tuple[Any, ...]:
-    """The key of the scope's cell, and then its path from the root."""
+    """The key of the scope's root, and then its path from the root."""
     if scope.parent is None:
-        return (_Cell(scope).key,)
+        return (_RootVariables(scope).key,)
     return (*_address(scope.parent), scope.name)
 
 
@@ -92,10 +92,10 @@ def _scopes(modules: list[Any]) -> dict[tuple[Any, ...], Scope]:
     }
 
 
-def gather(modules: list[Any], ledger: Ledger) -> Tree:
+def gather(modules: list[Any], trace_scope: TraceScope) -> Tree:
     gathered = []
     for (_, *path), scope in _scopes(modules).items():
-        collections = ledger.read(_Cell(scope.root))
+        collections = trace_scope.read(_RootVariables(scope.root))
         for name in path:
             collections = {
                 c: tree[name] for c, tree in collections.items() if name in tree
@@ -104,13 +104,13 @@ def gather(modules: list[Any], ledger: Ledger) -> Tree:
     return gathered
 
 
-def scatter(modules: list[Any], ledger: Ledger, refs: Tree) -> None:
-    for ((_, *path), scope), own in zip(_scopes(modules).items(), refs, strict=True):
-        cell = _Cell(scope.root)
-        everything = ledger.read(cell)
+def scatter(modules: list[Any], trace_scope: TraceScope, vars_: Tree) -> None:
+    for ((_, *path), scope), own in zip(_scopes(modules).items(), vars_, strict=True):
+        root = _RootVariables(scope.root)
+        everything = trace_scope.read(root)
         for collection, tree in own.items():
             everything = _with(everything, [collection, *path], tree)
-        ledger.write(cell, everything)
+        trace_scope.write(root, everything)
 
 
 def _with(tree: Tree, path: list[str], value: Tree) -> Tree:
@@ -150,7 +150,7 @@ def copy(
 
     return Copies(
         list(map(twin, modules)),
-        lambda: [_Cell(root).get() for root in roots.values()],
+        lambda: [_RootVariables(root).get() for root in roots.values()],
         advance,
     )
 
@@ -194,11 +194,11 @@ def _fingerprint(root: Scope) -> tuple[int, list[Any]]:
 
 
 @contextlib.contextmanager
-def policing(label: Label) -> Iterator[None]:
+def refusing_hidden_state(label: Label) -> Iterator[None]:
     outside: dict[int, tuple[Scope, tuple[int, list[Any]]] | None] = {}
 
     def notice(root: Scope) -> None:
-        if (key := _Cell(root).key) not in outside:
+        if (key := _RootVariables(root).key) not in outside:
             # A root made inside the step, by `apply` or by `copy`, is the step's own.
             own = root.trace_level == _private.current_trace()
             outside[key] = None if own else (root, _fingerprint(root))

@@ -1,4 +1,4 @@
-"""The `Adapter` for Flax NNX. Each variable is a cell."""
+"""The `Adapter` for Flax NNX."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -12,14 +12,14 @@ from revcore._base.types import Array, Tree
 from revcore_jax import _private
 from revcore_jax._arrays import is_array
 from revcore_jax._trace.lift import Copies, hidden_module
-from revcore_jax._trace.variables import Ledger
+from revcore_jax._trace.variables import TraceScope
 
 KINDS = (nnx.Pytree, nnx.Variable)
 
 
 @final
 @dataclass(frozen=True, eq=False)
-class _Cell:
+class _Variable:
     variable: nnx.Variable[Any]
 
     @property
@@ -43,17 +43,17 @@ def _contents(modules: list[Any]) -> dict[tuple[Any, ...], Any]:
     return {path: x for path, x in nodes if isinstance(x, nnx.Variable) or is_array(x)}
 
 
-def gather(modules: list[Any], ledger: Ledger) -> Tree:
+def gather(modules: list[Any], scope: TraceScope) -> Tree:
     return [
-        ledger.read(_Cell(x)) if isinstance(x, nnx.Variable) else ledger.hoist(x)
+        scope.read(_Variable(x)) if isinstance(x, nnx.Variable) else scope.hoist(x)
         for x in _contents(modules).values()
     ]
 
 
-def scatter(modules: list[Any], ledger: Ledger, refs: Tree) -> None:
-    for x, own in zip(_contents(modules).values(), refs, strict=True):
+def scatter(modules: list[Any], scope: TraceScope, vars_: Tree) -> None:
+    for x, own in zip(_contents(modules).values(), vars_, strict=True):
         if isinstance(x, nnx.Variable):
-            ledger.write(_Cell(x), own)
+            scope.write(_Variable(x), own)
 
 
 def copy(
@@ -89,7 +89,7 @@ def copy(
 
 
 @contextlib.contextmanager
-def policing(label: Label) -> Iterator[None]:
+def refusing_hidden_state(label: Label) -> Iterator[None]:
     try:
         yield
     except errors.TraceContextError as error:

@@ -10,22 +10,29 @@ import jax.numpy as jnp
 from revcore._base.errors import Label, ReconstructionError
 from revcore._base.state import spec_of, streams
 from revcore._base.types import Array, State, Tree
-from revcore._numerics.checks import Reading
+from revcore._numerics.checks import DeferredCheck
 from revcore._numerics.grid import read
 from revcore._numerics.guard import how_rebuilt
-from revcore._program.program import Loop, Program, invertible
+from revcore._program.program import BoundRepeat, Program, invertible
 from revcore._program.spans import Span, units_of
-from revcore._program.steps import Couple, Move
+from revcore._program.steps import BoundCoupling, BoundStep
 from revcore_jax import _private
 from revcore_jax._arrays import is_inexact
 from revcore_jax._replay.binomial_scan import schedule
 from revcore_jax._replay.modes import Inverted, Recomputed
-from revcore_jax._replay.scan import Scan
-from revcore_jax._replay.step import Node, Reversible, Step
+from revcore_jax._replay.scan import Carry, Scan
+from revcore_jax._replay.step import ReversibleNode, RunningSum, TracedNode, TracedStep
 from revcore_jax._trace import rounding
-from revcore_jax._trace.jaxpr import Call, assemble, trace
+from revcore_jax._trace.jaxpr import TracedFunction, assemble, trace
 from revcore_jax._trace.lift import Lift
-from revcore_jax._trace.variables import Entry, Ledger, Ref, differ, look_up, refs_in
+from revcore_jax._trace.variables import (
+    TraceScope,
+    Var,
+    VariableState,
+    differ,
+    look_up,
+    vars_in,
+)
 
 from .repeat import Stack, parse_pass
 from .slices import as_loops
@@ -33,26 +40,26 @@ from .slices import as_loops
 
 @final
 @dataclass
-class Sides:
-    """What steps give besides the state, as refs."""
+class SideOutputs:
+    """What steps give besides the state, as vars."""
 
     aux: list[tuple[Label, Tree]] = field(default_factory=list)
-    log_dets: list[Ref] = field(default_factory=list)
+    log_dets: list[Var] = field(default_factory=list)
     has_log_det: bool = True
     dtypes: set[Any] = field(default_factory=set)  # Of what the guard will check.
-    readings: list[Reading] = field(default_factory=list)
+    checks: list[DeferredCheck] = field(default_factory=list)
 
 
 @final
-class Tracer:
+class SpanTracer:
     """Traces nodes in turn, and follows the type of the state through them."""
 
-    def __init__(self, program: Program, ledger: Ledger, state: State) -> None:
-        self.program, self.ledger, self.state = program, ledger, state
-        self.sides = Sides()
-        self._total: Ref | None = None  # The log-determinant of the span so far.
+    def __init__(self, program: Program, scope: TraceScope, state: State) -> None:
+        self.program, self.scope, self.state = program, scope, state
+        self.sides = SideOutputs()
+        self._total: Var | None = None  # The log-determinant of the span so far.
 
-    def span(self, span: Span) -> list[Node]:
+    def span(self, span: Span) -> list[TracedNode]:
         self._total = None
         nodes = self._each(span.nodes, span)
         guard, to = self.program.guard, self.program.memory.destination
@@ -70,47 +77,52 @@ class Tracer:
             Recomputed(nodes, to, units if span.slots else [nodes], span.slots or 1)
         ]
 
-    def _move(self, move: Move, span: Span) -> Step:
-        ledger, label, before = self.ledger, move.label, self.state
-        reads = move.inputs(before)
+    def _step(self, step: BoundStep, span: Span) -> TracedStep:
+        scope, label, before = self.scope, step.label, self.state
+        reads = step.inputs(before)
         branch = value = revert = None
-        holder = move
-        if isinstance(move, Couple):
+        holder = step
+        if isinstance(step, BoundCoupling):
             inputs = [read(before[i]) for i in reads]
-            branch, made = trace(ledger, label, Couple.evaluate, *inputs, holder=move)
+            branch, made = trace(
+                scope, label, BoundCoupling.evaluate, *inputs, holder=step
+            )
             made()
             if span.mode == "invert" and how_rebuilt(before) == "exactly":
                 branch = replace(branch, evaluate=rounding.evaluate)
             value = branch.result
-            if move.has_aux:
+            if step.has_aux:
                 self.sides.aux.append((label, branch.side))
-            holder = replace(move, branch=_already_traced)
-        update, made = trace(ledger, label, _update, before, value, holder=holder)
-        self.state, (log_det, readings) = update.result, update.side
+            holder = replace(step, branch=_already_traced)
+        update, made = trace(scope, label, _update, before, value, holder=holder)
+        self.state, (log_det, checks) = update.result, update.side
         if span.mode == "invert":
             like = spec_of(before)
 
-            def undo(move: Move, state: State, value: Tree) -> tuple[State, None]:
-                return move.revert(state, value, like), None
+            def undo(step: BoundStep, state: State, value: Tree) -> tuple[State, None]:
+                return step.revert(state, value, like), None
 
-            revert, _ = trace(ledger, label, undo, self.state, value, holder=holder)
+            revert, _ = trace(scope, label, undo, self.state, value, holder=holder)
         made()
         running = self._add_log_det(log_det, span)
         if span.mode == "recompute":
             _refuse_effects(label, branch, update)
-        self.sides.has_log_det &= move.has_log_det
-        self.sides.readings += readings
+        self.sides.has_log_det &= step.has_log_det
+        self.sides.checks += checks
         rebuilt = how_rebuilt(before)
-        watched = move.watched(rebuilt, before)
+        guarded_streams = step.guarded_streams(rebuilt, before)
         if span.mode == "invert":
-            seen = [*jax.tree.leaves(value), *(streams(before)[i] for i in watched)]
+            seen = [
+                *jax.tree.leaves(value),
+                *(streams(before)[i] for i in guarded_streams),
+            ]
             self.sides.dtypes.update(x.dtype for x in seen if is_inexact(x))
-        fence = rebuilt == "by inversion" and not ledger.passes
-        return Step(
+        fence = rebuilt == "by inversion" and not scope.passes
+        return TracedStep(
             label,
-            move.backwards,
+            step.backwards,
             reads,
-            watched,
+            guarded_streams,
             branch,
             update,
             revert,
@@ -118,7 +130,7 @@ class Tracer:
             running,
         )
 
-    def _add_log_det(self, term: Ref | None, span: Span) -> tuple[Ref, Ref, Ref] | None:
+    def _add_log_det(self, term: Var | None, span: Span) -> RunningSum | None:
         """Note a step's term. Inverted steps outside a scan keep a running sum."""
         if term is None:
             return None
@@ -127,58 +139,56 @@ class Tracer:
             total
             and total.aval == term.aval
             and span.mode == "invert"
-            and not self.ledger.passes
+            and not self.scope.passes
         ):
-            running = total, term, Ref(term.aval)
+            running = RunningSum(total, term, Var(term.aval))
             self.sides.log_dets.remove(total)
-        self._total = running[2] if running else term
+        self._total = running.after if running else term
         self.sides.log_dets.append(self._total)
         return running
 
-    def _loop(self, loop: Loop, span: Span) -> Scan:
-        ledger, label = self.ledger, loop.label
-        stack = Stack(ledger, label, loop.repeat)
-        counter = Ref(jax.typeof(jnp.int32(0)))
-        entering = {key: entry.current for key, entry in ledger.entries.items()}
+    def _loop(self, loop: BoundRepeat, span: Span) -> Scan:
+        scope, label = self.scope, loop.label
+        stack = Stack(scope, label, loop.repeat)
+        counter = Var(jax.typeof(jnp.int32(0)))
+        entering = {key: entry.current for key, entry in scope.states.items()}
         traced: list[Any] = []
 
         def prelude(slices: list[Array]) -> list[Array]:
             """Build and trace one pass, and give out all that its steps close over."""
-            inner = Tracer(self.program, Ledger(ledger, counter), self.state)
+            inner = SpanTracer(self.program, TraceScope(scope, counter), self.state)
             x, copies = stack.one_pass(slices)
             own = Lift(label, copies.modules)
-            first = own.gather(inner.ledger)
+            first = own.gather(inner.scope)
             body = inner._pass(loop, span, x)
             _check_carry(label, self.state, inner.state)
-            changes = first, own.gather(inner.ledger)
-            traced[:] = body, inner.sides, changes, list(inner.ledger.given)
-            if not ledger.trial:
+            changes = first, own.gather(inner.scope)
+            traced[:] = body, inner.sides, changes, list(inner.scope.given)
+            if not scope.trial:
                 copies.advance()
-            for key in [
-                k for k, e in ledger.entries.items() if e.owner is inner.ledger
-            ]:
-                del ledger.entries[key]
-            given = list(inner.ledger.given.values())
-            inner.ledger.given.clear()
+            for key in [k for k, e in scope.states.items() if e.owner is inner.scope]:
+                del scope.states[key]
+            given = list(inner.scope.given.values())
+            inner.scope.given.clear()
             return given
 
-        closed = jax.make_jaxpr(prelude)([ref.aval for ref in stack.sliced])
+        closed = jax.make_jaxpr(prelude)([var.aval for var in stack.sliced])
         body, sides, (first, last), given = traced
-        carried: dict[Ref, tuple[Ref, Ref]] = {}
-        for key, entry in ledger.entries.items():
+        carried: dict[Var, Carry] = {}
+        for key, entry in scope.states.items():
             carried |= _carry(label, entry, entering.get(key, entry.initial))
-        unchanged = dict(zip(refs_in(first), refs_in(stack.state), strict=True))
-        collected = refs_in([last, [aux for _, aux in sides.aux], sides.readings])
+        unchanged = dict(zip(vars_in(first), vars_in(stack.state), strict=True))
+        collected = vars_in([last, [aux for _, aux in sides.aux], sides.checks])
         stacked = {
-            ref: Ref(_private.stacked(loop.length, ref.aval))
-            for ref in collected
-            if ref not in unchanged
+            var: Var(_private.stacked(loop.length, var.aval))
+            for var in collected
+            if var not in unchanged
         }
         if differ(first, last):
-            stack.lift.scatter(ledger, look_up(last, stacked | unchanged))
-        summed = {ref: Ref(ref.aval) for ref in sides.log_dets}
+            stack.lift.scatter(scope, look_up(last, stacked | unchanged))
+        summed = {var: Var(var.aval) for var in sides.log_dets}
         self.sides.aux += [(name, look_up(aux, stacked)) for name, aux in sides.aux]
-        self.sides.readings += look_up(sides.readings, stacked)
+        self.sides.checks += look_up(sides.checks, stacked)
         self.sides.log_dets += summed.values()
         self.sides.dtypes |= sides.dtypes
         self.sides.has_log_det &= sides.has_log_det
@@ -186,7 +196,7 @@ class Tracer:
             length=loop.length,
             backwards=self.program.backwards,
             prelude=assemble(
-                ledger, label, closed, list(stack.sliced), None, None, given
+                scope, label, closed, list(stack.sliced), None, None, given
             ),
             body=body,
             counter=counter,
@@ -198,7 +208,7 @@ class Tracer:
             total=loop.length,
         )
 
-    def _pass(self, loop: Loop, span: Span, x: Tree) -> Sequence[Node]:
+    def _pass(self, loop: BoundRepeat, span: Span, x: Tree) -> Sequence[TracedNode]:
         nodes = parse_pass(self.program, loop.label, loop.repeat, x)
         if not invertible(loop):
             nodes = self.program.mark_segments(nodes)
@@ -208,19 +218,21 @@ class Tracer:
             ]
         return self._each(nodes, replace(span, stride=None))
 
-    def _each(self, nodes: Sequence[Move | Loop], span: Span) -> list[Reversible]:
-        traced: list[Reversible] = []
+    def _each(
+        self, nodes: Sequence[BoundStep | BoundRepeat], span: Span
+    ) -> list[ReversibleNode]:
+        traced: list[ReversibleNode] = []
         for node in nodes:
-            if isinstance(node, Loop):
+            if isinstance(node, BoundRepeat):
                 traced.append(self._loop(node, span))
             elif span.mode == "invert" and (loops := as_loops(node, self.state)):
                 traced += (self._loop(loop, span) for loop in loops)
             else:
-                traced.append(self._move(node, span))
+                traced.append(self._step(node, span))
         return traced
 
 
-def _refuse_effects(label: Label, *calls: Call | None) -> None:
+def _refuse_effects(label: Label, *calls: TracedFunction | None) -> None:
     if any(call and _private.does_io(call.jaxpr) for call in calls):
         raise ReconstructionError(
             f"{label} calls `io_callback`, and would call it again when it is "
@@ -229,9 +241,9 @@ def _refuse_effects(label: Label, *calls: Call | None) -> None:
         )
 
 
-def _update(move: Move, state: State, value: Tree) -> tuple[State, Tree]:
-    update = move.update(state, value)
-    return update.state, (update.log_det, list(update.readings))
+def _update(step: BoundStep, state: State, value: Tree) -> tuple[State, Tree]:
+    update = step.update(state, value)
+    return update.state, (update.log_det, list(update.checks))
 
 
 def _already_traced(*_: Array) -> Tree:
@@ -247,14 +259,14 @@ def _check_carry(label: Label, before: State, after: State) -> None:
         )
 
 
-def _carry(label: Label, entry: Entry, before: Tree) -> dict[Ref, tuple[Ref, Ref]]:
-    """Hand what a pass wrote to a cell on to the next pass, and out of the loop."""
+def _carry(label: Label, entry: VariableState, before: Tree) -> dict[Var, Carry]:
+    """Hand what a pass wrote to a variable on to the next pass, and out of the loop."""
     if not differ(before, entry.current):
         return {}
 
     def types(tree: Tree) -> Tree:
         return look_up(
-            tree, {r: str((r.aval.shape, r.aval.dtype)) for r in refs_in(tree)}
+            tree, {r: str((r.aval.shape, r.aval.dtype)) for r in vars_in(tree)}
         )
 
     if differ(types(before), types(entry.current)):
@@ -263,7 +275,7 @@ def _carry(label: Label, entry: Entry, before: Tree) -> dict[Ref, tuple[Ref, Ref
             "or changed one's shape or dtype, as `sow` does. Return such values with "
             "`has_aux=True`, which stacks them."
         )
-    pairs = zip(refs_in(before), refs_in(entry.current), strict=True)
-    carried = {old: (new, Ref(new.aval)) for old, new in pairs if old != new}
+    pairs = zip(vars_in(before), vars_in(entry.current), strict=True)
+    carried = {old: Carry(new, Var(new.aval)) for old, new in pairs if old != new}
     entry.current = look_up(entry.current, dict(carried.values()))
     return carried

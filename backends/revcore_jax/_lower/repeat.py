@@ -11,41 +11,47 @@ import jax.numpy as jnp
 from revcore._base.backend import describe, framework_of
 from revcore._base.errors import Label
 from revcore._base.types import Array, Tree
-from revcore._program.program import Loop, Node, Program, build_pass, count_passes
+from revcore._program.program import (
+    BoundRepeat,
+    Node,
+    Program,
+    build_pass,
+    count_passes,
+)
 from revcore._program.steps import Kind
 from revcore._steps.steps import Repeat, Steps
 from revcore_jax import _private
 from revcore_jax._arrays import is_array
-from revcore_jax._trace.lift import Copies, Lift, is_module, policing
-from revcore_jax._trace.variables import Ledger, Ref, look_up, refs_in
+from revcore_jax._trace.lift import Copies, Lift, is_module, refusing_hidden_state
+from revcore_jax._trace.variables import TraceScope, Var, look_up, vars_in
 
 
 @final
 class Stack:
-    """The `xs` of a `Repeat`, as refs.
+    """The `xs` of a `Repeat`, as vars.
 
     Attributes:
         lift: The Flax modules in it.
         state: Their state.
-        sliced: From a ref for one slice to the ref of each stacked array.
+        sliced: From a var for one slice to the var of each stacked array.
     """
 
-    def __init__(self, ledger: Ledger, label: Label, repeat: Repeat) -> None:
+    def __init__(self, scope: TraceScope, label: Label, repeat: Repeat) -> None:
         leaves, self._structure = _flatten(label, repeat)
-        leaves = [ledger.hoist(x) if is_array(x) else x for x in leaves]
+        leaves = [scope.hoist(x) if is_array(x) else x for x in leaves]
         self.lift = Lift(label, leaves)
-        self.state = self.lift.gather(ledger)
-        stacked = [*(x for x in leaves if isinstance(x, Ref)), *refs_in(self.state)]
-        self.length = count_passes(label, repeat, [ref.aval for ref in stacked])
+        self.state = self.lift.gather(scope)
+        stacked = [*(x for x in leaves if isinstance(x, Var)), *vars_in(self.state)]
+        self.length = count_passes(label, repeat, [var.aval for var in stacked])
         self.sliced = {
-            Ref(_private.sliced(ref.aval)): ref for ref in dict.fromkeys(stacked)
+            Var(_private.sliced(var.aval)): var for var in dict.fromkeys(stacked)
         }
 
     def one_pass(self, slices: list[Array]) -> tuple[Tree, Copies]:
         """What the body takes, from one slice of each stacked array."""
         env = dict(zip(self.sliced.values(), slices, strict=True))
         copies = self.lift.copy(look_up(self.state, env), [])
-        leaves = [env[x] if isinstance(x, Ref) else x for x in copies.modules]
+        leaves = [env[x] if isinstance(x, Var) else x for x in copies.modules]
         return self._structure.unflatten(leaves), copies
 
 
@@ -62,24 +68,26 @@ def _flatten(label: Label, repeat: Repeat) -> tuple[list[Any], Any]:
 
 def rolled(program: Program, label: Label, repeat: Repeat) -> Iterable[Node]:
     """`repeat` as one node. This calls its body once, to see what kind it is."""
-    stack = Stack(Ledger(), label, repeat)
+    stack = Stack(TraceScope(), label, repeat)
     summary: list[tuple[Kind, int]] = []
 
-    def survey(slices: list[Array]) -> None:
+    def summarise(slices: list[Array]) -> None:
         nodes = parse_pass(program, label, repeat, stack.one_pass(slices)[0])
         summary.extend((node.kind, node.size) for node in nodes)
 
     if stack.length:
-        jax.make_jaxpr(survey)([ref.aval for ref in stack.sliced])
+        jax.make_jaxpr(summarise)([var.aval for var in stack.sliced])
     if not summary:
         return []
     kinds, sizes = zip(*summary, strict=True)
-    return [Loop(label, repeat, stack.length, max(kinds), stack.length * sum(sizes))]
+    return [
+        BoundRepeat(label, repeat, stack.length, max(kinds), stack.length * sum(sizes))
+    ]
 
 
 def parse_pass(program: Program, label: Label, repeat: Repeat, x: Tree) -> list[Node]:
     """The nodes of the pass that is given `x`."""
-    with policing(label):
+    with refusing_hidden_state(label):
         steps = _build(label, repeat.body, x)
     return program.parse(steps, rolled, label)
 

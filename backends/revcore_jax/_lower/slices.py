@@ -9,28 +9,28 @@ from jax import lax
 
 from revcore._base.types import Array, State
 from revcore._chunked import Chunked, call_of, runs_of
-from revcore._program.program import Loop
-from revcore._program.steps import Couple, Kind, Move
+from revcore._program.program import BoundRepeat
+from revcore._program.steps import BoundCoupling, BoundStep, Kind
 from revcore._steps.steps import Coupling, Repeat
 
 
-def as_loops(move: Move, state: State) -> list[Loop] | None:
+def as_loops(step: BoundStep, state: State) -> list[BoundRepeat] | None:
     """A coupling with a chunked branch, as couplings that each add one slice.
 
     The one replay of a slice then serves both to undo it and to differentiate it.
     """
     if (
-        not isinstance(move, Couple)
-        or move.kind is not Kind.ADDS
-        or move.has_aux
-        or not _is_chunked(move.branch)
+        not isinstance(step, BoundCoupling)
+        or step.kind is not Kind.ADDS
+        or step.has_aux
+        or not _is_chunked(step.branch)
     ):
         return None
-    reads, target = move.inputs(state), state[move.target]
+    reads, target = step.inputs(state), state[step.target]
     found: list[Any] = []
 
     def look(*inputs: Array) -> None:
-        if (call := call_of(move.branch, inputs)) is not None:
+        if (call := call_of(step.branch, inputs)) is not None:
             found.extend([call.sizes, call.axis])
 
     jax.eval_shape(
@@ -48,11 +48,13 @@ def as_loops(move: Move, state: State) -> list[Loop] | None:
         def body(
             j: Array, place: tuple[int, int, int] = (first, offset, size)
         ) -> Coupling:
-            branch = partial(_one_slice, move, target.shape, *place, j)
-            return Coupling(branch, update=move.target, reads=reads)
+            branch = partial(_one_slice, step, target.shape, *place, j)
+            return Coupling(branch, update=step.target, reads=reads)
 
         loops.append(
-            Loop(move.label, Repeat(body, jnp.arange(count)), count, Kind.ADDS, count)
+            BoundRepeat(
+                step.label, Repeat(body, jnp.arange(count)), count, Kind.ADDS, count
+            )
         )
     return loops
 
@@ -66,7 +68,7 @@ def _is_chunked(branch: Any) -> bool:
 
 
 def _one_slice(
-    move: Couple,
+    step: BoundCoupling,
     shape: tuple[int, ...],
     first: int,
     offset: int,
@@ -75,14 +77,14 @@ def _one_slice(
     *inputs: Array,
 ) -> Array:
     """One slice of the branch's value, among zeros."""
-    call = call_of(move.branch, inputs)
+    call = call_of(step.branch, inputs)
     assert call is not None
     start = offset + j * size
     value = call.piece(
         first + j,
         [lax.dynamic_slice_in_dim(x, start, size, call.axis) for x in call.arrays],
     )
-    move.check_slice(value, shape, call.axis, size)
+    step.check_slice(value, shape, call.axis, size)
     return lax.dynamic_update_slice_in_dim(
         jnp.zeros_like(value, shape=shape), value, start, call.axis
     )

@@ -20,15 +20,17 @@ from revcore._strategies import binomial
 from revcore_jax import _private
 from revcore_jax._arrays import is_inexact
 from revcore_jax._offload import bring_back, put_away
-from revcore_jax._trace.jaxpr import accumulate
-from revcore_jax._trace.variables import Env, Ref, pick
+from revcore_jax._trace.jaxpr import add_cotangents
+from revcore_jax._trace.variables import Env, Var, pick
 
-from .modes import Lowered, replay
+from .modes import SpanRunner, replay
 from .scan import Scan, or_zeros
-from .step import Node
+from .step import TracedNode
 
 
-def schedule(scan: Scan, passes: Passes, destination: Destination | None) -> list[Node]:
+def schedule(
+    scan: Scan, passes: Passes, destination: Destination | None
+) -> list[TracedNode]:
     """`scan`, as a head that is recomputed and a tail that is not."""
     if passes.tail >= scan.length:
         return [scan]
@@ -42,17 +44,17 @@ def schedule(scan: Scan, passes: Passes, destination: Destination | None) -> lis
 
 @final
 @dataclass(frozen=True, eq=False)
-class _Joined(Node):
+class _Joined(TracedNode):
     whole: Scan
     head: "_Head"
     tail: Scan
 
     @property
-    def inputs(self) -> list[Ref]:
+    def inputs(self) -> list[Var]:
         return self.whole.inputs
 
     @property
-    def outputs(self) -> list[Ref]:
+    def outputs(self) -> list[Var]:
         return self.whole.outputs
 
     def forward(self, env: Env, state: State) -> State:
@@ -68,17 +70,17 @@ class _Joined(Node):
         )
         state = self.tail.forward(second, state)
         env.update(pick(second, self.outputs))
-        env.update({ref: first[ref] + second[ref] for ref in whole.summed.values()})
-        for ref in whole.stacked.values():
-            env[ref] = jnp.concat(
-                [first[ref], second[ref]][:: -1 if whole.backwards else 1]
+        env.update({var: first[var] + second[var] for var in whole.summed.values()})
+        for var in whole.stacked.values():
+            env[var] = jnp.concat(
+                [first[var], second[var]][:: -1 if whole.backwards else 1]
             )
         return state
 
 
 def _carried_out(scan: Scan, env: Env) -> Env:
     """What a part that has run in `env` hands to the next."""
-    return {ref: env[last] for ref, (_, last) in scan.carried.items()}
+    return {var: env[last] for var, (_, last) in scan.carried.items()}
 
 
 def _start(scan: Scan, count: Any, length: int, total: int) -> Any:
@@ -89,9 +91,16 @@ def _start(scan: Scan, count: Any, length: int, total: int) -> Any:
 def _sliced(scan: Scan, env: Env, count: Any, length: int) -> Env:
     start = _start(scan, count, length, scan.total)
     return {
-        ref: lax.dynamic_slice_in_dim(env[ref], start, length)
-        for ref in scan.sliced.values()
+        var: lax.dynamic_slice_in_dim(env[var], start, length)
+        for var in scan.sliced.values()
     }
+
+
+class _Point(NamedTuple):
+    """Where the loop stands between two passes, or the cotangent of that."""
+
+    state: State
+    carried: Env
 
 
 class _Machine(NamedTuple):
@@ -117,8 +126,8 @@ class _Machine(NamedTuple):
 
 @final
 @dataclass(frozen=True, eq=False)
-class _Head(Lowered):
-    """What is kept in a slot, and worked on, is a state and the carried refs."""
+class _Head(SpanRunner):
+    """The passes that are recomputed. Each slot holds a `_Point`."""
 
     scan: Scan
     group: int
@@ -134,8 +143,10 @@ class _Head(Lowered):
         return part, env | carried | _sliced(part, env, count, self.group)
 
     def _advance(self, env: Env, index: Array, working: Tree) -> tuple[Tree, Env]:
-        part, inner = self._one_group(env, index, working[1])
-        return (part.forward(inner, working[0]), _carried_out(part, inner)), inner
+        part, inner = self._one_group(env, index, working.carried)
+        return _Point(
+            part.forward(inner, working.state), _carried_out(part, inner)
+        ), inner
 
     def _first_positions(self) -> Array:
         """The groups whose inputs the forward keeps. Unused slots are beyond the end."""
@@ -177,16 +188,16 @@ class _Head(Lowered):
                 wanted = None if self.slots == self._groups else positions[row] == index
                 slots = self._put(slots, row, working, wanted)
             working, inner = self._advance(env, index, working)
-            sums = {ref: total + inner[ref] for ref, total in sums.items()}
+            sums = {var: total + inner[var] for var, total in sums.items()}
             return (index + 1, working, slots, sums), pick(inner, scan.stacked.values())
 
-        working, slots = (state, pick(env, scan.carried)), None
+        working, slots = _Point(state, pick(env, scan.carried)), None
         if keep:
             slots = jax.tree.map(
                 lambda x: jnp.broadcast_to(x, (self.slots, *x.shape)), working
             )
             slots = put_away(self.destination, slots)
-        sums = {ref: _private.zeros(ref.aval) for ref in scan.summed.values()}
+        sums = {var: _private.zeros(var.aval) for var in scan.summed.values()}
         (_, (state, carried), slots, sums), stacked = lax.scan(
             turn,
             (jnp.int32(0), working, slots, sums),
@@ -195,49 +206,49 @@ class _Head(Lowered):
         )
         env.update(sums)
         env.update(
-            {ref: x.reshape(scan.length, *x.shape[2:]) for ref, x in stacked.items()}
+            {var: x.reshape(scan.length, *x.shape[2:]) for var, x in stacked.items()}
         )
-        env.update({last: carried[ref] for ref, (_, last) in scan.carried.items()})
+        env.update({last: carried[var] for var, (_, last) in scan.carried.items()})
         return state, slots
 
     def _reverse(
-        self, env: Env, active: set[Ref], kept: Tree, of_state: State, cotangents: Env
+        self, env: Env, active: set[Var], kept: Tree, of_state: State, cotangents: Env
     ) -> State:
         scan, groups = self.scan, self._groups
-        moving = [ref for ref in scan.carried if is_inexact(ref.aval)]
-        of_finals = or_zeros(cotangents, [scan.carried[ref][1] for ref in moving])
+        moving = [var for var in scan.carried if is_inexact(var.aval)]
+        of_finals = or_zeros(cotangents, [scan.carried[var].last for var in moving])
         of_sides = pick(cotangents, [*scan.summed.values(), *scan.stacked.values()])
         wanted = [
-            ref for ref in scan.inputs if ref in active and ref not in scan.carried
+            var for var in scan.inputs if var in active and var not in scan.carried
         ]
         stacks = set(scan.sliced.values())
 
         def differentiate(
             index: Array, working: Tree, cotangent: Tree
         ) -> tuple[Tree, Tree, Env]:
-            part, inner = self._one_group(env, index, working[1])
+            part, inner = self._one_group(env, index, working.carried)
             start = _start(scan, index * self.group, self.group, scan.length)
-            found = cotangent[1] | {
-                ref: x
-                if ref in scan.summed.values()
+            found = cotangent.carried | {
+                var: x
+                if var in scan.summed.values()
                 else lax.dynamic_slice_in_dim(x, start, self.group)
-                for ref, x in of_sides.items()
+                for var, x in of_sides.items()
             }
-            state = self.reread(working[0])
+            state = self.reread(working.state)
             of_state = replay(
-                [part], inner, {*wanted, *moving}, state, cotangent[0], found
+                [part], inner, {*wanted, *moving}, state, cotangent.state, found
             )
-            of_carried = {scan.carried[ref][1]: found[ref] for ref in moving}
-            return working, (of_state, of_carried), pick(found, wanted)
+            of_carried = {scan.carried[var].last: found[var] for var in moving}
+            return working, _Point(of_state, of_carried), pick(found, wanted)
 
         def advance(
             index: Array, working: Tree, cotangent: Tree
         ) -> tuple[Tree, Tree, Env]:
             part = {
-                ref: lax.slice_in_dim(x, 0, self.group) if ref in stacks else x
-                for ref, x in or_zeros({}, wanted).items()
+                var: lax.slice_in_dim(x, 0, self.group) if var in stacks else x
+                for var, x in or_zeros({}, wanted).items()
             }
-            working = self.reread(working[0]), working[1]
+            working = working._replace(state=self.reread(working.state))
             return self._advance(env, index, working)[0], cotangent, part
 
         def turn(now: _Machine, _: None) -> tuple[_Machine, None]:
@@ -261,10 +272,10 @@ class _Head(Lowered):
                 now = self._move_on(now, working)
             start = _start(scan, index * self.group, self.group, scan.total)
             of_given = {
-                ref: _add_at(total, terms[ref], start)
-                if ref in stacks
-                else total + terms[ref]
-                for ref, total in now.of_given.items()
+                var: _add_at(total, terms[var], start)
+                if var in stacks
+                else total + terms[var]
+                for var, total in now.of_given.items()
             }
             return now._replace(cotangent=cotangent, of_given=of_given), None
 
@@ -276,7 +287,7 @@ class _Head(Lowered):
             ahead=jnp.int32(0),
             slots=kept,
             working=None if self.slots == groups else self._get(kept, jnp.int32(0)),
-            cotangent=(of_state, of_finals),
+            cotangent=_Point(of_state, of_finals),
             of_given=or_zeros({}, wanted),
         )
         # The schedule for one more group, whose first advances the forward has made.
@@ -284,9 +295,9 @@ class _Head(Lowered):
             turn, machine, length=binomial.advances(groups + 1, self.slots)
         )
         of_state, of_finals = end.cotangent
-        accumulate(cotangents, end.of_given.items())
-        accumulate(
-            cotangents, ((ref, of_finals[scan.carried[ref][1]]) for ref in moving)
+        add_cotangents(cotangents, end.of_given.items())
+        add_cotangents(
+            cotangents, ((var, of_finals[scan.carried[var].last]) for var in moving)
         )
         return of_state
 

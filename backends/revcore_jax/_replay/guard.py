@@ -1,4 +1,4 @@
-"""Telling the host that something is wrong, and only then."""
+"""Calling back to the host, but only when a check has failed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from revcore._base.types import Array
-from revcore._numerics.checks import Reading
+from revcore._numerics.checks import DeferredCheck
 from revcore._numerics.guard import Guard
 from revcore_jax import _private
 from revcore_jax._arrays import flatten
@@ -26,14 +26,12 @@ def report_drifts(guard: Guard, drifts: Sequence[Drift]) -> None:
         _if_any(faults, partial(_judge, guard), drifts)
 
 
-def report_readings(readings: Sequence[Reading], *, may_call_back: bool) -> None:
-    """Complain of the readings that are off."""
+def report_checks(checks: Sequence[DeferredCheck], *, may_call_back: bool) -> None:
+    """Report the checks that have failed."""
     if not may_call_back:
-        readings = [r for r in readings if not _private.is_traced(r.excess)]
-    if readings:
-        _if_any(
-            [jnp.any(reading.excess > 0) for reading in readings], _complain, readings
-        )
+        checks = [r for r in checks if not _private.is_traced(r.violation)]
+    if checks:
+        _if_any([jnp.any(check.violation > 0) for check in checks], _report, checks)
 
 
 def _if_any(faults: list[Array], act: Callable[[Any], None], evidence: Any) -> None:
@@ -54,7 +52,10 @@ def _if_any(faults: list[Array], act: Callable[[Any], None], evidence: Any) -> N
 
     @maybe.def_vmap
     def _(size: int, batched: Any, fault: Array, leaves: list[Array]) -> Any:
-        """For the first example at fault. JAX would call back once for every example."""
+        """For the first example at fault. JAX would call back once for every example.
+
+        https://github.com/jax-ml/jax/blob/jax-v0.10.2/jax/_src/debugging.py#L114
+        """
         first = jnp.argmax(fault) if size else None
         if first is not None:
             maybe(
@@ -87,7 +88,7 @@ def _judge(guard: Guard, drifts: Sequence[Drift]) -> None:
         guard.judge(label, drift.rebuilt, error, drift.tolerance)
 
 
-def _complain(readings: Sequence[Reading]) -> None:
-    for reading in readings:
-        if (excess := float(np.max(np.asarray(reading.excess)))) > 0:
-            reading.complain(excess)
+def _report(checks: Sequence[DeferredCheck]) -> None:
+    for check in checks:
+        if (violation := float(np.max(np.asarray(check.violation)))) > 0:
+            check.report(violation)

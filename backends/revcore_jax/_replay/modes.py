@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from revcore._base.state import each
 from revcore._base.types import State, Tree
 from revcore._numerics.grid import Accumulator
-from revcore._numerics.guard import Guard, yardstick
+from revcore._numerics.guard import Guard, state_norm
 from revcore._offload.destination import Destination
 from revcore._strategies.binomial import Snapshots
 from revcore_jax import _private
@@ -24,31 +24,40 @@ from revcore_jax._arrays import (
     with_views,
 )
 from revcore_jax._offload import bring_back, put_away
-from revcore_jax._trace.jaxpr import accumulate
-from revcore_jax._trace.variables import Env, Ref, pick
+from revcore_jax._trace.jaxpr import add_cotangents
+from revcore_jax._trace.variables import Env, Var, pick
 
 from .guard import report_drifts
-from .step import Backward, Node, Reversible, inputs_of, outputs_of, record, run, undo
+from .step import (
+    Backward,
+    ReversibleNode,
+    TracedNode,
+    inputs_of,
+    outputs_of,
+    record,
+    run,
+    undo,
+)
 
 
 @jax.tree_util.register_static
-class _Active(frozenset[Ref]):
-    """The refs that are being differentiated, as a residual that holds no array."""
+class _Active(frozenset[Var]):
+    """The vars that are being differentiated, as a residual that holds no array."""
 
 
 @dataclass(frozen=True, eq=False)
-class Lowered(Node):
+class SpanRunner(TracedNode):
     """Nodes whose residuals are what they close over, and what `_sweep` keeps."""
 
-    nodes: Sequence[Reversible]
+    nodes: Sequence[ReversibleNode]
     destination: Destination | None
 
     @property
-    def inputs(self) -> list[Ref]:
+    def inputs(self) -> list[Var]:
         return inputs_of(self.nodes)
 
     @property
-    def outputs(self) -> list[Ref]:
+    def outputs(self) -> list[Var]:
         return outputs_of(self.nodes)
 
     def forward(self, env: Env, state: State) -> State:
@@ -79,9 +88,9 @@ class Lowered(Node):
 
     @abc.abstractmethod
     def _reverse(
-        self, env: Env, active: set[Ref], kept: Tree, of_state: State, cotangents: Env
+        self, env: Env, active: set[Var], kept: Tree, of_state: State, cotangents: Env
     ) -> State:
-        """The cotangent of the first state. It adds to those of the refs."""
+        """The cotangent of the first state. It adds to those of the vars."""
 
     def _primal(self, given: Env, state: State) -> Any:
         env = dict(given)
@@ -90,12 +99,12 @@ class Lowered(Node):
 
     def _record(self, given: Any, state: Any) -> tuple[tuple[State, Env], Tree]:
         active = _Active(
-            ref for ref, x in given.items() if x.perturbed and is_inexact(ref.aval)
+            var for var, x in given.items() if x.perturbed and is_inexact(var.aval)
         )
         given, state = custom_vjp_primal_tree_values((given, state))
         env = dict(given)
         last, kept = self._sweep(env, state, keep=True)
-        read = pick(env, (ref for node in self.nodes for ref in node.inputs))
+        read = pick(env, (var for node in self.nodes for var in node.inputs))
         outputs = batched_with((given, state), (last, pick(env, self.outputs)))
         return outputs, (active, read, kept)
 
@@ -105,18 +114,18 @@ class Lowered(Node):
         given, env, kept = residuals
         of_state, of_written = cotangent
         cotangents = {
-            ref: x
-            for ref, x in of_written.items()
-            if is_inexact(ref.aval) and not isinstance(x, SymbolicZero)
+            var: x
+            for var, x in of_written.items()
+            if is_inexact(var.aval) and not isinstance(x, SymbolicZero)
         }
         active = set(given)
         for node in self.nodes:
-            node.spread(active)
+            node.mark_active(active)
         of_state = self._reverse(
             env, active, kept, each(_dense, views(of_state)), cotangents
         )
         of_given = {
-            ref: cotangents.get(ref) if ref in given else None for ref in self.inputs
+            var: cotangents.get(var) if var in given else None for var in self.inputs
         }
         return of_given, with_views(shell, of_state)
 
@@ -137,7 +146,7 @@ def _reread(stream: Any) -> Any:
 
 @final
 @dataclass(frozen=True, eq=False)
-class Inverted(Lowered):
+class Inverted(SpanRunner):
     """Keeps its last state, and undoes its steps one by one."""
 
     guard: Guard
@@ -150,13 +159,13 @@ class Inverted(Lowered):
         return state, (self.hold(state), saved) if keep else None
 
     def _reverse(
-        self, env: Env, active: set[Ref], kept: Tree, of_state: State, cotangents: Env
+        self, env: Env, active: set[Var], kept: Tree, of_state: State, cotangents: Env
     ) -> State:
         held, saved = kept
         # No replay may start before the backward has reached this span.
         state, of_state = barrier((self.load(held), of_state))
         guard = self.guard
-        scale = None if guard.on_drift == "ignore" else yardstick("jax", state)
+        scale = None if guard.on_drift == "ignore" else state_norm("jax", state)
         backward = Backward(env, active, guard, self.tolerance, scale, cotangents, [])
         _, of_state = undo(self.nodes, backward, state, of_state, saved)
         if guard.on_drift == "raise":
@@ -166,7 +175,7 @@ class Inverted(Lowered):
 
 @final
 @dataclass(frozen=True, eq=False)
-class Recomputed(Lowered):
+class Recomputed(SpanRunner):
     """Keeps its first state, and replays its steps from there.
 
     Attributes:
@@ -174,14 +183,14 @@ class Recomputed(Lowered):
         slots: How many states may be kept, each at the start of a group.
     """
 
-    units: Sequence[Sequence[Node]]
+    units: Sequence[Sequence[TracedNode]]
     slots: int
 
     def _sweep(self, env: Env, state: State, *, keep: bool) -> tuple[State, Tree]:
         return run(self.nodes, env, state), self.hold(state) if keep else None
 
     def _reverse(
-        self, env: Env, active: set[Ref], kept: Tree, of_state: State, cotangents: Env
+        self, env: Env, active: set[Var], kept: Tree, of_state: State, cotangents: Env
     ) -> State:
         def load(held: State) -> State:
             # Or XLA would find that the forward has done the same, and keep its results.
@@ -203,16 +212,16 @@ class Recomputed(Lowered):
 
 
 def replay(
-    nodes: Sequence[Node],
+    nodes: Sequence[TracedNode],
     env: Env,
-    active: set[Ref],
+    active: set[Var],
     state: State,
     of_state: State,
     cotangents: Env,
 ) -> State:
     """Run `nodes` again from `state`, and pull the cotangents back through them."""
     of_written = {
-        ref: cotangents.pop(ref) for ref in outputs_of(nodes) if ref in cotangents
+        var: cotangents.pop(var) for var in outputs_of(nodes) if var in cotangents
     }
 
     def function(moving: Env, streams: State) -> tuple[State, Env]:
@@ -223,5 +232,5 @@ def replay(
 
     moving = pick(env, active.intersection(inputs_of(nodes)))
     moved, of_state = jax.vjp(function, moving, views(state))[1]((of_state, of_written))
-    accumulate(cotangents, moved.items())
+    add_cotangents(cotangents, moved.items())
     return of_state

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast, final
+from typing import Any, NamedTuple, cast, final
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +13,42 @@ from revcore._base.types import Array, State, Tree
 from revcore._numerics.guard import Guard
 from revcore_jax import _private
 from revcore_jax._arrays import is_inexact
-from revcore_jax._trace.jaxpr import Call, accumulate
-from revcore_jax._trace.variables import Env, Ref, pick
+from revcore_jax._trace.jaxpr import TracedFunction, add_cotangents
+from revcore_jax._trace.variables import Env, Var, pick
 
-from .step import Backward, Node, Reversible, inputs_of, outputs_of, record, run, undo
+from .step import (
+    Backward,
+    ReversibleNode,
+    TracedNode,
+    inputs_of,
+    outputs_of,
+    record,
+    run,
+    undo,
+)
+
+
+class Carry(NamedTuple):
+    """What a pass hands to the next, and what the last pass hands out of the loop."""
+
+    next: Var
+    last: Var
 
 
 @final
 @dataclass(frozen=True, eq=False)
-class Scan(Reversible):
+class Scan(ReversibleNode):
     """The passes of one loop.
 
     Attributes:
         prelude: What the `Repeat`'s body computes as it builds the steps of a pass.
         body: Those steps.
         counter: The index of the pass.
-        sliced: From each ref of a pass to the stacked ref that it is a slice of.
-        stacked: From refs of a pass to the refs that stack them.
-        summed: From refs of a pass to the refs that add them up.
-        carried: From each ref that a pass takes from the one before, or at first from
-            outside, to the ref that it hands on and the ref of the last one's.
+        sliced: From each var of a pass to the stacked var that it is a slice of.
+        stacked: From vars of a pass to the vars that stack them.
+        summed: From vars of a pass to the vars that add them up.
+        carried: By each var that a pass takes from the one before, or at first from
+            outside.
         stride: After how many passes `record` keeps a state.
         total: The length of the whole loop, of which this may be a part.
         first: How many of its passes run before this part.
@@ -40,29 +56,29 @@ class Scan(Reversible):
 
     length: int
     backwards: bool
-    prelude: Call
-    body: Sequence[Node]
-    counter: Ref
-    sliced: dict[Ref, Ref]
-    stacked: dict[Ref, Ref]
-    summed: dict[Ref, Ref]
-    carried: dict[Ref, tuple[Ref, Ref]]
+    prelude: TracedFunction
+    body: Sequence[TracedNode]
+    counter: Var
+    sliced: dict[Var, Var]
+    stacked: dict[Var, Var]
+    summed: dict[Var, Var]
+    carried: dict[Var, Carry]
     stride: int | None
     total: int
     first: Any = 0
 
     @cached_property
-    def _shared(self) -> list[Ref]:
+    def _shared(self) -> list[Var]:
         """What every pass reads from outside."""
         own = {self.counter, *self.sliced, *self.carried}
-        return [ref for ref in inputs_of([self.prelude, *self.body]) if ref not in own]
+        return [var for var in inputs_of([self.prelude, *self.body]) if var not in own]
 
     @property
-    def inputs(self) -> list[Ref]:
+    def inputs(self) -> list[Var]:
         return sorted({*self._shared, *self.sliced.values(), *self.carried})
 
     @property
-    def outputs(self) -> list[Ref]:
+    def outputs(self) -> list[Var]:
         finals = [last for _, last in self.carried.values()]
         return [*self.stacked.values(), *self.summed.values(), *finals]
 
@@ -72,8 +88,8 @@ class Scan(Reversible):
     def record(self, env: Env, state: State, guard: Guard) -> tuple[State, Tree]:
         return self._forward(env, state, guard)
 
-    def spread(self, active: set[Ref]) -> None:
-        active.update(filter(lambda ref: is_inexact(ref.aval), self.outputs))
+    def mark_active(self, active: set[Var]) -> None:
+        active.update(filter(lambda var: is_inexact(var.aval), self.outputs))
 
     def part(self, first: int, length: int) -> "Scan":
         """So many passes, after so many others. It expects only their slices."""
@@ -92,7 +108,7 @@ class Scan(Reversible):
         self, env: Env, state: State, guard: Guard | None
     ) -> tuple[State, Tree]:
         shared = pick(env, self._shared)
-        read = {ref for node in self.body for ref in node.inputs}
+        read = {var for node in self.body for var in node.inputs}
         remembered = read & {*self.carried, *outputs_of(self.body)}
 
         def one_pass(carry: Any, slices: Env) -> tuple[Any, Any]:
@@ -107,8 +123,8 @@ class Scan(Reversible):
             if kept is not None:  # Of each stride's passes, the last one's state stays.
                 row = count // self.stride
                 kept = jax.tree.map(lambda rows, x: rows.at[row].set(x), kept, state)
-            carried = {ref: inner[new] for ref, (new, _) in self.carried.items()}
-            sums = {ref: total + inner[ref] for ref, total in sums.items()}
+            carried = {var: inner[new] for var, (new, _) in self.carried.items()}
+            sums = {var: total + inner[var] for var, total in sums.items()}
             return (count + 1, state, carried, sums, kept), (
                 pick(inner, self.stacked),
                 saved,
@@ -118,27 +134,27 @@ class Scan(Reversible):
         if guard is not None and self.stride:
             rows = -(-self.length // self.stride)
             kept = jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape)), state)
-        sums = {ref: _private.zeros(ref.aval) for ref in self.summed}
+        sums = {var: _private.zeros(var.aval) for var in self.summed}
         start = jnp.int32(0), state, pick(env, self.carried), sums, kept
         (_, state, carried, sums, kept), (stacked, saved) = lax.scan(
             one_pass, start, self.slices(env), self.length, reverse=self.backwards
         )
         env.update({outer: stacked[inner] for inner, outer in self.stacked.items()})
         env.update({outer: sums[inner] for inner, outer in self.summed.items()})
-        env.update({last: carried[ref] for ref, (_, last) in self.carried.items()})
+        env.update({last: carried[var] for var, (_, last) in self.carried.items()})
         return state, (saved, kept)
 
     @property
-    def _reversible(self) -> Sequence[Reversible]:
-        return cast(Sequence[Reversible], self.body)
+    def _reversible(self) -> Sequence[ReversibleNode]:
+        return cast(Sequence[ReversibleNode], self.body)
 
-    def _active_inside(self, outside: set[Ref]) -> set[Ref]:
+    def _active_inside(self, outside: set[Var]) -> set[Var]:
         active = outside.intersection(self._shared)
         active.update(inner for inner, outer in self.sliced.items() if outer in outside)
-        active.update(ref for ref in self.carried if is_inexact(ref.aval))
-        self.prelude.spread(active)
+        active.update(var for var in self.carried if is_inexact(var.aval))
+        self.prelude.mark_active(active)
         for node in self._reversible:
-            node.spread(active)
+            node.mark_active(active)
         return active
 
     def undo(
@@ -148,7 +164,7 @@ class Scan(Reversible):
         shared, outer = pick(backward.env, self._shared), backward.cotangents
         active = self._active_inside(backward.active)
         of_sums, of_stacked = (
-            {inner: outer.pop(ref) for inner, ref in table.items() if ref in outer}
+            {inner: outer.pop(var) for inner, var in table.items() if var in outer}
             for table in (self.summed, self.stacked)
         )
 
@@ -165,11 +181,11 @@ class Scan(Reversible):
                 env=inner, active=active, cotangents={}, drifts=[]
             )
             found = inside.cotangents
-            accumulate(
+            add_cotangents(
                 found, [*of_shared.items(), *of_sums.items(), *of_stacked.items()]
             )
-            accumulate(
-                found, ((self.carried[ref][0], x) for ref, x in of_carried.items())
+            add_cotangents(
+                found, ((self.carried[var].next, x) for var, x in of_carried.items())
             )
             moving = pick(inner, active.intersection(self.prelude.inputs))
 
@@ -182,7 +198,7 @@ class Scan(Reversible):
             built, pull, inert = jax.vjp(prelude, moving, has_aux=True)
             inner |= built | inert
             state, cotangent = undo(self._reversible, inside, state, cotangent, own)
-            accumulate(found, pull(or_zeros(found, built))[0].items())
+            add_cotangents(found, pull(or_zeros(found, built))[0].items())
             of_slices = or_zeros(found, active.intersection(self.sliced))
             carry = (
                 count - 1,
@@ -194,9 +210,9 @@ class Scan(Reversible):
             return carry, (of_slices, inside.drifts)
 
         of_carried = {
-            ref: outer.pop(last) if last in outer else _zero_cotangent(ref)
-            for ref, (_, last) in self.carried.items()
-            if ref in active
+            var: outer.pop(last) if last in outer else _zero_cotangent(var)
+            for var, (_, last) in self.carried.items()
+            if var in active
         }
         of_shared = or_zeros({}, active.intersection(self._shared))
         start = jnp.int32(self.length - 1), state, cotangent, of_carried, of_shared
@@ -204,18 +220,18 @@ class Scan(Reversible):
         (_, state, cotangent, of_carried, of_shared), (of_slices, drifts) = lax.scan(
             one_pass, start, xs, self.length, reverse=not self.backwards
         )
-        accumulate(outer, ((self.sliced[ref], x) for ref, x in of_slices.items()))
-        accumulate(outer, [*of_shared.items(), *of_carried.items()])
+        add_cotangents(outer, ((self.sliced[var], x) for var, x in of_slices.items()))
+        add_cotangents(outer, [*of_shared.items(), *of_carried.items()])
         backward.drifts.extend(drifts)
         return state, cotangent
 
 
-def or_zeros(cotangents: Env, refs: Any) -> Env:
+def or_zeros(cotangents: Env, vars_: Any) -> Env:
     return {
-        ref: cotangents[ref] if ref in cotangents else _zero_cotangent(ref)
-        for ref in refs
+        var: cotangents[var] if var in cotangents else _zero_cotangent(var)
+        for var in vars_
     }
 
 
-def _zero_cotangent(ref: Ref) -> Array:
-    return _private.zeros(_private.cotangent_type(ref.aval))
+def _zero_cotangent(var: Var) -> Array:
+    return _private.zeros(_private.cotangent_type(var.aval))

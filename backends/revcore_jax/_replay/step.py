@@ -15,14 +15,14 @@ from revcore._numerics.guard import (
     Guard,
     Rebuilt,
     drift,
+    forward_sketch,
+    guarded_arrays,
     how_rebuilt,
-    reference,
     sketch,
-    witnesses,
 )
-from revcore_jax._arrays import afresh, barrier, fence, fuse, views, with_views
-from revcore_jax._trace.jaxpr import Call, accumulate, scaled
-from revcore_jax._trace.variables import Env, Ref, pick
+from revcore_jax._arrays import barrier, fence, fuse, materialize, views, with_views
+from revcore_jax._trace.jaxpr import TracedFunction, add_cotangents, scaled
+from revcore_jax._trace.variables import Env, Var, pick
 
 
 @jax.tree_util.register_dataclass
@@ -38,21 +38,29 @@ class Drift:
     backwards: bool = field(metadata={"static": True})
 
 
+class RunningSum(NamedTuple):
+    """`after = before + term`."""
+
+    before: Var
+    term: Var
+    after: Var
+
+
 class Backward(NamedTuple):
-    """What the nodes of one backward share. They add to the last two.
+    """What the nodes of one backward share. They add to `cotangents` and `drifts`.
 
     Attributes:
         env: The arrays that the forward read.
-        active: The refs whose cotangents are wanted.
+        active: The vars whose cotangents are wanted.
         guard: What to do about drift.
-        tolerance: From what relative error on.
-        scale: The guard's yardstick.
-        cotangents: Of the refs, so far.
+        tolerance: The relative error that counts as drift.
+        scale: The norm of the span's last state, for guarded arrays that are all zero.
+        cotangents: Of the vars, so far.
         drifts: In the order found.
     """
 
     env: Env
-    active: set[Ref]
+    active: set[Var]
     guard: Guard
     tolerance: float
     scale: Array | None
@@ -60,25 +68,25 @@ class Backward(NamedTuple):
     drifts: list[Drift]
 
 
-class Node(abc.ABC):
+class TracedNode(abc.ABC):
     """Traced steps. They close over no array."""
 
     @property
     @abc.abstractmethod
-    def inputs(self) -> list[Ref]:
-        """The refs that it reads and does not write."""
+    def inputs(self) -> list[Var]:
+        """The vars that it reads and does not write."""
 
     @property
     @abc.abstractmethod
-    def outputs(self) -> list[Ref]:
-        """The refs that it writes."""
+    def outputs(self) -> list[Var]:
+        """The vars that it writes."""
 
     @abc.abstractmethod
     def forward(self, env: Env, state: State) -> State:
         """Run it, and add its outputs to `env`."""
 
 
-class Reversible(Node):
+class ReversibleNode(TracedNode):
     """Traced steps that can be undone."""
 
     @abc.abstractmethod
@@ -86,7 +94,7 @@ class Reversible(Node):
         """`forward`, and the little that `undo` needs besides `env`."""
 
     @abc.abstractmethod
-    def spread(self, active: set[Ref]) -> None:
+    def mark_active(self, active: set[Var]) -> None:
         """Add to `active` the outputs that can have a derivative."""
 
     @abc.abstractmethod
@@ -96,24 +104,24 @@ class Reversible(Node):
         """From the output and its cotangent, the input and its cotangent."""
 
 
-def inputs_of(parts: Sequence[Node | Call]) -> list[Ref]:
+def inputs_of(parts: Sequence[TracedNode | TracedFunction]) -> list[Var]:
     """What `parts` read that none of them writes."""
     written = set(outputs_of(parts))
-    return sorted({ref for part in parts for ref in part.inputs} - written)
+    return sorted({var for part in parts for var in part.inputs} - written)
 
 
-def outputs_of(parts: Sequence[Node | Call]) -> list[Ref]:
-    return [ref for part in parts for ref in part.outputs]
+def outputs_of(parts: Sequence[TracedNode | TracedFunction]) -> list[Var]:
+    return [var for part in parts for var in part.outputs]
 
 
-def run(nodes: Sequence[Node], env: Env, state: State) -> State:
+def run(nodes: Sequence[TracedNode], env: Env, state: State) -> State:
     for node in nodes:
         state = node.forward(env, state)
     return state
 
 
 def record(
-    nodes: Sequence[Reversible], env: Env, state: State, guard: Guard
+    nodes: Sequence[ReversibleNode], env: Env, state: State, guard: Guard
 ) -> tuple[State, list[Tree]]:
     saved = []
     for node in nodes:
@@ -123,7 +131,7 @@ def record(
 
 
 def undo(
-    nodes: Sequence[Reversible],
+    nodes: Sequence[ReversibleNode],
     backward: Backward,
     state: State,
     cotangent: State,
@@ -136,40 +144,42 @@ def undo(
 
 @final
 @dataclass(frozen=True, eq=False)
-class Step(Reversible):
-    """One move, in the three parts that `revcore._program.steps` describes.
+class TracedStep(ReversibleNode):
+    """One step, in the three parts that `revcore._program.steps` describes.
 
     Attributes:
         reads: The streams that `branch` takes.
-        watched: The streams of its input that the guard checks.
+        guarded_streams: The streams of its input that the guard checks.
         revert: `None` unless it is to be undone.
         fence: Whether to keep XLA from fusing it with its neighbours. Outside a scan,
             it would chain their elementwise work, and keep every link's operands.
-        running: The log-determinant so far, this step's and their sum, if it is to add
-            them as it goes.
+        running_sum: How to add its log-determinant to the span's, if it does so itself.
     """
 
     label: Label
     backwards: bool
     reads: tuple[int, ...]
-    watched: tuple[int, ...]
-    branch: Call | None
-    update: Call
-    revert: Call | None
+    guarded_streams: tuple[int, ...]
+    branch: TracedFunction | None
+    update: TracedFunction
+    revert: TracedFunction | None
     fence: bool
-    running: tuple[Ref, Ref, Ref] | None
+    running_sum: RunningSum | None
 
     @property
-    def _calls(self) -> list[Call]:
+    def _calls(self) -> list[TracedFunction]:
         return [call for call in (self.branch, self.update) if call is not None]
 
     @property
-    def inputs(self) -> list[Ref]:
+    def inputs(self) -> list[Var]:
         return inputs_of([*self._calls, *filter(None, [self.revert])])
 
     @property
-    def outputs(self) -> list[Ref]:
-        return [*outputs_of(self._calls), *(self.running or ())[2:]]
+    def outputs(self) -> list[Var]:
+        return [
+            *outputs_of(self._calls),
+            *([self.running_sum.after] if self.running_sum else []),
+        ]
 
     def forward(self, env: Env, state: State) -> State:
         return self._apply(env, state, replayed=False)[0]
@@ -178,48 +188,47 @@ class Step(Reversible):
         after, value = self._apply(env, state, replayed=True)
         seen = []
         if guard.on_drift != "ignore":
-            seen = witnesses("jax", value, state, self.watched)
-        # Tying the references to the state keeps XLA from putting them off.
-        references = [fuse(reference)("jax", x) for x in seen]
+            seen = guarded_arrays("jax", value, state, self.guarded_streams)
+        # Tying the sketches to the state keeps XLA from putting them off.
+        sketches = [fuse(forward_sketch)("jax", x) for x in seen]
         total = {}
-        if self.running is not None:
-            so_far, own, both = self.running
-            total[both] = env[so_far] + env[own]
-        after, references, total = self._sealed(after, references, total)
+        if sums := self.running_sum:
+            total[sums.after] = env[sums.before] + env[sums.term]
+        after, sketches, total = self._sealed(after, sketches, total)
         env.update(total)
-        return after, references
+        return after, sketches
 
-    def spread(self, active: set[Ref]) -> None:
+    def mark_active(self, active: set[Var]) -> None:
         for call in self._calls:
-            call.spread(active)
+            call.mark_active(active)
 
     def undo(
         self, backward: Backward, state: State, cotangent: State, saved: Tree
     ) -> tuple[State, State]:
         assert self.revert is not None
         env, active, cotangents = backward.env, backward.active, backward.cotangents
-        if self.running is not None and self.running[2] in cotangents:
-            of_sum = cotangents.pop(self.running[2])
-            accumulate(cotangents, ((ref, of_sum) for ref in self.running[:2]))
+        if (sums := self.running_sum) and sums.after in cotangents:
+            of_sum = cotangents.pop(sums.after)
+            add_cotangents(cotangents, [(sums.before, of_sum), (sums.term, of_sum)])
         value = None
         if self.branch is not None:
-            inputs = [afresh(state[i]) for i in self.reads]
+            inputs = [materialize(state[i]) for i in self.reads]
             value, pull_branch = self.branch.vjp(
                 env, active, cotangents, lambda call, inputs: call(*inputs), inputs
             )
             value = barrier(value)
         before, _ = self.revert(env, state, value)
-        poison = self._check(backward, before, value, saved)
+        nan_factor = self._check(backward, before, value, saved)
 
         def update(call: Any, streams: State, value: Tree) -> State:
             return views(call(with_views(before, streams), value))
 
         _, pull = self.update.vjp(env, active, cotangents, update, views(before), value)
         if self.branch is None:
-            cotangent, _ = pull(scaled(cotangent, poison), poison)
+            cotangent, _ = pull(scaled(cotangent, nan_factor), nan_factor)
         else:
-            cotangent, of_value = pull(cotangent, poison)
-            (of_inputs,) = pull_branch(scaled(of_value, poison), poison)
+            cotangent, of_value = pull(cotangent, nan_factor)
+            (of_inputs,) = pull_branch(scaled(of_value, nan_factor), nan_factor)
             cotangent = list(cotangent)
             for i, term in zip(self.reads, of_inputs, strict=True):
                 cotangent[i] += term
@@ -237,7 +246,9 @@ class Step(Reversible):
     def _apply(self, env: Env, state: State, *, replayed: bool) -> tuple[State, Tree]:
         value = None
         if self.branch is not None:
-            inputs = map(afresh if replayed else read, (state[i] for i in self.reads))
+            inputs = map(
+                materialize if replayed else read, (state[i] for i in self.reads)
+            )
             value, written = self.branch(env, *inputs)
             value = barrier(value) if replayed else value
             env.update(written)
@@ -251,7 +262,7 @@ class Step(Reversible):
         """Note the replay's drift, and give NaN if it is too large, else 1."""
         if not saved:
             return None
-        seen = witnesses("jax", value, before, self.watched)
+        seen = guarded_arrays("jax", value, before, self.guarded_streams)
         rebuilt = how_rebuilt(before)
         tolerance = backward.tolerance
         error = fuse(_worst_drift)("jax", saved, seen, backward.scale)
@@ -267,7 +278,7 @@ def _worst_drift(
     framework: str, kept: list[Array], seen: list[Array], scale: Array
 ) -> Array:
     errors = [
-        drift(framework, reference, sketch(framework, x), scale)
-        for reference, x in zip(kept, seen, strict=True)
+        drift(framework, before, sketch(framework, x), scale)
+        for before, x in zip(kept, seen, strict=True)
     ]
     return jnp.max(jnp.stack(errors)).astype(jnp.float32)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from revcore._base.types import Function, Tree
-from revcore._rule.call import Call, Memo
+from revcore._rule.call import ForwardRecord, RuleCall
 from revcore_jax import _private
 from revcore_jax._arrays import batched_with, is_inexact, xp
 
@@ -24,46 +24,46 @@ _SLICES = 64
 class _Opaque:
     """Carries objects to the backward in the residuals' structure, by identity."""
 
-    def __init__(self, memo: Memo, needs: list[bool]) -> None:
-        self.memo, self.needs = memo, needs
+    def __init__(self, record: ForwardRecord, needs: list[bool]) -> None:
+        self.record, self.needs = record, needs
 
 
-def apply(call: Call, arrays: list[Array]) -> tuple[list[Array], Memo]:
+def apply(call: RuleCall, arrays: list[Array]) -> tuple[list[Array], ForwardRecord]:
     # JAX runs either `primal` or `forward` now, and may run `forward` again later.
-    first: list[Memo] | None = []
+    first: list[ForwardRecord] | None = []
 
     def run(values: Sequence[Any], *, primal: bool) -> Any:
-        outputs, kept, memo = call.forward(_as_arrays(values), primal=primal)
+        outputs, kept, record = call.forward(_as_arrays(values), primal=primal)
         if first is not None:
-            first.append(memo)
+            first.append(record)
         if any(map(_private.is_traced, values)):  # Eagerly, it would copy the outputs.
             tied = batched_with(values, outputs)
             # A residual that is an output must go on sharing its buffer.
             twins = dict(zip(map(id, outputs), tied, strict=True))
             outputs, kept = tied, [twins.get(id(x), x) for x in kept]
-        return outputs, kept, memo
+        return outputs, kept, record
 
     @jax.custom_vjp
     def primal(*values: Array) -> Any:
         return run(values, primal=True)[0]
 
     def forward(*primals: Any) -> Any:
-        outputs, kept, memo = run([p.value for p in primals], primal=False)
+        outputs, kept, record = run([p.value for p in primals], primal=False)
         needs = [p.perturbed and is_inexact(jax.typeof(p.value)) for p in primals]
-        return outputs, (kept, _Opaque(memo, needs))
+        return outputs, (kept, _Opaque(record, needs))
 
     def backward(residuals: Any, cotangents: list[Any]) -> tuple[Array | None, ...]:
         kept, opaque = residuals
         dense = [adjoint(_dense(g)) if is_inexact(g) else None for g in cotangents]
-        found = call.backward(opaque.memo, _as_arrays(kept), dense, opaque.needs)
+        found = call.backward(opaque.record, _as_arrays(kept), dense, opaque.needs)
         return tuple(None if g is None else adjoint(g) for g in found)
 
     primal.defvjp(forward, backward, symbolic_zeros=True)
     # JAX then sums the cotangents of replicated arguments, as it does for its own ops.
     outputs = primal(*varying_alike(arrays))
     assert first
-    memo, first = first[0], None
-    return _as_arrays(outputs), memo
+    record, first = first[0], None
+    return _as_arrays(outputs), record
 
 
 def adjoint(x: Array) -> Array:

@@ -16,7 +16,7 @@ from revcore_jax import _private
 from revcore_jax._arrays import flatten, is_array, is_inexact
 from revcore_jax._offload import is_movable
 
-from .store import Shelf
+from .store import OffloadStore
 
 
 @final
@@ -26,7 +26,7 @@ class Recording:
     def __init__(
         self, fn: Function, args: tuple[Tree, ...], destination: Destination | None
     ) -> None:
-        call = _Call(fn, args)
+        call = _PureCall(fn, args)
         # Under `jit`, even an array made from a constant is a tracer.
         traced = any(map(_private.is_traced, [jax.device_put(0), *call.given]))
         if traced:
@@ -52,14 +52,14 @@ class Recording:
         places = {key: _Place(i) for i, key in enumerate(own)}
         self._residuals = [places.get(id(x), x) for x in self._residuals]
         self._sums = list(map(_checksum, self._residuals))
-        self._shelf = Shelf(destination, list(own.values()))
+        self._store = OffloadStore(destination, list(own.values()))
 
     def match(self, cotangent: Tree) -> list[Any]:
         return list(self._structure.flatten_up_to(cotangent))
 
     def backward(self, cotangents: Sequence[Array | None], keep: bool) -> Tree:
         self._check()
-        own = self._shelf.fetch()
+        own = self._store.fetch()
         pull = self._pull([own[x] if type(x) is _Place else x for x in self._residuals])
         (found,) = pull(
             {
@@ -72,7 +72,7 @@ class Recording:
         return rebuild([found.get(i) for i in range(count)])
 
     def close(self) -> None:
-        self._shelf.close()
+        self._store.close()
         self._residuals = []
 
     def _check(self) -> None:
@@ -93,11 +93,11 @@ class Recording:
 
 @final
 class _Place(int):
-    """Stands for the residual at this index of the shelf."""
+    """Stands for the residual at this index of the store."""
 
 
 @final
-class _Call:
+class _PureCall:
     """`fn(*args)` as a pure function of the arrays that have derivatives.
 
     Attributes:

@@ -18,7 +18,7 @@ from revcore_jax._offload import bring_back, put_away
 
 
 @final
-class Shelf:
+class OffloadStore:
     """Takes over `arrays`. Outside a trace, they have left the device when it returns."""
 
     def __init__(self, destination: Destination | None, arrays: list[Array]) -> None:

@@ -15,61 +15,61 @@ from revcore._base.types import Array, Function, Tree
 from revcore_jax import _private
 from revcore_jax._arrays import is_array, is_inexact
 
-from .lift import Lift, policing
-from .variables import Env, Ledger, Ref, look_up, pick, refs_in
+from .lift import Lift, refusing_hidden_state
+from .variables import Env, TraceScope, Var, look_up, pick, vars_in
 
 
 @final
 @dataclass(frozen=True, eq=False)
-class Call:
-    """A jaxpr that reads and writes refs, besides its arguments and its result.
+class TracedFunction:
+    """A jaxpr that reads and writes vars, besides its arguments and its result.
 
     Attributes:
         result: The types of what it returns.
-        side: The refs of its side outputs, in the structure that they had.
-        outputs: Those, and then the refs of the state that it writes.
+        side: The vars of its side outputs, in the structure that they had.
+        outputs: Those, and then the vars of the state that it writes.
         evaluate: How to run the jaxpr.
     """
 
     jaxpr: Any
-    constants: list[Ref | None]
-    variables: list[Ref | None]
+    constants: list[Var | None]
+    variables: list[Var | None]
     result: Tree
     side: Tree
-    outputs: list[Ref]
+    outputs: list[Var]
     evaluate: Callable[..., Any] = _private.evaluate
 
     @property
-    def inputs(self) -> list[Ref]:
-        return [ref for ref in (*self.constants, *self.variables) if ref is not None]
+    def inputs(self) -> list[Var]:
+        return [var for var in (*self.constants, *self.variables) if var is not None]
 
     def __call__(self, env: Env, *args: Tree) -> tuple[Tree, Env]:
         constants, variables = (
-            [None if ref is None else env[ref] for ref in refs]
-            for refs in (self.constants, self.variables)
+            [None if var is None else env[var] for var in vars_]
+            for vars_ in (self.constants, self.variables)
         )
         flat = self.evaluate(self.jaxpr, constants, variables + jax.tree.leaves(args))
         count = len(flat) - len(self.outputs)
         result = jax.tree.unflatten(jax.tree.structure(self.result), flat[:count])
         return result, dict(zip(self.outputs, flat[count:], strict=True))
 
-    def spread(self, active: set[Ref]) -> None:
+    def mark_active(self, active: set[Var]) -> None:
         """Add to `active` the outputs that depend on it, or on the arguments."""
         if not self.outputs:
             return
-        refs = [*self.constants, *self.variables]
+        vars_ = [*self.constants, *self.variables]
         sources = _private.dependencies(self.jaxpr)[-len(self.outputs) :]
         active.update(
             output
             for output, own in zip(self.outputs, sources, strict=True)
             if is_inexact(output.aval)
-            and any(i >= len(refs) or refs[i] in active for i in own)
+            and any(i >= len(vars_) or vars_[i] in active for i in own)
         )
 
     def vjp(
         self,
         env: Env,
-        active: set[Ref],
+        active: set[Var],
         cotangents: Env,
         adapt: Callable[..., Tree],
         *primals: Tree,
@@ -81,7 +81,7 @@ class Call:
             for the side outputs' ones, adds to `cotangents`, and returns the primals'.
         """
         own = pick(env, self.inputs)
-        wanted = [ref for ref in self.outputs if ref in cotangents]
+        wanted = [var for var in self.outputs if var in cotangents]
 
         def function(moving: Env, *primals: Tree) -> tuple[Tree, Env]:
             written: Env = {}
@@ -97,9 +97,9 @@ class Call:
         (result, _), pull = jax.vjp(function, moving, *primals)
 
         def pullback(cotangent: Tree, factor: Array | None = None) -> tuple[Tree, ...]:
-            side = scaled({ref: cotangents.pop(ref) for ref in wanted}, factor)
+            side = scaled({var: cotangents.pop(var) for var in wanted}, factor)
             moved, *rest = pull((cotangent, side))
-            accumulate(cotangents, moved.items())
+            add_cotangents(cotangents, moved.items())
             return tuple(rest)
 
         return result, pullback
@@ -121,14 +121,14 @@ def scaled(cotangent: Tree, factor: Array | None) -> Tree:
     return jax.tree.map(scale, cotangent)
 
 
-def accumulate(cotangents: Env, terms: Iterable[tuple[Ref, Array]]) -> None:
-    for ref, term in terms:
-        cotangents[ref] = cotangents[ref] + term if ref in cotangents else term
+def add_cotangents(cotangents: Env, terms: Iterable[tuple[Var, Array]]) -> None:
+    for var, term in terms:
+        cotangents[var] = cotangents[var] + term if var in cotangents else term
 
 
 def trace(
-    ledger: Ledger, label: Label, fn: Function, *avals: Tree, holder: Any = None
-) -> tuple[Call, Callable[[], None]]:
+    scope: TraceScope, label: Label, fn: Function, *avals: Tree, holder: Any = None
+) -> tuple[TracedFunction, Callable[[], None]]:
     """Trace `fn(holder, *args) -> (result, side)`, with the modules in `holder` lifted.
 
     Returns:
@@ -136,15 +136,15 @@ def trace(
         the modules as this one did.
     """
     lift = Lift(label, holder)
-    before = lift.gather(ledger)
-    variables = list(dict.fromkeys([*refs_in(before), *ledger.passes]))
+    before = lift.gather(scope)
+    variables = list(dict.fromkeys([*vars_in(before), *scope.passes]))
     after: list[Any] = []
 
     def pure(values: list[Array], *args: Tree) -> tuple[Tree, Tree, list[Array]]:
         env = dict(zip(variables, values, strict=True))
         given = look_up(before, env)
-        with policing(label):
-            copies = lift.copy(look_up(before, env), look_up(ledger.passes, env))
+        with refusing_hidden_state(label):
+            copies = lift.copy(look_up(before, env), look_up(scope.passes, env))
             try:
                 result, side = fn(copies.modules, *args)
             except jax.errors.JAXTypeError as error:
@@ -153,37 +153,37 @@ def trace(
                     "its values. Use `jax.numpy.where` or `jax.lax.cond`."
                 )
                 raise
-        refs, written = _changes(before, given, copies.collect())
-        after[:] = refs, list(written), copies.advance
+        vars_, written = _changes(before, given, copies.collect())
+        after[:] = vars_, list(written), copies.advance
         return result, side, list(written.values())
 
     # `make_jaxpr` caches on the function's identity, and `pure` is always a new one.
     closed, shapes = jax.make_jaxpr(pure, return_shape=True)(
         [r.aval for r in variables], *avals
     )
-    refs, written, advance = after
+    vars_, written, advance = after
     after.clear()
     result, side, _ = jax.tree.unflatten(jax.tree.structure(shapes), closed.out_avals)
-    side = jax.tree.map(Ref, side)
-    call = assemble(ledger, label, closed, variables, result, side, written)
+    side = jax.tree.map(Var, side)
+    call = assemble(scope, label, closed, variables, result, side, written)
 
     def made() -> None:
-        lift.scatter(ledger, refs)
-        if not ledger.trial:
+        lift.scatter(scope, vars_)
+        if not scope.trial:
             advance()
 
     return call, made
 
 
 def assemble(
-    ledger: Ledger,
+    scope: TraceScope,
     label: Label,
     closed: Any,
-    variables: list[Ref],
+    variables: list[Var],
     result: Tree,
     side: Tree,
-    written: list[Ref],
-) -> Call:
+    written: list[Var],
+) -> TracedFunction:
     """The call of a traced function, its constants hoisted."""
     jaxpr, constants = _private.without_constants(closed)
     if any(isinstance(x, jax.Ref) for x in constants):
@@ -192,22 +192,22 @@ def assemble(
             "time. Close over `ref[...]` instead, and return updates with `has_aux=True`."
         )
     used = iter(_private.used(jaxpr))
-    return Call(
+    return TracedFunction(
         jaxpr,
-        [ledger.hoist(x) if next(used) else None for x in constants],
-        [ref if next(used) else None for ref in variables],
+        [scope.hoist(x) if next(used) else None for x in constants],
+        [var if next(used) else None for var in variables],
         result,
         side,
-        [*refs_in(side), *written],
+        [*vars_in(side), *written],
     )
 
 
-def _changes(refs: Tree, given: Tree, now: Tree) -> tuple[Tree, Env]:
-    """`now` as refs, which are new where it is not what was `given`, and their values."""
+def _changes(vars_: Tree, given: Tree, now: Tree) -> tuple[Tree, Env]:
+    """`now` as vars, which are new where it is not what was `given`, and their values."""
     kept = {
-        path: (ref, x)
-        for (path, ref), x in zip(
-            jax.tree.leaves_with_path(refs), jax.tree.leaves(given), strict=True
+        path: (var, x)
+        for (path, var), x in zip(
+            jax.tree.leaves_with_path(vars_), jax.tree.leaves(given), strict=True
         )
     }
     written: Env = {}
@@ -217,7 +217,7 @@ def _changes(refs: Tree, given: Tree, now: Tree) -> tuple[Tree, Env]:
             return kept[path][0]
         if not is_array(x):
             return x
-        written[ref := Ref(jax.typeof(x))] = x
-        return ref
+        written[var := Var(jax.typeof(x))] = x
+        return var
 
     return jax.tree.map_with_path(name, now), written

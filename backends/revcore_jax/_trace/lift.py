@@ -13,7 +13,7 @@ from revcore._base.callables import find, substitute
 from revcore._base.errors import Label
 from revcore._base.types import Array, Tree
 
-from .variables import Ledger
+from .variables import TraceScope
 
 
 class Copies(NamedTuple):
@@ -35,10 +35,10 @@ class Adapter(Protocol):
 
     KINDS: tuple[type, ...]
 
-    def gather(self, modules: list[Any], ledger: Ledger) -> Tree:
-        """The modules' state, as refs."""
+    def gather(self, modules: list[Any], scope: TraceScope) -> Tree:
+        """The modules' state, as vars."""
 
-    def scatter(self, modules: list[Any], ledger: Ledger, refs: Tree) -> None:
+    def scatter(self, modules: list[Any], scope: TraceScope, vars_: Tree) -> None:
         """Record their new state."""
 
     def copy(
@@ -46,7 +46,9 @@ class Adapter(Protocol):
     ) -> Copies:
         """The modules with `values` for their state, in these passes of the loops."""
 
-    def policing(self, label: Label) -> contextlib.AbstractContextManager[None]:
+    def refusing_hidden_state(
+        self, label: Label
+    ) -> contextlib.AbstractContextManager[None]:
         """Refuse any change to a module that was not copied."""
 
 
@@ -63,11 +65,11 @@ def is_module(x: object) -> bool:
     return any(isinstance(x, adapter.KINDS) for adapter in adapters())
 
 
-def policing(label: Label) -> contextlib.ExitStack:
+def refusing_hidden_state(label: Label) -> contextlib.ExitStack:
     """Refuse any change to a module that no `Lift` has copied."""
     stack = contextlib.ExitStack()
     for adapter in adapters():
-        stack.enter_context(adapter.policing(label))
+        stack.enter_context(adapter.refusing_hidden_state(label))
     return stack
 
 
@@ -80,12 +82,12 @@ class Lift:
         found = [(adapter, find(holder, adapter.KINDS)) for adapter in adapters()]
         self._families = [(adapter, modules) for adapter, modules in found if modules]
 
-    def gather(self, ledger: Ledger) -> list[Tree]:
-        return [adapter.gather(modules, ledger) for adapter, modules in self._families]
+    def gather(self, scope: TraceScope) -> list[Tree]:
+        return [adapter.gather(modules, scope) for adapter, modules in self._families]
 
-    def scatter(self, ledger: Ledger, refs: list[Tree]) -> None:
-        for (adapter, modules), own in zip(self._families, refs, strict=True):
-            adapter.scatter(modules, ledger, own)
+    def scatter(self, scope: TraceScope, vars_: list[Tree]) -> None:
+        for (adapter, modules), own in zip(self._families, vars_, strict=True):
+            adapter.scatter(modules, scope, own)
 
     def copy(self, values: list[Tree], passes: Sequence[Array]) -> Copies:
         """`holder`, with copies in the place of its modules."""

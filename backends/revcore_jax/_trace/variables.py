@@ -1,8 +1,8 @@
 """Names for everything that traced steps read and write, besides the state.
 
 A `custom_vjp` may close over nothing, so each array that a user's function closes over,
-each Flax variable and each side output gets a `Ref`. A ref is assigned once. At run
-time an `Env` maps refs to arrays; in the backward another maps them to cotangents.
+each Flax variable and each side output gets a `Var`, a name that is assigned once. At
+run time an `Env` maps vars to arrays; in the backward another maps them to cotangents.
 """
 
 import itertools
@@ -21,35 +21,35 @@ _NUMBERS = itertools.count()
 
 @final
 @dataclass(frozen=True, order=True, slots=True)
-class Ref:
+class Var:
     """The name of one array."""
 
     aval: Any = field(compare=False)
     number: int = field(default_factory=lambda: next(_NUMBERS))
 
 
-Env: TypeAlias = dict[Ref, Array]
+Env: TypeAlias = dict[Var, Array]
 
 
-def refs_in(tree: Tree) -> list[Ref]:
-    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Ref)]
+def vars_in(tree: Tree) -> list[Var]:
+    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Var)]
 
 
-def look_up(tree: Tree, env: dict[Ref, Any]) -> Tree:
-    """`tree` with each ref that `env` knows replaced."""
-    return jax.tree.map(lambda x: env.get(x, x) if isinstance(x, Ref) else x, tree)
+def look_up(tree: Tree, env: dict[Var, Any]) -> Tree:
+    """`tree` with each var that `env` knows replaced."""
+    return jax.tree.map(lambda x: env.get(x, x) if isinstance(x, Var) else x, tree)
 
 
-def pick(env: Env, refs: Iterable[Ref]) -> Env:
-    return {ref: env[ref] for ref in refs if ref in env}
+def pick(env: Env, vars_: Iterable[Var]) -> Env:
+    return {var: env[var] for var in vars_ if var in env}
 
 
-class Cell(Protocol):
+class Variable(Protocol):
     """Mutable state that lives outside JAX, such as a Flax variable."""
 
     @property
     def key(self) -> Hashable:
-        """The same for all cells that stand for the same state."""
+        """The same for all variables that stand for the same state."""
 
     @property
     def trace(self) -> Any:
@@ -62,11 +62,11 @@ class Cell(Protocol):
 
 @final
 @dataclass
-class Entry:
-    """A cell's contents as trees of refs: when first read, and now."""
+class VariableState:
+    """A variable's contents as trees of vars: when first read, and now."""
 
-    cell: Cell
-    owner: "Ledger"
+    variable: Variable
+    owner: "TraceScope"
     initial: Tree
     current: Tree
 
@@ -76,64 +76,64 @@ class Entry:
 
 
 def differ(a: Tree, b: Tree) -> bool:
-    """Whether two trees of refs differ."""
+    """Whether two trees of vars differ."""
     return a is not b and jax.tree.flatten(a) != jax.tree.flatten(b)
 
 
 @final
-class Ledger:
-    """The refs of one span, or of the body of one loop in it.
+class TraceScope:
+    """The vars of one span, or of the body of one loop in it.
 
     Attributes:
         given: The arrays that come from outside the steps.
         passes: The counters of the enclosing loops.
-        entries: The cells that have been read, shared with the enclosing ledgers.
+        entries: The variables that have been read, shared with the enclosing scopes.
         trial: Whether the steps will never be committed, and must leave no trace.
     """
 
     def __init__(
         self,
-        parent: "Ledger | None" = None,
-        counter: Ref | None = None,
+        parent: "TraceScope | None" = None,
+        counter: Var | None = None,
         *,
         trial: bool = False,
     ) -> None:
         self.trial: bool = parent.trial if parent else trial
         self.given: Env = {}
-        self.passes: list[Ref] = [*parent.passes, counter] if parent and counter else []
-        self.entries: dict[Hashable, Entry] = parent.entries if parent else {}
+        self.passes: list[Var] = [*parent.passes, counter] if parent and counter else []
+        self.states: dict[Hashable, VariableState] = parent.states if parent else {}
         self._parent = parent
         self._trace = _private.current_trace()
-        self._hoisted: dict[int, Ref] = {}
+        self._hoisted: dict[int, Var] = {}
 
-    def hoist(self, x: Array) -> Ref:
-        """The ref of a closed-over array. Steps that share the array share the ref."""
+    def hoist(self, x: Array) -> Var:
+        """The var of a closed-over array. Steps that share the array share the var."""
         if id(x) not in self._hoisted:
             self._hoisted[id(x)] = self._give(x)
         return self._hoisted[id(x)]
 
-    def read(self, cell: Cell) -> Tree:
-        """The cell's contents after the steps traced so far."""
-        if cell.key not in self.entries:
+    def read(self, variable: Variable) -> Tree:
+        """The variable's contents after the steps traced so far."""
+        if variable.key not in self.states:
             owner = self
-            while owner._parent is not None and owner._trace != cell.trace:
+            while owner._parent is not None and owner._trace != variable.trace:
                 owner = owner._parent
-            refs = jax.tree.map(
-                lambda x: owner._give(x) if is_array(x) else x, cell.get()
+            vars_ = jax.tree.map(
+                lambda x: owner._give(x) if is_array(x) else x, variable.get()
             )
-            self.entries[cell.key] = Entry(cell, owner, refs, refs)
-        return self.entries[cell.key].current
+            self.states[variable.key] = VariableState(variable, owner, vars_, vars_)
+        return self.states[variable.key].current
 
-    def write(self, cell: Cell, refs: Tree) -> None:
-        self.entries[cell.key].current = refs
+    def write(self, variable: Variable, vars_: Tree) -> None:
+        self.states[variable.key].current = vars_
 
     def commit(self, env: Env) -> None:
-        """Give the cells what the steps wrote."""
-        for entry in self.entries.values():
+        """Give the variables what the steps wrote."""
+        for entry in self.states.values():
             if entry.written:
-                entry.cell.set(look_up(entry.current, env))
+                entry.variable.set(look_up(entry.current, env))
 
-    def _give(self, x: Array) -> Ref:
-        ref = Ref(jax.typeof(x))
-        self.given[ref] = x
-        return ref
+    def _give(self, x: Array) -> Var:
+        var = Var(jax.typeof(x))
+        self.given[var] = x
+        return var

@@ -13,17 +13,17 @@ from torch import Tensor, nn
 from revcore._base.callables import find
 from revcore_torch import _private
 from revcore_torch._context.discovery import named_by
-from revcore_torch._replay.span import Setting
+from revcore_torch._replay.span import CallOptions
 
 _MOST = 256
 _LOCK = threading.Lock()
 _KNOWN: OrderedDict[Hashable, Any] = OrderedDict()
 
 
-def key_for(setting: Setting, *holders: object) -> Hashable:
+def key_for(options: CallOptions, *holders: object) -> Hashable:
     """The shapes and the code in `holders`, as far as they can be seen from outside."""
     shapes = tuple(tuple(_shapes(holder, depth=3)) for holder in holders)
-    return shapes, tuple(setting.ambience.autocast_dtypes), setting.destination
+    return shapes, tuple(options.settings.autocast_dtypes), options.destination
 
 
 def _shapes(holder: object, depth: int) -> Iterator[Any]:

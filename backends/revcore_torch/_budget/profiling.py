@@ -17,20 +17,20 @@ from revcore._base.state import streams
 from revcore._base.types import State, Tree
 from revcore._numerics.grid import Accumulator, read
 from revcore._program.spans import is_step, spans_of, units_of
-from revcore._program.steps import Apply, Update
+from revcore._program.steps import BoundLayer, Update
 from revcore._strategies.costs import Profile, undo_cost
 from revcore._strategies.planner import blocks_within
-from revcore_torch._replay.checkpoint import Kept
-from revcore_torch._replay.frame import Diverged, Frame, Slot
-from revcore_torch._replay.guard import Audit, auditing
+from revcore_torch._replay.checkpoint import SavedState
+from revcore_torch._replay.frame import Diverged, Frame, Residual
+from revcore_torch._replay.guard import PendingChecks, pending_checks
 from revcore_torch._replay.modes import new_span
-from revcore_torch._replay.span import Setting, Span
+from revcore_torch._replay.span import CallOptions, SpanRunner
 
 from .meter import Meter, storages
 
 
 class _Sizes(NamedTuple):
-    """Of one move. `views` is the size of a cotangent of its state."""
+    """One step's bytes, as in `Profile`. `views` is the size of a cotangent of its state."""
 
     state: int
     end: int
@@ -42,46 +42,46 @@ class _Sizes(NamedTuple):
 
 
 @final
-class Sizing(Span):
-    """Runs moves under a meter.
+class Profiler(SpanRunner):
+    """Runs steps under a meter.
 
     Args:
         setting: For the spans of the plan.
         budget: In bytes.
-        learn: Is told the profiles once they are known.
+        learn: Called with the profiles once they are known.
     """
 
     def __init__(
         self,
-        setting: Setting,
+        options: CallOptions,
         budget: int,
         learn: Callable[[tuple[Profile, ...]], None],
     ) -> None:
-        super().__init__(setting)
+        super().__init__(options)
         self._budget, self._learn = budget, learn
-        self._starts: dict[int, Kept] = {}
+        self._starts: dict[int, SavedState] = {}
         self._sizes: list[_Sizes] = []
         self._held = self._besides = 0
         self._retaining = True
 
     @property
     def is_over(self) -> bool:
-        """Whether it has handed its moves on."""
+        """Whether it has handed its frames to the planned spans."""
         return bool(self._sizes) and not self._frames
 
     def start(self, state: State, besides: int = 0) -> None:
-        """Keep `state` for the next move, which holds so many bytes `besides`."""
+        """Keep `state` for the next step, whose other arguments take `besides` bytes."""
         self._besides = besides
-        self._starts[len(self._frames)] = self._setting.keep(state)
+        self._starts[len(self._frames)] = self._options.keep(state)
         self._held += self._kept_size(state)
 
     def profiles(self) -> tuple[Profile, ...]:
         """One for each step so far."""
         cotangent = max((sizes.views for sizes in self._sizes), default=0)
         rest, profiles = iter(self._sizes), []
-        for unit in units_of([frame.move for frame in self._frames]):
+        for unit in units_of([frame.step for frame in self._frames]):
             own = [next(rest) for _ in unit]
-            step, main = next(
+            main_step, main = next(
                 pair for pair in zip(unit, own, strict=True) if is_step(pair[0])
             )
             cost = float(sum(sizes.cost for sizes in own))
@@ -92,7 +92,7 @@ class Sizing(Span):
                     saved=sum(sizes.saved for sizes in own),
                     work=max(sizes.work for sizes in own) + cotangent,
                     cost=cost,
-                    undo=undo_cost(step.kind, cost),
+                    undo=undo_cost(main_step.kind, cost),
                     follows=own[0].follows,
                 )
             )
@@ -104,7 +104,7 @@ class Sizing(Span):
         self._blocks = blocks_within(profiles, self._budget)
 
     def conclude(self) -> None:
-        """The forward is over. If it kept everything and may, let go of it."""
+        """End the forward. If all residuals were kept and fit, leave them to the graph."""
         self.review()
         if self._retaining and all(block.mode == "keep" for block in self._blocks):
             for frame in self._frames:
@@ -113,23 +113,27 @@ class Sizing(Span):
         else:
             self._drop()
 
-    def fetch(self, slot: Slot) -> Tensor | None:
-        self.poison(slot.index)
+    def fetch(self, residual: Residual) -> Tensor | None:
+        self.nan_factor(residual.index)
         return None
 
-    def poison(self, index: int) -> Tensor | None:
+    def nan_factor(self, index: int) -> Tensor | None:
         with self._lock:
             if self._frames:
                 self.conclude()
             if self._frames:
-                with auditing() as audit, torch.inference_mode(False), torch.no_grad():
-                    self._fill(index, audit)
+                with (
+                    pending_checks() as pending,
+                    torch.inference_mode(False),
+                    torch.no_grad(),
+                ):
+                    self._fill(index, pending)
         return None
 
     def _record(self, frame: Frame, state: State) -> tuple[Update, Tree, Tree]:
         given = {id(s): s.nbytes() for s in storages([read(x) for x in streams(state)])}
         # A layer works on a copy, and an accumulator has its planes beside its view.
-        copied = isinstance(frame.move, Apply) or isinstance(
+        copied = isinstance(frame.step, BoundLayer) or isinstance(
             streams(state)[0], Accumulator
         )
         present = _bytes(state, views=True) + copied * _bytes(state)
@@ -141,7 +145,8 @@ class Sizing(Span):
         with Meter(watch) as meter:
             result = frame.record(state, retain=True)
         saved = {
-            id(s): s.nbytes() for s in storages([slot.tensor for slot in frame.slots()])
+            id(s): s.nbytes()
+            for s in storages([residual.tensor for residual in frame.residuals()])
         }
         made = sum(size for key, size in saved.items() if key in meter.sizes)
         weight = max(
@@ -179,15 +184,15 @@ class Sizing(Span):
                 frame.empty()
 
     def _kept_size(self, state: State) -> int:
-        leaves = self._setting.frees(read(streams(state)[0]).device)
+        leaves = self._options.frees(read(streams(state)[0]).device)
         return 0 if leaves else _bytes(state)
 
-    def _fill(self, index: int, audit: Audit) -> None:
-        """Replay every move, and hand it to the span that the plan has for it."""
+    def _fill(self, index: int, pending: PendingChecks) -> None:
+        """Replay every step, and hand it to the span that the plan has for it."""
         position, state, unfinished = 0, None, contextlib.ExitStack()
         try:
             for planned in spans_of(
-                [frame.move for frame in self._frames], self._blocks
+                [frame.step for frame in self._frames], self._blocks
             ):
                 span = None
                 for frame in self._frames[position : position + len(planned.nodes)]:
@@ -198,11 +203,13 @@ class Sizing(Span):
                     )
                     if span is None and planned.mode != "keep":
                         span = new_span(
-                            self._setting, planned.mode, planned.slots, before
+                            self._options, planned.mode, planned.slots, before
                         )
-                        # Another thread's backward can reach it from its first move on.
+                        # Another thread's backward can reach it from its first step on.
                         unfinished.enter_context(span._lock)
-                    value, state = self._replay(frame, before, audit, keep_sample=True)
+                    value, state = self._replay(
+                        frame, before, pending, keep_sample=True
+                    )
                     if span is None:
                         frame.belong_to(None)
                         frame.drop_sample()
@@ -214,7 +221,7 @@ class Sizing(Span):
                 if span is not None:
                     span.finish(state)
         except Diverged as diverged:
-            audit.verify()
+            pending.verify()
             raise diverged.error from None
         finally:
             # After an error, what is left cannot be rebuilt.
@@ -222,8 +229,8 @@ class Sizing(Span):
                 frame.belong_to(None)
             self._frames = []
             unfinished.close()
-        if self._poison is not None:
-            self._taints.append(self._poison)
+        if self._nan_factor is not None:
+            self._nan_factors.append(self._nan_factor)
 
 
 def _bytes(state: State, *, views: bool = False) -> int:

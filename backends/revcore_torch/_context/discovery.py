@@ -20,6 +20,7 @@ _LOCK = threading.Lock()
 _LISTENERS: dict[int, list[Callable[[nn.Module], None]]] = {}  # By thread.
 
 # A compiled module warns that global hooks fire twice for it. Ours does not mind.
+# https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_dynamo/eval_frame.py#L502
 _QUIET = (
     "ignore",
     re.compile(r"Using `torch.compile\(module\)`"),

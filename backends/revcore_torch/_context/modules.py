@@ -33,7 +33,7 @@ class _Record(NamedTuple):
 
 
 @final
-class Modules:
+class ModuleStates:
     """The modules of one step."""
 
     __slots__ = ("_copies", "_records", "_versions")
@@ -87,13 +87,13 @@ class Modules:
             if Tensor in map(type, attributes.values()):  # Rare, and quick to rule out.
                 for x in attributes.values():
                     if type(x) is Tensor and _is_small_state(x):
-                        shield(stack, x)
+                        restore_on_exit(stack, x)
             for x, flag in zip(parameters.values(), trainable, strict=True):
                 if x is not None and x.requires_grad != flag and x.is_leaf:
                     stack.callback(x.requires_grad_, not flag)
                     x.requires_grad_(flag)
                 if not flag and type(x) is nn.Parameter and _is_small_state(x):
-                    shield(stack, x)
+                    restore_on_exit(stack, x)
             if module.training != training:
                 stack.callback(setattr, module, "training", module.training)
                 module.training = training
@@ -104,7 +104,7 @@ class Modules:
                     scratch[id(x)] = self._copies.get(id(x), x).clone()
                     if id(x) in self._copies:
                         # The step may bind the original itself, by `functional_call`.
-                        shield(stack, x)
+                        restore_on_exit(stack, x)
             if buffers:
                 stand_ins = {name: scratch.get(id(x), x) for name, x in buffers.items()}
                 _rebind(stack, _private.buffers(module), stand_ins, always=True)
@@ -169,12 +169,12 @@ class Modules:
         )
 
 
-def shield(stack: contextlib.ExitStack, x: Tensor) -> None:
+def restore_on_exit(stack: contextlib.ExitStack, x: Tensor) -> None:
     """Undo whatever is written to `x` before `stack` closes."""
     stack.callback(x.data.copy_, x.detach().clone())
 
 
-def spare(stack: contextlib.ExitStack, module: nn.Module) -> None:
+def isolate_buffers(stack: contextlib.ExitStack, module: nn.Module) -> None:
     """Undo what happens to a module's own buffers before `stack` closes."""
     buffers = _private.buffers(module)
     stack.callback(_reset_tensors, module, vars(module).copy())

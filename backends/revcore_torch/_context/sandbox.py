@@ -11,8 +11,8 @@ from revcore._base.state import streams
 from revcore._base.types import State
 
 from . import discovery
-from .modules import spare
-from .settings import Ambience, Dice
+from .modules import isolate_buffers
+from .settings import RngState, Settings
 
 
 @contextlib.contextmanager
@@ -25,9 +25,9 @@ def sandbox(holder: object, state: State) -> Iterator[None]:
             if root not in seen:
                 for module in set(root.modules()) - seen:
                     seen.add(module)
-                    spare(stack, module)
+                    isolate_buffers(stack, module)
 
-        Dice(Ambience(streams(state))).restore(stack)
+        RngState(Settings(streams(state))).restore(stack)
         for module in find(holder, nn.Module):
             notice(module)
         with discovery.listening(notice), torch.enable_grad():

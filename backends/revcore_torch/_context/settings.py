@@ -17,11 +17,11 @@ _KERNELS = {
     SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
     SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
 }
-_TURNS: dict[torch.device, Any] = {}
+_LOCKS: dict[torch.device, Any] = {}
 
 
 @final
-class Ambience:
+class Settings:
     """The settings that one call of `forward` ran under."""
 
     def __init__(self, streams: Sequence[Tensor]) -> None:
@@ -34,7 +34,7 @@ class Ambience:
             if torch.amp.is_autocast_available(kind)
         }
         self._attention = _attention_kernels()
-        self._turn = _TURNS.setdefault(next(iter(devices)), threading.RLock())
+        self._lock = _LOCKS.setdefault(next(iter(devices)), threading.RLock())
 
     @property
     def autocast_dtypes(self) -> list[torch.dtype]:
@@ -63,18 +63,18 @@ class Ambience:
         return stack
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         """Keep other threads' steps off this device's generator and modules.
 
         The wait is bounded, because a branch may itself be waiting for the other
         thread. If two then draw random numbers at once, the guard notices.
         """
-        mine = self._turn.acquire(timeout=1.0)
+        mine = self._lock.acquire(timeout=1.0)
         try:
             yield
         finally:
             if mine:
-                self._turn.release()
+                self._lock.release()
 
 
 def forget_casts(device: torch.device) -> None:
@@ -85,13 +85,13 @@ def forget_casts(device: torch.device) -> None:
 
 
 @final
-class Dice:
-    """The default generators as a step found them, for those that it drew from."""
+class RngState:
+    """The default generators' states before a step. Unused ones are dropped."""
 
     __slots__ = ("_states",)
 
-    def __init__(self, ambience: Ambience) -> None:
-        self._states = {d: _copy_state(d) for d in (_CPU, *ambience.accelerators)}
+    def __init__(self, settings: Settings) -> None:
+        self._states = {d: _copy_state(d) for d in (_CPU, *settings.accelerators)}
 
     def forget_unused(self) -> None:
         """Call when the step has run."""

@@ -23,7 +23,7 @@ from revcore._offload.files import File
 from revcore._offload.queue import finish, queue
 
 
-class Lane(Protocol):
+class CopyStream(Protocol):
     """The way between one device and the host."""
 
     def host_buffer(self, nbytes: int) -> Tensor:
@@ -37,7 +37,7 @@ class Lane(Protocol):
 
 
 @final
-class CudaLane:
+class CudaCopyStream:
     """Pinned memory, and a side stream that copies while the others compute."""
 
     def __init__(self, device: torch.device) -> None:
@@ -72,7 +72,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @final
-class PlainLane:
+class BlockingCopyStream:
     """Any other accelerator: wait for all its work, and copy."""
 
     def __init__(self, device: torch.device) -> None:
@@ -89,11 +89,13 @@ class PlainLane:
         pass
 
 
-def lane_for(device: torch.device) -> Lane | None:
+def copy_stream_for(device: torch.device) -> CopyStream | None:
     """The way from `device` to the host, or `None` if it is the host."""
     if device.type == "cpu":
         return None
-    return CudaLane(device) if device.type == "cuda" else PlainLane(device)
+    return (
+        CudaCopyStream(device) if device.type == "cuda" else BlockingCopyStream(device)
+    )
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
@@ -105,16 +107,23 @@ class Copy:
     """A storage's bytes in host memory, or in a file that lasts as long as this object."""
 
     def __init__(
-        self, storage: UntypedStorage, lane: Lane | None, folder: Path | None
+        self,
+        storage: UntypedStorage,
+        copy_stream: CopyStream | None,
+        folder: Path | None,
     ) -> None:
-        self._lane, self._device, self._nbytes = lane, storage.device, storage.nbytes()
+        self._copy_stream, self._device, self._nbytes = (
+            copy_stream,
+            storage.device,
+            storage.nbytes(),
+        )
         self._file = file = None if folder is None else File(folder)
         if file is not None:
             weakref.finalize(self, file.remove)  # A job may hold the file for longer.
         source = as_bytes(storage)
-        host = source if lane is None else lane.host_buffer(self._nbytes)
+        host = source if copy_stream is None else copy_stream.host_buffer(self._nbytes)
         self._host = host if file is None else None
-        copy = None if lane is None else lane.copier()
+        copy = None if copy_stream is None else copy_stream.copier()
 
         def job() -> None:
             if copy is not None:
@@ -126,15 +135,24 @@ class Copy:
 
     def read(self) -> Future[Tensor]:
         """Begin to bring the bytes back to their device."""
-        lane, file, kept, written = self._lane, self._file, self._host, self.written
+        copy_stream, file, kept, written = (
+            self._copy_stream,
+            self._file,
+            self._host,
+            self.written,
+        )
         target = torch.empty(self._nbytes, dtype=torch.uint8, device=self._device)
-        copy = None if lane is None else lane.copier()
+        copy = None if copy_stream is None else copy_stream.copier()
 
         def job() -> Tensor:
             written.result()
             host = kept
             if file is not None:
-                host = target if lane is None else lane.host_buffer(len(target))
+                host = (
+                    target
+                    if copy_stream is None
+                    else copy_stream.host_buffer(len(target))
+                )
                 file.read_into(host.numpy().data)
             if copy is not None and host is not None:
                 with torch.inference_mode(target.is_inference()):  # The caller's mode.

@@ -2,15 +2,15 @@
 
 The rules:
 
-1. The unit is the storage. Its views share one `Block`, and come back with the strides
-   and offsets that they had, so the backward computes bit for bit what it would have.
+1. The unit is the storage. Its views share one block, and come back with the strides and
+   offsets that they had, so the backward computes bit for bit what it would have.
 2. A block leaves once no tensor uses its storage. Copying it sooner would free nothing,
    and could miss a write that no version counter shows, as in Torch's own LSTM cell.
    So weights, buffers and arguments never leave, whoever holds them.
-3. A kept state is the exception, and leaves at once: the engine is done writing it.
+3. A checkpoint is the exception, and leaves at once: the engine is done writing it.
 4. Hooks turn off autograd's version checks, so we make them.
-5. The graph holds each `Saved`, which holds its block. The `Shelf` holds both weakly,
-   so a file goes when the last node that needs it does.
+5. The graph holds each `SavedTensor`, which holds its block. The store holds both
+   weakly, so a file goes when the last node that needs it does.
 """
 
 import contextlib
@@ -39,18 +39,18 @@ _HORIZON = 32
 
 
 @final
-class Block:
+class StorageBlock:
     """One storage, or the copy that stands for it."""
 
     def __init__(self, storage: UntypedStorage) -> None:
         self.storage: UntypedStorage | None = storage
         self.copy: Copy | None = None
         self.nbytes = storage.nbytes()
-        self.lane = copies.lane_for(storage.device)
+        self.copy_stream = copies.copy_stream_for(storage.device)
 
 
 @final
-class Saved:
+class SavedTensor:
     """Stands in the graph for one saved tensor.
 
     Attributes:
@@ -58,7 +58,7 @@ class Saved:
         last_read: The backward that last asked for it.
     """
 
-    def __init__(self, x: Tensor, block: Block | None, position: int) -> None:
+    def __init__(self, x: Tensor, block: StorageBlock | None, position: int) -> None:
         self.block, self.position = block, position
         self.is_weight = _is_weight(x)
         self.shape = () if x.is_nested else tuple(x.shape)
@@ -77,7 +77,7 @@ class Saved:
         return _private.version(self.tensor) == self.version
 
     def check(self) -> None:
-        """Rule 4."""
+        """Raise if the tensor was written after it was saved (rule 4)."""
         if not self.is_intact():
             raise (weight_changed if self.is_weight else array_changed)(self.shape)
 
@@ -88,25 +88,26 @@ class Saved:
 
 
 @final
-class Shelf:
+class OffloadStore:
     """What one forward saved.
 
     Args:
         destination: Where blocks go. With none, they are only counted and checked.
-        at_once: Whether rule 3 applies, and not rule 2.
+        at_once: Offload each tensor when it is saved (rule 3), and do not wait
+            until it is unused (rule 2).
 
     Attributes:
         nbytes: The size of the blocks that have left, or were free to.
     """
 
-    def __init__(self, destination: Destination | None, *, at_once: bool) -> None:
-        self._destination, self._at_once = destination, at_once
+    def __init__(self, destination: Destination | None, *, immediately: bool) -> None:
+        self._destination, self._immediately = destination, immediately
         self._lock = threading.RLock()
-        self._saved: list[weakref.ref[Saved]] = []
-        self._blocks = weakref.WeakValueDictionary[Any, Block]()
-        self._waiting: list[weakref.ref[Block]] = []
+        self._saved: list[weakref.ref[SavedTensor]] = []
+        self._blocks = weakref.WeakValueDictionary[Any, StorageBlock]()
+        self._waiting: list[weakref.ref[StorageBlock]] = []
         self._leaving: list[weakref.ref[Copy]] = []
-        self._arriving = weakref.WeakKeyDictionary[Block, Future[Tensor]]()
+        self._arriving = weakref.WeakKeyDictionary[StorageBlock, Future[Tensor]]()
         self._backward: int | None = None
         self._fault: str | None = None
         self._largest = self.nbytes = 0
@@ -124,7 +125,7 @@ class Shelf:
             finish(copy.written for copy in self._copies())
             self._review()
 
-    def saved(self) -> list[Saved]:
+    def saved(self) -> list[SavedTensor]:
         """What the graph still holds."""
         return [saved for ref in self._saved if (saved := ref()) is not None]
 
@@ -155,19 +156,19 @@ class Shelf:
         return [block.copy for block in self._blocks.values() if block.copy]
 
     @_private.never_compiled
-    def _pack(self, x: Tensor) -> Saved:
+    def _pack(self, x: Tensor) -> SavedTensor:
         with self._guarded():
-            saved = Saved(x, self._block_of(x), len(self._saved))
+            saved = SavedTensor(x, self._block_of(x), len(self._saved))
             self._saved.append(weakref.ref(saved))
             self._sweep()
             self._review()
             return saved
 
-    def _block_of(self, x: Tensor) -> Block | None:
-        if not _private.holds_data(x) or (_is_weight(x) and not self._at_once):
+    def _block_of(self, x: Tensor) -> StorageBlock | None:
+        if not _private.holds_data(x) or (_is_weight(x) and not self._immediately):
             return None
         if not is_plain(x):
-            if self._destination is not None and (self._at_once or x.requires_grad):
+            if self._destination is not None and (self._immediately or x.requires_grad):
                 warn(
                     f"A saved {type(x).__name__} of {x.dtype} and layout {x.layout} "
                     "stays in memory: only plain dense tensors can be offloaded."
@@ -176,29 +177,32 @@ class Shelf:
         if x.numel() == 0:
             return None
         storage = x.untyped_storage()
-        key = StorageWeakRef(storage), _private.version(x) if self._at_once else None
+        key = (
+            StorageWeakRef(storage),
+            _private.version(x) if self._immediately else None,
+        )
         if (block := self._blocks.get(key)) is None:
-            block = self._blocks[key] = Block(storage)
+            block = self._blocks[key] = StorageBlock(storage)
             self._waiting.append(weakref.ref(block))
         return block
 
     def _sweep(self) -> None:
-        """Rules 2 and 3."""
+        """Send off the blocks that may leave now (rules 2 and 3)."""
         waiting, self._waiting = self._waiting, []
         for ref in waiting:
             if (block := ref()) is None or block.storage is None:
                 continue
-            if self._at_once or _private.is_abandoned(block.storage):
+            if self._immediately or _private.is_abandoned(block.storage):
                 self._send(block, block.storage)
             else:
                 self._waiting.append(ref)
 
-    def _send(self, block: Block, storage: UntypedStorage) -> None:
+    def _send(self, block: StorageBlock, storage: UntypedStorage) -> None:
         self.nbytes += block.nbytes
         to = self._destination
-        if to is None or (to.folder is None and block.lane is None):
+        if to is None or (to.folder is None and block.copy_stream is None):
             return
-        block.copy, block.storage = Copy(storage, block.lane, to.folder), None
+        block.copy, block.storage = Copy(storage, block.copy_stream, to.folder), None
         self._leaving.append(weakref.ref(block.copy))
         self._largest = max(self._largest, block.nbytes)
 
@@ -212,7 +216,7 @@ class Shelf:
             del self._leaving[0]
 
     @_private.never_compiled
-    def _unpack(self, saved: Saved) -> Tensor:
+    def _unpack(self, saved: SavedTensor) -> Tensor:
         saved.check()
         if (block := saved.block) is None:
             return saved.tensor
@@ -227,11 +231,11 @@ class Shelf:
             buffer = self._arriving[block].result()
             if block not in self._upcoming(saved):
                 del self._arriving[block]
-        if block.lane is not None:
-            block.lane.claim(buffer)
+        if block.copy_stream is not None:
+            block.copy_stream.claim(buffer)
         return saved.view_of(buffer.untyped_storage())
 
-    def _read_ahead(self, saved: Saved) -> None:
+    def _read_ahead(self, saved: SavedTensor) -> None:
         """Begin to read the block of `saved`, and those that should be asked for next."""
         backward = saved.last_read = _private.backward_id()
         if not self._largest:
@@ -249,9 +253,9 @@ class Shelf:
             if block.copy is not None and block not in self._arriving:
                 self._arriving[block] = block.copy.read()
 
-    def _upcoming(self, saved: Saved) -> list[Block]:
+    def _upcoming(self, saved: SavedTensor) -> list[StorageBlock]:
         """The blocks saved just before `saved` that this backward has yet to ask for."""
-        blocks: list[Block] = []
+        blocks: list[StorageBlock] = []
         if saved.last_read is None:  # No backward is running, so none may follow.
             return blocks
         earlier = (self._saved[i]() for i in reversed(range(saved.position)))
@@ -271,9 +275,9 @@ class Shelf:
             self._arriving.clear()
 
 
-def offloading(destination: Destination) -> Shelf:
-    """The shelf for the states that one forward keeps."""
-    return Shelf(destination, at_once=True)
+def offloading(destination: Destination) -> OffloadStore:
+    """The store for the states that one forward keeps."""
+    return OffloadStore(destination, immediately=True)
 
 
 def is_plain(x: Tensor) -> bool:

@@ -9,38 +9,38 @@ from torch import Tensor
 from revcore._base.state import each, streams
 from revcore._base.types import State
 from revcore._numerics.grid import Accumulator
-from revcore_torch._arrays import pin
+from revcore_torch._arrays import mark_read_only
 
 
-def bare(state: State) -> State:
+def detached(state: State) -> State:
     """`state` with no graph, and of its accumulators only the planes."""
-    return each(_bare, state)
+    return each(_detached, state)
 
 
-def pinned(state: State) -> State:
-    """`state`, safe from the moves that follow."""
+def read_only(state: State) -> State:
+    """`state`, safe from the steps that follow."""
     for stream in streams(state):
         for plane in getattr(stream, "planes", ()):
-            pin(plane)
+            mark_read_only(plane)
     return state
 
 
-def _bare(stream: Accumulator | Tensor) -> Accumulator | Tensor:
+def _detached(stream: Accumulator | Tensor) -> Accumulator | Tensor:
     if isinstance(stream, Tensor):
         return stream.detach()
     return Accumulator(stream.planes, None, stream.grid, stream.dtype)
 
 
 @final
-class Kept:
+class SavedState:
     """A state, saved as autograd saves tensors.
 
-    So it is version-checked, and hooks around the call see it: `save_on_cpu` moves it,
+    So it is version-checked, and hooks around the call see it: `save_on_cpu` steps it,
     and an enclosing checkpoint or reversible branch drops it.
     """
 
     def __init__(self, state: State) -> None:
-        state = pinned(bare(state))
+        state = read_only(detached(state))
         tensors = [
             x for stream in streams(state) for x in getattr(stream, "planes", [stream])
         ]
@@ -57,7 +57,7 @@ class Kept:
                 return tensor
             return replace(shell, planes=tuple(next(saved) for _ in shell.planes))
 
-        return pinned(each(fill, self._shell))
+        return read_only(each(fill, self._shell))
 
 
 def _hollow(stream: Accumulator | Tensor) -> Accumulator | None:

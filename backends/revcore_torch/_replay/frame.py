@@ -1,13 +1,13 @@
-"""One move's graph, minus its data, and the replay that gives the data back.
+"""One step's graph, minus its data, and the replay that gives the data back.
 
 The rules:
 
-1. A move runs with autograd on. Each tensor that it saves goes into a `Slot`, and the
-   graph holds the slot. The slots are emptied when the move returns, and not before,
-   since a branch may call `autograd.grad` itself.
-2. A replay saves the same tensors in the same order, so its n-th fills the n-th slot.
-3. Slots hold their span, spans hold frames, and frames hold slots weakly. So all is
-   freed when the graph is, by reference counting alone.
+1. A step runs with autograd on. Each tensor that it saves goes into a `Residual`, which
+   the graph holds. They are emptied when the step returns, and not before, since a
+   branch may call `autograd.grad` itself.
+2. A replay saves the same tensors in the same order, so its n-th fills the n-th.
+3. Residuals hold their span, spans hold frames, and frames hold residuals weakly. So all
+   is freed when the graph is, by reference counting alone.
 4. Hooks turn off autograd's version checks, so we make them.
 """
 
@@ -26,10 +26,10 @@ from revcore._base.state import Spec, each, spec_of, streams
 from revcore._base.types import State, Tree
 from revcore._numerics.grid import Accumulator, read
 from revcore._numerics.guard import diverged, overwritten
-from revcore._program.steps import Couple, Kind, Move, Update
+from revcore._program.steps import BoundCoupling, BoundStep, Kind, Update
 from revcore_torch import _private
-from revcore_torch._context.modules import Modules, shield
-from revcore_torch._context.settings import Ambience, Dice
+from revcore_torch._context.modules import ModuleStates, restore_on_exit
+from revcore_torch._context.settings import RngState, Settings
 
 from .inputs import decoded, is_same, laid_out, layout_of, stand_in
 from .sample import spread, worth_sampling
@@ -39,17 +39,17 @@ _Description: TypeAlias = tuple[tuple[int, ...], torch.dtype, torch.device]
 
 
 class Source(Protocol):
-    """What fills empty slots."""
+    """What fills empty residuals."""
 
-    def fetch(self, slot: "Slot") -> Tensor | None:
-        """The slot's tensor, or `None` if the slot now has another source."""
+    def fetch(self, residual: "Residual") -> Tensor | None:
+        """The residual's tensor, or `None` if the residual now has another source."""
 
-    def poison(self, index: int) -> Tensor | None:
-        """NaN if move `index`, or one that the backward has passed, drifted; else 1."""
+    def nan_factor(self, index: int) -> Tensor | None:
+        """NaN if step `index`, or one that the backward has passed, drifted; else 1."""
 
 
 @final
-class Slot:
+class Residual:
     """Stands in the graph for one saved tensor."""
 
     __slots__ = ("__weakref__", "index", "remake", "source", "tensor", "version")
@@ -63,11 +63,11 @@ class Slot:
 
 
 @_private.never_compiled
-def _unpack(slot: Slot) -> Tensor:
+def _unpack(residual: Residual) -> Tensor:
     tensor = None
-    while tensor is None and (source := slot.source) is not None:
-        tensor = source.fetch(slot)
-    tensor = slot.tensor if tensor is None else tensor
+    while tensor is None and (source := residual.source) is not None:
+        tensor = source.fetch(residual)
+    tensor = residual.tensor if tensor is None else tensor
     if tensor is None:
         raise RuntimeError(
             "This tensor was computed while revcore replayed a step in the backward, "
@@ -75,7 +75,7 @@ def _unpack(slot: Slot) -> Tensor:
             "again in its replay: clear the list before each forward, or return the "
             "tensor with `has_aux=True`."
         )
-    if _private.version(tensor) != slot.version:
+    if _private.version(tensor) != residual.version:
         raise RuntimeError(
             "One of the tensors needed for gradient computation, of shape "
             f"{tuple(tensor.shape)}, has been modified by an inplace operation inside "
@@ -86,103 +86,109 @@ def _unpack(slot: Slot) -> Tensor:
 
 @final
 class Frame:
-    """What a replay of one move needs.
+    """What a replay of one step needs.
 
     Attributes:
-        like: The shapes and dtypes of the move's input.
-        references: The guard's record of the forward.
+        like: The shapes and dtypes of the step's input.
+        sketches: The guard's record of the forward.
         guarded: Whether its replays are checked.
-        home: What fills its slots, and `index` its place there.
+        home: What fills its residuals, and `index` its place there.
     """
 
-    def __init__(self, move: Move, ambience: Ambience, state: State) -> None:
-        self.move, self.ambience = move, ambience
-        self.home: Callable[[], Source | None] = _nowhere
+    def __init__(self, step: BoundStep, settings: Settings, state: State) -> None:
+        self.step, self.settings = step, settings
+        self.span: Callable[[], Source | None] = _no_span
         self.index = 0
         self.like = spec_of(state)
-        self.references: Sequence[Tensor] = ()
+        self.sketches: Sequence[Tensor] = ()
         self._layouts = tuple([layout_of(read(stream)) for stream in streams(state)])
-        self._modules = Modules()
+        self._modules = ModuleStates()
         self.guarded = True
         self._sampled: list[tuple[int, bool]] | None = None
         self._sample: Sequence[tuple[Tensor, bool]] = ()
-        self._slots: list[weakref.ref[Slot]] = []
+        self._residuals: list[weakref.ref[Residual]] = []
         self._saved: list[_Description] = []
         self._outside: list[tuple[weakref.ref[Tensor], int]] = []
 
     def record(
         self, state: State, *, retain: bool = False
     ) -> tuple[Update, Tree, Tree]:
-        """Apply the move, and keep none of what it saves unless told to (rule 1)."""
-        with self.ambience.turn():
-            self._dice = Dice(self.ambience)
+        """Apply the step, and keep none of what it saves unless told to (rule 1)."""
+        with self.settings.exclusive():
+            self._rng = RngState(self.settings)
             with (
-                self._modules.recording(_functions(self.move)),
-                self._collecting() as slots,
+                self._modules.recording(_functions(self.step)),
+                self._collecting() as residuals,
             ):
-                result = self.move.apply(state)
-                self._note(slots, (*streams(state), *streams(result[0].state)))
-                self._take_sample(slots)
+                result = self.step.apply(state)
+                self._note(residuals, (*streams(state), *streams(result[0].state)))
+                self._take_sample(residuals)
                 retained = [
                     (s, s.tensor.detach())
-                    for s in slots
+                    for s in residuals
                     if retain and s.tensor is not None
                 ]
-            self._dice.forget_unused()
+            self._rng.forget_unused()
         while retained:
-            slot, tensor = retained.pop()
-            slot.tensor = tensor
-            del slot, tensor
+            residual, tensor = retained.pop()
+            residual.tensor = tensor
+            del residual, tensor
         self._outside = [pair for pair in self._outside if pair[0]() is not None]
         return result
 
     def has_stepping_hooks(self) -> bool:
-        """Whether an optimiser may step its modules' weights during the backward."""
+        """Whether an optimizer may step its modules' weights during the backward."""
         return self._modules.has_stepping_hooks()
 
-    def slots(self) -> Iterator[Slot]:
+    def residuals(self) -> Iterator[Residual]:
         """Those that the graph still holds."""
-        return (slot for reference in self._slots if (slot := reference()) is not None)
+        return (
+            residual
+            for reference in self._residuals
+            if (residual := reference()) is not None
+        )
 
     def belong_to(self, source: Source | None, index: int = 0) -> None:
-        """Say what fills the slots. With nothing, they must be full and stay so."""
-        self.home = weakref.ref(source) if source else _nowhere
+        """Say what fills the residuals. With nothing, they must be full and stay so."""
+        self.span = weakref.ref(source) if source else _no_span
         self.index = index
-        for slot in self.slots():
-            slot.source, slot.index = source, index
+        for residual in self.residuals():
+            residual.source, residual.index = source, index
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         """Compute under the conditions of the forward, and leave no trace."""
         if name := self._modules.changed():
-            raise overwritten(self.move.label, name)
+            raise overwritten(self.step.label, name)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self.ambience.turn())
+            stack.enter_context(self.settings.exclusive())
             for reference, version in self._outside:
                 if (x := reference()) is None:
                     continue
                 if _private.version(x) != version:
                     what = f"a tensor of shape {tuple(x.shape)}"
-                    raise overwritten(self.move.label, what)
+                    raise overwritten(self.step.label, what)
                 if _may_be_statistics(x):
-                    shield(stack, x)
+                    restore_on_exit(stack, x)
             self._modules.restore(stack)
-            self._dice.restore(stack)
-            self.ambience.restore(stack)
+            self._rng.restore(stack)
+            self.settings.restore(stack)
             yield
 
     @contextlib.contextmanager
     def refilling(self) -> Iterator[None]:
-        """Fill the slots with what is saved inside this block (rule 2)."""
-        with self.restored(), self._collecting() as slots:
+        """Fill the residuals with what is saved inside this block (rule 2)."""
+        with self.restored(), self._collecting() as residuals:
             yield
-            tensors: list[Any] = [slot.tensor for slot in slots]
+            tensors: list[Any] = [residual.tensor for residual in residuals]
             if (got := list(map(_describe, tensors))) != self._saved:
-                raise Diverged(diverged(self.move.label, _differ(got, self._saved)))
-            self._take_sample(slots)
-            for reference, tensor, new in zip(self._slots, tensors, slots, strict=True):
-                if (slot := reference()) is not None:
-                    slot.tensor, slot.version = tensor.detach(), new.version
+                raise Diverged(diverged(self.step.label, _differ(got, self._saved)))
+            self._take_sample(residuals)
+            for reference, tensor, new in zip(
+                self._residuals, tensors, residuals, strict=True
+            ):
+                if (residual := reference()) is not None:
+                    residual.tensor, residual.version = tensor.detach(), new.version
 
     def sample(self, *, constants: bool) -> list[Tensor]:
         """A few elements of each activation that the last run saved.
@@ -198,27 +204,27 @@ class Frame:
         self._sample = ()
 
     def fill_with_nan(self) -> None:
-        """Make the gradients that pass through this move not finite."""
-        for reference, saved in zip(self._slots, self._saved, strict=True):
-            if (slot := reference()) is not None:
+        """Make the gradients that pass through this step not finite."""
+        for reference, saved in zip(self._residuals, self._saved, strict=True):
+            if (residual := reference()) is not None:
                 shape, dtype, device = saved
                 filler = torch.nan if dtype.is_floating_point else 0
-                slot.tensor = torch.full(shape, filler, dtype=dtype, device=device)
-                slot.version = _private.version(slot.tensor)
+                residual.tensor = torch.full(shape, filler, dtype=dtype, device=device)
+                residual.version = _private.version(residual.tensor)
 
     def empty(self) -> None:
-        for slot in self.slots():
-            slot.tensor = slot.remake = None
+        for residual in self.residuals():
+            residual.tensor = residual.remake = None
 
     def defer(self, index: int, view: Tensor, stream: Accumulator) -> None:
-        """Empty the slots that hold `view`, and decode it again when they are read.
+        """Empty the residuals that hold `view`, and decode it again when they are read.
 
         A branch's input is needed last, and would otherwise sit under its peak.
         """
-        for slot in self.slots():
-            x = slot.tensor
+        for residual in self.residuals():
+            x = residual.tensor
             if x is not None and is_same(x, view):
-                slot.tensor, slot.remake = (
+                residual.tensor, residual.remake = (
                     None,
                     partial(decoded, stream, self._layouts[index]),
                 )
@@ -242,39 +248,39 @@ class Frame:
         )
 
     @contextlib.contextmanager
-    def _collecting(self) -> Iterator[list[Slot]]:
-        slots: list[Slot] = []
+    def _collecting(self) -> Iterator[list[Residual]]:
+        residuals: list[Residual] = []
 
-        def pack(tensor: Tensor) -> Slot:
-            slots.append(Slot(tensor))
-            return slots[-1]
+        def pack(tensor: Tensor) -> Residual:
+            residuals.append(Residual(tensor))
+            return residuals[-1]
 
         try:
             with saved_tensors_hooks(pack, _unpack):
-                yield slots
+                yield residuals
         finally:
-            for slot in slots:
-                slot.tensor = None
-            slots.clear()  # The graph holds `pack`, and so this list. See rule 3.
+            for residual in residuals:
+                residual.tensor = None
+            residuals.clear()  # The graph holds `pack`, and so this list. See rule 3.
 
-    def _take_sample(self, slots: list[Slot]) -> None:
+    def _take_sample(self, residuals: list[Residual]) -> None:
         if not self.guarded:
             return
-        tensors: list[Any] = [slot.tensor for slot in slots]
+        tensors: list[Any] = [residual.tensor for residual in residuals]
         if self._sampled is None:
             self._sampled = worth_sampling(
                 tensors, {spec.shape for spec in _specs(self.like)}
             )
         self._sample = [(spread(tensors[i]), moving) for i, moving in self._sampled]
 
-    def _note(self, slots: list[Slot], own: tuple[Any, ...]) -> None:
-        """Remember the slots, and the tensors in them that are not ours (rule 4)."""
+    def _note(self, residuals: list[Residual], own: tuple[Any, ...]) -> None:
+        """Remember the residuals, and the tensors in them that are not ours (rule 4)."""
         seen = {id(_private.base(read(stream))) for stream in own}
-        for slot in slots:
-            assert slot.tensor is not None
-            self._slots.append(weakref.ref(slot))
-            self._saved.append(_describe(slot.tensor))
-            x = _private.base(slot.tensor)
+        for residual in residuals:
+            assert residual.tensor is not None
+            self._residuals.append(weakref.ref(residual))
+            self._saved.append(_describe(residual.tensor))
+            x = _private.base(residual.tensor)
             if id(x) not in seen and not self._modules.knows(x):
                 seen.add(id(x))
                 self._outside.append((weakref.ref(x), _private.version(x)))
@@ -293,16 +299,20 @@ def _with_view(stream: Any, view: Tensor) -> Any:
     return type(stream)(stream.planes, view, stream.grid, stream.dtype)
 
 
-def _functions(move: Move) -> object:
+def _functions(step: BoundStep) -> object:
     """What holds the user's code. Searching less is faster."""
-    return move.branch if isinstance(move, Couple) and move.kind is Kind.ADDS else move
+    return (
+        step.branch
+        if isinstance(step, BoundCoupling) and step.kind is Kind.ADDS
+        else step
+    )
 
 
 def _specs(like: State) -> tuple[Spec, ...]:
     return (like,) if isinstance(like, Spec) else like
 
 
-def _nowhere() -> None:
+def _no_span() -> None:
     return None
 
 

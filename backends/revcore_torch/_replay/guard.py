@@ -1,4 +1,4 @@
-"""What one backward pass must check and tidy when it ends.
+"""What one backward pass must check and free when it ends.
 
 Sketches stay on the device until then, so the guard waits for it once per backward.
 """
@@ -16,8 +16,8 @@ from revcore._numerics.guard import Guard, Rebuilt, drift
 from revcore_torch import _private
 
 
-class Claim(NamedTuple):
-    """That one array of a replay is what the forward saw."""
+class SketchPair(NamedTuple):
+    """The forward's and the replay's sketch of one array, to be compared later."""
 
     guard: Guard
     label: Label
@@ -28,54 +28,56 @@ class Claim(NamedTuple):
     scale: Tensor
 
 
-class Tidy(Protocol):
-    def tidy(self) -> None:
+class Releasable(Protocol):
+    def release(self) -> None:
         """Free what only the backward that has just ended needed."""
 
 
 @final
-class Audit:
-    """The claims and the spans of one backward pass."""
+class PendingChecks:
+    """The sketches to compare and the spans to free, at the end of one backward pass."""
 
     def __init__(self) -> None:
-        self.claims: list[Claim] = []
-        self.spans: weakref.WeakSet[Tidy] = weakref.WeakSet()
+        self.pairs: list[SketchPair] = []
+        self.spans: weakref.WeakSet[Releasable] = weakref.WeakSet()
 
     def close(self) -> None:
         for span in list(self.spans):
-            span.tidy()
+            span.release()
         self.verify()
 
     def verify(self) -> None:
-        """Raise for the first claim that is false. Those after it follow from it."""
-        claims, self.claims = self.claims, []
-        if not claims or not can_read(claims[0].kept):
+        """Raise for the first pair that differs: it is the cause of the later ones."""
+        pairs, self.pairs = self.pairs, []
+        if not pairs or not can_read(pairs[0].kept):
             return
-        for claim, error in zip(claims, errors(claims).tolist(), strict=True):
-            claim.guard.judge(claim.label, claim.rebuilt, error, claim.tolerance)
+        for pair, error in zip(pairs, errors(pairs).tolist(), strict=True):
+            pair.guard.judge(pair.label, pair.rebuilt, error, pair.tolerance)
 
 
-# The engine's callback owns each audit, so that a backward that fails drops its own.
-_AUDITS: weakref.WeakValueDictionary[int, Audit] = weakref.WeakValueDictionary()
+# By backward. The engine's callback owns each, so a backward that fails drops its own.
+_PENDING: weakref.WeakValueDictionary[int, PendingChecks] = (
+    weakref.WeakValueDictionary()
+)
 
 
 @contextlib.contextmanager
-def auditing() -> Iterator[Audit]:
-    """The audit of the running backward; outside one, an audit of this block."""
-    task, audit = _private.backward_id(), Audit()
+def pending_checks() -> Iterator[PendingChecks]:
+    """The checks of the running backward; outside one, of this block."""
+    task, pending = _private.backward_id(), PendingChecks()
     if task is None:
-        yield audit
-        audit.close()
+        yield pending
+        pending.close()
         return
-    if (running := _AUDITS.setdefault(task, audit)) is audit:
-        _private.after_backward(audit.close)
+    if (running := _PENDING.setdefault(task, pending)) is pending:
+        _private.after_backward(pending.close)
     yield running
 
 
-def errors(claims: Sequence[Claim]) -> Tensor:
-    """Each claim's relative error."""
-    device = claims[0].kept.device
-    columns = zip(*((c.kept, c.replayed, c.scale) for c in claims), strict=True)
+def errors(pairs: Sequence[SketchPair]) -> Tensor:
+    """Each pair's relative error."""
+    device = pairs[0].kept.device
+    columns = zip(*((c.kept, c.replayed, c.scale) for c in pairs), strict=True)
     stacked = (torch.stack([x.to(device) for x in column]) for column in columns)
     error: Tensor = drift("torch", *stacked)
     return error

@@ -8,18 +8,18 @@ from torch import Tensor
 from revcore._numerics.grid import Accumulator, read
 
 
-class Layout(NamedTuple):
+class MemoryLayout(NamedTuple):
     """What, besides its values, decides how a function treats a tensor."""
 
     requires_grad: bool
     strides: tuple[int, ...]
 
 
-def layout_of(x: Tensor) -> Layout:
-    return Layout(x.requires_grad, x.stride())
+def layout_of(x: Tensor) -> MemoryLayout:
+    return MemoryLayout(x.requires_grad, x.stride())
 
 
-def laid_out(x: Tensor, layout: Layout) -> Tensor:
+def laid_out(x: Tensor, layout: MemoryLayout) -> Tensor:
     strides = layout.strides
     if x.stride() == strides or not strides or 0 in strides:
         return x
@@ -37,7 +37,7 @@ def is_same(x: Tensor, view: Tensor) -> bool:
     )
 
 
-def decoded(stream: Accumulator, layout: Layout) -> Tensor:
+def decoded(stream: Accumulator, layout: MemoryLayout) -> Tensor:
     return laid_out(read(stream), layout)
 
 

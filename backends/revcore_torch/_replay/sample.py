@@ -1,4 +1,4 @@
-"""A few elements of what a move saved, for the guard."""
+"""A few elements of what a step saved, for the guard."""
 
 from collections.abc import Sequence, Set
 from typing import Any

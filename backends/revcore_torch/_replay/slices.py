@@ -14,16 +14,20 @@ from revcore._base.state import Spec, put
 from revcore._base.types import State, Tree
 from revcore._chunked import Piece, SlicedCall, call_of
 from revcore._numerics.grid import Accumulator, read
-from revcore._program.steps import Couple, Kind, Move, Update
-from revcore_torch._arrays import is_pinned
+from revcore._program.steps import BoundCoupling, BoundStep, Kind, Update
+from revcore_torch._arrays import is_read_only
 
 
-def sliced_call(move: Move, state: State) -> SlicedCall | None:
-    """The branch's call, if the move can be undone slice by slice."""
-    if not isinstance(move, Couple) or move.kind is not Kind.ADDS or move.has_aux:
+def sliced_call(step: BoundStep, state: State) -> SlicedCall | None:
+    """The branch's call, if the step can be undone slice by slice."""
+    if (
+        not isinstance(step, BoundCoupling)
+        or step.kind is not Kind.ADDS
+        or step.has_aux
+    ):
         return None
-    call = call_of(move.branch, [read(state[i]) for i in move.inputs(state)])
-    shape = state[move.target].shape
+    call = call_of(step.branch, [read(state[i]) for i in step.inputs(state)])
+    shape = state[step.target].shape
     fits = (
         call
         and -len(shape) <= call.axis < len(shape)
@@ -34,7 +38,7 @@ def sliced_call(move: Move, state: State) -> SlicedCall | None:
 
 @final
 @dataclass(frozen=True)
-class Slice(Move):
+class Slice(BoundStep):
     """Evaluates one slice. Its state is that slice of the streams that are read.
 
     Attributes:
@@ -43,7 +47,7 @@ class Slice(Move):
         bound: This slice of the arrays that the branch has bound.
     """
 
-    whole: Couple
+    whole: BoundCoupling
     like: Spec
     piece: Piece
     bound: Sequence[Tensor]
@@ -80,7 +84,9 @@ class Slice(Move):
         if isinstance(stream, Accumulator):
             stream = replace(
                 stream,
-                planes=tuple(p.clone() if is_pinned(p) else p for p in stream.planes),
+                planes=tuple(
+                    p.clone() if is_read_only(p) else p for p in stream.planes
+                ),
             )
         else:
             stream = stream.clone()  # Earlier replays have saved views of it.
@@ -111,14 +117,14 @@ class Slice(Move):
 
 
 def slices_of(
-    move: Couple, call: SlicedCall, state: State
+    step: BoundCoupling, call: SlicedCall, state: State
 ) -> list[tuple[Slice, tuple[Tensor, ...]]]:
-    """A move for each slice, and its state."""
-    target, count, start, slices = state[move.target], len(move.inputs(state)), 0, []
+    """A step for each slice, and its state."""
+    target, count, start, slices = state[step.target], len(step.inputs(state)), 0, []
     like = Spec(tuple(target.shape), target.dtype)
     columns = zip(*(x.split(call.sizes, call.axis) for x in call.arrays), strict=True)
     for index, (size, own) in enumerate(zip(call.sizes, columns, strict=True)):
-        parts = move, like, call.piece, own[:-count], index, call.axis, start, size
-        slices.append((Slice(move.label, "torch", *parts), own[-count:]))
+        parts = step, like, call.piece, own[:-count], index, call.axis, start, size
+        slices.append((Slice(step.label, "torch", *parts), own[-count:]))
         start += size
     return slices

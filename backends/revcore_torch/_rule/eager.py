@@ -12,39 +12,39 @@ import torch
 from torch import Tensor
 
 from revcore._rule import errors
-from revcore._rule.call import Call, Memo
+from revcore._rule.call import ForwardRecord, RuleCall
 from revcore_torch import _private
 
 from . import ownership
-from .node import Node, added, index_of
-from .objects import Keeper, guarded_hooks
+from .node import FinishedForward, added, index_of
+from .objects import ResidualHolder, guarded_hooks
 from .views import Window, may_overlap, window_of
 
 
 @_private.never_compiled
-def apply(call: Call, tensors: list[Tensor]) -> tuple[list[Tensor], Memo]:
+def apply(call: RuleCall, tensors: list[Tensor]) -> tuple[list[Tensor], ForwardRecord]:
     for index in call.overwritten:
         _require_writable(call, tensors, index)
     windows = {i: w for i in call.overwritten if (w := window_of(tensors[i]))}
     arguments = [x.detach() for x in tensors]
     versions = list(map(_private.version, arguments))
-    outputs, kept, memo = call.forward(arguments)
+    outputs, kept, record = call.forward(arguments)
     for index, x in enumerate(arguments):
         if index not in call.overwritten and _private.version(x) != versions[index]:
             raise errors.undeclared_write(call.signature, index)
     if any(y.requires_grad for y in outputs):
         raise errors.captured(call.signature)
-    node = Node(call, memo, arguments, outputs, kept)
+    node = FinishedForward(call, record, arguments, outputs, kept)
     wiring = _Wiring(node, tensors, arguments, outputs, windows)
     inputs = [_private.base(x) if i in windows else x for i, x in enumerate(tensors)]
     results = [*outputs, *(kept[position] for position in node.intermediates)]
     with guarded_hooks():
         linked = _Link.apply((node, wiring, arguments, results), *inputs)
     node.watch([*arguments, *outputs])
-    return [wiring.seen(k, y) for k, y in enumerate(linked[: len(outputs)])], memo
+    return [wiring.seen(k, y) for k, y in enumerate(linked[: len(outputs)])], record
 
 
-def _require_writable(call: Call, tensors: Sequence[Tensor], index: int) -> None:
+def _require_writable(call: RuleCall, tensors: Sequence[Tensor], index: int) -> None:
     """Refuse before anything is written. Autograd would refuse only afterwards."""
     x = tensors[index]
     if any(t.requires_grad and t.is_leaf for t in (_private.base(x), x)):
@@ -68,7 +68,7 @@ class _Wiring:
 
     def __init__(
         self,
-        node: Node,
+        node: FinishedForward,
         tensors: Sequence[Tensor],
         arguments: Sequence[Tensor],
         outputs: Sequence[Tensor],
@@ -100,7 +100,7 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, done: Any, *inputs: Tensor) -> Any:
         node, wiring, arguments, results = done
-        count = len(node.memo.like)
+        count = len(node.record.like)
         linked = [
             inputs[wiring.returned[k]]
             if k in wiring.returned
@@ -109,9 +109,9 @@ class _Link(torch.autograd.Function):
         ]
         linked += [x.detach() for x in results[count:]]
         tensors = [*inputs, *linked]
-        ctx.wiring, ctx.keeper = wiring, Keeper(node)
+        ctx.wiring, ctx.holder = wiring, ResidualHolder(node)
         ctx.fresh = ownership.fresh_counts() if node.call.overwritten else frozenset()
-        ctx.save_for_backward(*(tensors[i] for i in node.sources), *ctx.keeper.tokens())
+        ctx.save_for_backward(*(tensors[i] for i in node.sources), *ctx.holder.tokens())
         ctx.mark_dirty(*(inputs[index] for index in node.call.overwritten))
         ctx.set_materialize_grads(False)
         return (*linked, *(inputs[index] for index in wiring.spent))
@@ -125,7 +125,7 @@ class _Link(torch.autograd.Function):
 def _exposed(
     position: int,
     outputs: Sequence[Tensor],
-    call: Call,
+    call: RuleCall,
     arguments: Sequence[Tensor],
     inputs: Sequence[Tensor],
 ) -> Tensor:
@@ -153,9 +153,9 @@ def _exposed(
 def _pull(
     ctx: Any, cotangents: Sequence[Tensor | None], owned: list[bool]
 ) -> list[Tensor | None]:
-    node, saved = ctx.keeper.open(ctx.saved_tensors)
+    node, saved = ctx.holder.open(ctx.saved_tensors)
     wiring, needs = ctx.wiring, ctx.needs_input_grad[1:]
-    count, end = len(node.memo.like), len(cotangents) - len(wiring.spent)
+    count, end = len(node.record.like), len(cotangents) - len(wiring.spent)
     for index, g in zip(wiring.spent, cotangents[end:], strict=True):
         if g is not None:
             raise errors.used_after_overwrite(node.call.signature, index)
@@ -178,7 +178,7 @@ def _pull(
 
 
 def _in_place(
-    node: Node,
+    node: FinishedForward,
     wiring: _Wiring,
     kept: Sequence[Tensor],
     cotangents: Sequence[Tensor | None],
@@ -230,7 +230,7 @@ def _embedded(
 
 
 def _argument(
-    node: Node, wiring: _Wiring, kept: Sequence[Tensor], index: int
+    node: FinishedForward, wiring: _Wiring, kept: Sequence[Tensor], index: int
 ) -> Tensor:
     """An argument as the forward saw it, from the residuals or from whoever has it."""
     if index in node.sources:

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from revcore._rule import errors
-from revcore._rule.call import Call, Memo
+from revcore._rule.call import ForwardRecord, RuleCall
 
-from .node import Node, added, is_inexact, own_copies, writable_copy
+from .node import FinishedForward, added, is_inexact, own_copies, writable_copy
 
 
-def apply(call: Call, tensors: list[Tensor]) -> tuple[list[Tensor], Memo]:
+def apply(call: RuleCall, tensors: list[Tensor]) -> tuple[list[Tensor], ForwardRecord]:
     arguments = own_copies(call, [x.detach() for x in tensors])
-    outputs, kept, memo = call.forward(arguments)
+    outputs, kept, record = call.forward(arguments)
     if any(y.requires_grad for y in outputs):
         raise errors.captured(call.signature)
-    node = Node(call, memo, arguments, outputs, kept)
+    node = FinishedForward(call, record, arguments, outputs, kept)
     results = [*outputs, *[kept[position].detach() for position in node.intermediates]]
     if torch.compiler.is_compiling():
         # The compiler refuses a tensor that is passed twice, and a forward mode.
@@ -29,14 +29,14 @@ def apply(call: Call, tensors: list[Tensor]) -> tuple[list[Tensor], Memo]:
         linked = _Traceable.apply(node, *distinct)
     else:
         linked = _Transformable.apply(node, *tensors, *results)
-    return list(linked[: len(outputs)]), memo
+    return list(linked[: len(outputs)]), record
 
 
 class _Traceable(torch.autograd.Function):
     """Takes the arguments and the results, and gives the results a derivative."""
 
     @staticmethod
-    def forward(node: Node, *tensors: Tensor) -> Any:
+    def forward(node: FinishedForward, *tensors: Tensor) -> Any:
         return tuple([y.clone() for y in tensors[len(node.call.signature.like) :]])
 
     @staticmethod
@@ -90,12 +90,12 @@ class _Transformable(torch.autograd.Function):
 
 
 def _pull(
-    node: Node,
+    node: FinishedForward,
     saved: Sequence[Tensor],
     cotangents: Sequence[Tensor | None],
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
-    kept, count = [saved[source] for source in node.sources], len(node.memo.like)
+    kept, count = [saved[source] for source in node.sources], len(node.record.like)
     found: list[Tensor | None] = [None] * len(needs)
     if any(g is not None for g in cotangents[:count]):
         dense = node.filled(cotangents[:count])

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from revcore._base.types import Function
-from revcore._rule.call import Call, Memo
+from revcore._rule.call import ForwardRecord, RuleCall
 from revcore_torch import _private
 from revcore_torch._arrays import xp
 from revcore_torch._trees import children, flatten
@@ -18,7 +18,7 @@ from .node import is_inexact
 __all__ = ["children", "flatten", "is_inexact", "xp"]
 
 
-def apply(call: Call, arrays: list[Tensor]) -> tuple[list[Tensor], Memo]:
+def apply(call: RuleCall, arrays: list[Tensor]) -> tuple[list[Tensor], ForwardRecord]:
     if _is_traced() or any(map(_has_tangent, arrays)):
         return functional.apply(call, arrays)
     return eager.apply(call, arrays)

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from revcore._rule import errors
-from revcore._rule.call import Call, Memo
+from revcore._rule.call import ForwardRecord, RuleCall
 from revcore._rule.trees import hidden_arrays
 from revcore_torch import _private
 
@@ -29,7 +29,7 @@ def is_inexact(x: Any) -> bool:
 
 
 @final
-class Node:
+class FinishedForward:
     """One finished forward, with no tensor in it but those that its objects hide.
 
     Attributes:
@@ -40,13 +40,13 @@ class Node:
 
     def __init__(
         self,
-        call: Call,
-        memo: Memo,
+        call: RuleCall,
+        record: ForwardRecord,
         arguments: Sequence[Tensor],
         outputs: Sequence[Tensor],
         kept: Sequence[Tensor],
     ) -> None:
-        self.call, self.memo = call, memo
+        self.call, self.record = call, record
         self._devices = [y.device for y in outputs]
         self._autocast = [
             (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
@@ -73,7 +73,7 @@ class Node:
         """
         self._watched = [
             (x, _private.version(x))
-            for x in hidden_arrays(self.memo.residuals.objects())
+            for x in hidden_arrays(self.record.residuals.objects())
             if isinstance(x, Tensor)
             and any(_private.share_storage(x, y) for y in public)
         ]
@@ -87,7 +87,7 @@ class Node:
             if g is None
             else g
             for g, like, device in zip(
-                cotangents, self.memo.like, self._devices, strict=True
+                cotangents, self.record.like, self._devices, strict=True
             )
         ]
 
@@ -100,12 +100,12 @@ class Node:
         """The user's backward, under the forward's autocast."""
         call, cast = self.call, any(on for _, on, _ in self._autocast)
         if torch.compiler.is_compiling() and not cast:
-            return call.backward(self.memo, kept, cotangents, needs)
+            return call.backward(self.record, kept, cotangents, needs)
         if torch.compiler.is_compiling():
             kind, _, dtype = next(state for state in self._autocast if state[1])
             with torch.autocast(kind, dtype):
-                return call.backward(self.memo, kept, cotangents, needs, cast=True)
-        if torch.is_grad_enabled() and hidden_arrays(self.memo.residuals.objects()):
+                return call.backward(self.record, kept, cotangents, needs, cast=True)
+        if torch.is_grad_enabled() and hidden_arrays(self.record.residuals.objects()):
             raise errors.hidden_residual(call.signature)
         for x, version in self._watched:
             if _private.version(x) != version:
@@ -113,7 +113,7 @@ class Node:
         lent = [] if call.overwritten else [g for g in cotangents if g is not None]
         versions = list(map(_private.version, lent))
         with self._as_in_forward():
-            found = call.backward(self.memo, kept, cotangents, needs, cast=cast)
+            found = call.backward(self.record, kept, cotangents, needs, cast=cast)
         if versions != list(map(_private.version, lent)):
             raise errors.cotangent_written(call.signature)
         return found
@@ -164,7 +164,7 @@ def index_of(x: Tensor, tensors: Sequence[Tensor | None]) -> int | None:
     return None
 
 
-def own_copies(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+def own_copies(call: RuleCall, tensors: Sequence[Tensor]) -> list[Tensor]:
     """The arguments, with a copy of each that the forward may write."""
     return [
         writable_copy(x, tensors) if i in call.overwritten else x

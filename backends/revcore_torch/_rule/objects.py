@@ -20,20 +20,20 @@ from revcore._rule import errors
 from revcore_torch import _private
 from revcore_torch._replay import frame
 
-from .node import Node
+from .node import FinishedForward
 
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.Size)
 
 
 @final
-class Keeper:
-    """Gets a `Node` from a forward to its backwards."""
+class ResidualHolder:
+    """Gets a `FinishedForward` from a forward to its backwards."""
 
-    def __init__(self, node: Node) -> None:
-        self._node: Node | None = node
+    def __init__(self, node: FinishedForward) -> None:
+        self._node: FinishedForward | None = node
         objects = [
-            *node.memo.residuals.objects(),
-            *node.memo.output.objects(),
+            *node.record.residuals.objects(),
+            *node.record.output.objects(),
             *node.call.signature.layout.objects(),
             *node.call.options.values(),
         ]
@@ -50,7 +50,7 @@ class Keeper:
             self._node = None
         return [token]
 
-    def open(self, saved: Sequence[Tensor]) -> tuple[Node, Sequence[Tensor]]:
+    def open(self, saved: Sequence[Tensor]) -> tuple[FinishedForward, Sequence[Tensor]]:
         """The node, and the saved tensors without the token."""
         node = self._node
         if self._has_token:
@@ -72,7 +72,7 @@ def guarded_hooks() -> AbstractContextManager[object]:
         return nullcontext()
 
     def pack(x: Tensor) -> Any:
-        ours = isinstance(getattr(x.grad_fn, "keeper", None), Keeper)
+        ours = isinstance(getattr(x.grad_fn, "holder", None), ResidualHolder)
         storage = _storage(x)
         place = None if storage is None else weakref.ref(storage)
         return hooks[0](x.detach() if ours else x), place, _private.version(x)

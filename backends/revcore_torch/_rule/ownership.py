@@ -21,31 +21,32 @@ from revcore_torch import _private
 
 from .views import is_dense
 
-Census: TypeAlias = tuple[int, ...] | None
+RefCounts: TypeAlias = tuple[int, ...] | None
 _Use: TypeAlias = Callable[[Tensor, Tensor], None]
 
 
 def unshared(
-    cotangents: tuple[Tensor | None, ...], fresh: frozenset[Census]
+    cotangents: tuple[Tensor | None, ...], fresh: frozenset[RefCounts]
 ) -> list[bool]:
     """Which cotangents nobody else can see.
 
     Call this first in `backward(ctx, *cotangents)`, before any gains a name.
     """
     return [
-        bool(fresh) and _census(cotangents, i) in fresh for i in range(len(cotangents))
+        bool(fresh) and _ref_counts(cotangents, i) in fresh
+        for i in range(len(cotangents))
     ]
 
 
 @functools.cache
-def fresh_counts() -> frozenset[Census]:
+def fresh_counts() -> frozenset[RefCounts]:
     """The counts of an unshared tensor and of an unshared view; none if in doubt."""
     # A new thread is free of the caller's hooks, modes and running backward.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(_calibrate).result()
 
 
-def _census(cotangents: tuple[Tensor | None, ...], index: int) -> Census:
+def _ref_counts(cotangents: tuple[Tensor | None, ...], index: int) -> RefCounts:
     x = cotangents[index]
     if type(x) is not Tensor or not _private.has_storage(x) or not is_dense(x):
         return None
@@ -64,28 +65,28 @@ def _census(cotangents: tuple[Tensor | None, ...], index: int) -> Census:
     )
 
 
-class _Witness(torch.autograd.Function):
+class _CountRecorder(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, log: list[Census]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, log: list[RefCounts]) -> Tensor:
         ctx.log = log
         return x.clone()
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        ctx.log.append(_census(cotangents, 0))
+        ctx.log.append(_ref_counts(cotangents, 0))
         return None, None
 
 
-def _observe(use: _Use, *, view: bool) -> Census:
+def _observe(use: _Use, *, view: bool) -> RefCounts:
     """The counts of the cotangent that `use(output, input)` sends back."""
-    log: list[Census] = []
+    log: list[RefCounts] = []
     x = torch.ones(2, 2, dtype=torch.float32, device="cpu", requires_grad=True)
-    y = _Witness.apply(x, log)
+    y = _CountRecorder.apply(x, log)
     use(*((y.view(4), x.view(4)) if view else (y, x)))
     return log[0]
 
 
-def _calibrate() -> frozenset[Census]:
+def _calibrate() -> frozenset[RefCounts]:
     held: list[object] = []
 
     def alone(y: Tensor, x: Tensor) -> None:

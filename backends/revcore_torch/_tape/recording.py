@@ -1,4 +1,4 @@
-"""A tape on Torch: the real graph, with its saved tensors on a shelf."""
+"""A tape on Torch: the real graph, with its saved tensors in a store."""
 
 from collections.abc import Sequence
 from typing import Any, final
@@ -11,9 +11,9 @@ from revcore._offload.destination import Destination
 from revcore_torch import _private
 from revcore_torch._arrays import flatten
 from revcore_torch._context.discovery import listening
-from revcore_torch._offload.store import Shelf
+from revcore_torch._offload.store import OffloadStore
 
-from .versions import Seal, weights_behind
+from .versions import WeightChecksums, weights_behind
 
 
 @final
@@ -30,25 +30,27 @@ class Recording:
                 "and the `torch.func` transforms turn off. Call `record` outside them."
             )
         given, self._rebuild = flatten(args)
-        self._inlets = [_Inlet(x) if _is_inexact(x) else None for x in given]
-        self._shelf = Shelf(destination, at_once=False)
+        self._input_nodes = [_InputNode(x) if _is_inexact(x) else None for x in given]
+        self._store = OffloadStore(destination, immediately=False)
         called: list[nn.Module] = []
         try:
             with listening(called.append):
                 output = self._run(fn, given)
             self._roots, self._structure = _private.tree_flatten(output)
-            self._shelf.settle()
+            self._store.settle()
         except BaseException:
-            self._shelf.close("their forward failed.")
+            self._store.close("their forward failed.")
             raise
         leaves = [x.detach() if isinstance(x, Tensor) else x for x in self._roots]
         self.output = _private.tree_unflatten(leaves, self._structure)
         self.leaves = [x if _is_inexact(x) else None for x in leaves]
-        self.nbytes = self._shelf.nbytes
+        self.nbytes = self._store.nbytes
         weights = weights_behind(self._roots, called)
         # In training, a later forward may update statistics that no backward reads.
         buffers = [b for m in called if not m.training for b in m.buffers(False)]
-        self._seal = Seal(self._shelf.saved(), weights, [*given, *buffers])
+        self._checksums = WeightChecksums(
+            self._store.saved(), weights, [*given, *buffers]
+        )
 
     def match(self, cotangent: Tree) -> list[Any]:
         return self._structure.flatten_up_to(cotangent)
@@ -56,35 +58,35 @@ class Recording:
     @_private.never_compiled
     def backward(self, cotangents: Sequence[Tensor | None], keep: bool) -> Tree:
         # Whatever can be found out now is, so that a fault leaves `.grad` as it was.
-        self._seal.check()
-        self._shelf.inspect()
+        self._checksums.check()
+        self._store.inspect()
         roots, seeds = [], []
         for root, cotangent in zip(self._roots, cotangents, strict=True):
             if cotangent is not None and root.requires_grad:
                 roots.append(root)
                 seeds.append(cotangent)
-        for inlet in filter(None, self._inlets):
-            inlet.cotangent = None  # `fn` may have taken gradients of its own.
+        for node in filter(None, self._input_nodes):
+            node.cotangent = None  # `fn` may have taken gradients of its own.
         if roots:
             torch.autograd.backward(roots, seeds, retain_graph=keep)
-        return self._rebuild([inlet and inlet.collect() for inlet in self._inlets])
+        return self._rebuild([node and node.collect() for node in self._input_nodes])
 
     def close(self) -> None:
-        self._shelf.close("their tape is spent.")
+        self._store.close("their tape is spent.")
         # A traceback may hold this object for long.
-        del self._roots, self._seal
+        del self._roots, self._checksums
 
     def _run(self, fn: Function, given: list[Any]) -> Tree:
-        with torch.enable_grad(), self._shelf.hooks():
+        with torch.enable_grad(), self._store.hooks():
             entered = [
-                x if inlet is None else inlet.enter(x)
-                for x, inlet in zip(given, self._inlets, strict=True)
+                x if node is None else node.enter(x)
+                for x, node in zip(given, self._input_nodes, strict=True)
             ]
             return fn(*self._rebuild(entered))
 
 
 @final
-class _Inlet:
+class _InputNode:
     """Where one argument enters the graph, and its cotangent is caught."""
 
     def __init__(self, x: Tensor) -> None:
@@ -113,16 +115,16 @@ class _Enter(torch.autograd.Function):
     """The identity. It hands the cotangent to an inlet, and on only to a parameter."""
 
     @staticmethod
-    def forward(ctx: Any, inlet: _Inlet, anchor: Tensor, x: Tensor) -> Any:
-        ctx.inlet = inlet
+    def forward(ctx: Any, node: _InputNode, anchor: Tensor, x: Tensor) -> Any:
+        ctx.node = node
         # Autograd refuses a write to a view, as it would to the parameter itself.
         return x.view_as(x) if ctx.needs_input_grad[2] else x.detach()
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
         # A reentrant checkpoint makes a backward of its own, so there may be several.
-        (cotangent,), earlier = cotangents, ctx.inlet.cotangent
-        ctx.inlet.cotangent = cotangent if earlier is None else earlier + cotangent
+        (cotangent,), earlier = cotangents, ctx.node.cotangent
+        ctx.node.cotangent = cotangent if earlier is None else earlier + cotangent
         # `.grad` may take over the tensor that it is given.
         return None, None, cotangent.clone() if ctx.needs_input_grad[2] else None
 

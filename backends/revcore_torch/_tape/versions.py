@@ -16,19 +16,19 @@ from revcore._base.types import Function
 from revcore._offload.destination import array_changed, weight_changed
 from revcore_torch import _private
 from revcore_torch._offload.copies import as_bytes
-from revcore_torch._offload.store import Saved, is_plain
+from revcore_torch._offload.store import SavedTensor, is_plain
 
 # Words to sum at a time, since the CPU first widens them all.
 _CHUNK = 2**20
 
 
 @final
-class Seal:
+class WeightChecksums:
     """The condition, at the end of a forward, of its weights and saved tensors."""
 
     def __init__(
         self,
-        saved: Sequence[Saved],
+        saved: Sequence[SavedTensor],
         weights: Iterable[Tensor],
         inputs: Sequence[Any],
     ) -> None:

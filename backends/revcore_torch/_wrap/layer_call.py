@@ -1,4 +1,4 @@
-"""One call of a wrapped layer, as a move from a state to a state.
+"""One call of a wrapped layer, as a step from a state to a state.
 
 The state that it takes is the previous layer's floating outputs, if it is given any of
 them, and otherwise its first floating argument; for a call on its own, all of those. Its
@@ -19,11 +19,11 @@ from revcore._base.callables import Transparent
 from revcore._base.errors import Label
 from revcore._base.types import Function, State
 from revcore._numerics.guard import overwritten
-from revcore._program.steps import Apply
+from revcore._program.steps import BoundLayer
 from revcore_torch import _private
 from revcore_torch._budget.meter import storages
 from revcore_torch._replay.inputs import stand_in
-from revcore_torch._replay.span import Span
+from revcore_torch._replay.span import SpanRunner
 from revcore_torch._trees import flatten
 
 Outputs = list[tuple[weakref.ref[Tensor], int]]
@@ -97,7 +97,7 @@ class LayerCall:
     def directly(self) -> Any:
         return self._inner(*self._args, **self._kwargs)
 
-    def through(self, span: Span) -> tuple[Any, Outputs]:
+    def through(self, span: SpanRunner) -> tuple[Any, Outputs]:
         """Make the call under `span`. Gives its result, and the tensors to look for."""
         places = {id(x): _Stream(i) for i, x in enumerate(self.state)}
         held = {
@@ -114,7 +114,7 @@ class LayerCall:
         replay = _Replay(
             self.label, self._module, self._inner, template, self._rebuild, first
         )
-        update, _, _ = span.apply(Apply(self.label, "torch", replay), self.state)
+        update, _, _ = span.apply(BoundLayer(self.label, "torch", replay), self.state)
         result = first.pop()
         for name, x in named.items():
             if list(_contents([x])) != before[name]:

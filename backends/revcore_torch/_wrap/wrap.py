@@ -5,7 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
-from typing import Any, Self, TypeAlias, final
+from typing import Any, NamedTuple, Self, final
 
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -15,25 +15,29 @@ from revcore._base.callables import name_of
 from revcore._base.errors import Label, warn
 from revcore._program.program import Strategy
 from revcore._program.spans import Block, Schedule, blocks_of
-from revcore._program.steps import Apply
+from revcore._program.steps import BoundLayer
 from revcore._run import check_strategy
 from revcore._strategies.costs import Profile
 from revcore._strategies.planner import blocks_within
 from revcore._strategies.strategies import Budget, Checkpoint
 from revcore_torch import _private
 from revcore_torch._budget import cache
-from revcore_torch._budget.profiling import Sizing
-from revcore_torch._context.settings import Ambience, forget_casts
-from revcore_torch._execute import can_replay, new_setting
+from revcore_torch._budget.profiling import Profiler
+from revcore_torch._context.settings import Settings, forget_casts
+from revcore_torch._execute import can_replay, new_options
 from revcore_torch._replay.modes import new_span
-from revcore_torch._replay.span import Span
+from revcore_torch._replay.span import SpanRunner
 
 from .layer_call import LayerCall
 
-Ticket: TypeAlias = tuple[int, int]
-"""A layer's position, and how often this forward has called it before."""
-
 _CHECKPOINT = Checkpoint()
+
+
+class Visit(NamedTuple):
+    """A layer's position, and how often this forward has called it before."""
+
+    position: int
+    earlier: int
 
 
 def wrap(layers: Iterable[nn.Module], *, memory: Strategy = _CHECKPOINT) -> "Wrapping":
@@ -81,9 +85,9 @@ class Wrapping:
         self._local = threading.local()
         positions = {module: layers.index(module) for module in layers}
         seen: Counter[int] = Counter()
-        self.tickets: list[Ticket] = []
+        self.visits: list[Visit] = []
         for module in layers:
-            self.tickets.append((positions[module], seen[positions[module]]))
+            self.visits.append(Visit(positions[module], seen[positions[module]]))
             seen[positions[module]] += 1
         self._hooks = [_Hook(self, module, i) for module, i in positions.items()]
 
@@ -145,77 +149,79 @@ class _Forward:
         self.outputs: list[tuple[weakref.ref[Tensor], int]] = []
         self.position = -1
         self._wrapping, self._memory = wrapping, wrapping.memory
-        self._setting = new_setting(self._memory.guard, self._memory, first.state)
+        self._options = new_options(self._memory.guard, self._memory, first.state)
         self._seen: Counter[int] = Counter()
-        self._tickets: list[Ticket] = []
+        self._visits: list[Visit] = []
         self._span: Any = lambda: None
         self._block: Block | None = None
         self._key: Hashable = None
         self._learn: Callable[[tuple[Profile, ...]], None]
         self._held: dict[StorageWeakRef, int] = {}
-        self._expected: dict[Ticket, Profile] = {}
+        self._expected: dict[Visit, Profile] = {}
         if isinstance(self._memory, Budget):
             self._key = (
                 wrapping.token,
-                cache.key_for(self._setting, wrapping.layers, first.arguments),
+                cache.key_for(self._options, wrapping.layers, first.arguments),
             )
         self._blocks = self._plan()
 
     def run(self, position: int, call: LayerCall) -> Any:
-        ticket = position, self._seen[position]
+        visit = Visit(position, self._seen[position])
         self._seen[position] += 1
         self.position, self.outputs = position, []
         span = (
-            self._sizing(ticket, call)
+            self._profiler(visit, call)
             if self._blocks is None
-            else self._span_for(ticket, call)
+            else self._span_for(visit, call)
         )
         self._held = call.held()
         if span is None:
             self.outputs = call.outputs_of(result := call.directly())
             return result
-        span.ambience = Ambience(call.state)
+        span.settings = Settings(call.state)
         self._span = weakref.ref(span)
         result, self.outputs = call.through(span)
         forget_casts(call.state[0].device)
-        if isinstance(span, Sizing) and ticket == self._wrapping.tickets[-1]:
+        if isinstance(span, Profiler) and visit == self._wrapping.visits[-1]:
             span.review()
         return result
 
     def end(self) -> None:
         """Another forward starts, perhaps before this one's backward."""
-        if isinstance(span := self._span(), Sizing) and not span.is_over:
+        if isinstance(span := self._span(), Profiler) and not span.is_over:
             self._learn(span.profiles())
 
-    def _plan(self) -> dict[Ticket, Block] | None:
+    def _plan(self) -> dict[Visit, Block] | None:
         """Each expected call's block, or `None` if the layers must be measured first."""
-        tickets: Sequence[Ticket] = self._wrapping.tickets
+        visits: Sequence[Visit] = self._wrapping.visits
         blocks: Sequence[Block]
         if isinstance(self._memory, Schedule):
-            moves = [Apply(Label((i,), ""), "torch", abs) for i in range(len(tickets))]
-            blocks = blocks_of(self._memory.spans(moves))
+            steps = [
+                BoundLayer(Label((i,), ""), "torch", abs) for i in range(len(visits))
+            ]
+            blocks = blocks_of(self._memory.spans(steps))
             # The loop may go round again, so only a lone last layer is safe to keep.
             last = blocks[-1]
             if last.mode == "keep" and not 0 < last.start == last.stop - 1:
                 blocks = [*blocks[:-1], last._replace(mode="recompute")]
         elif isinstance(self._memory, Budget) and (known := cache.recall(self._key)):
             self._expected = known
-            tickets, blocks = (
+            visits, blocks = (
                 list(known),
                 blocks_within(tuple(known.values()), self._memory.nbytes),
             )
         else:
             return None
         return {
-            ticket: block
+            visit: block
             for block in blocks
-            for ticket in tickets[block.start : block.stop]
+            for visit in visits[block.start : block.stop]
         }
 
-    def _span_for(self, ticket: Ticket, call: LayerCall) -> Span | None:
+    def _span_for(self, visit: Visit, call: LayerCall) -> SpanRunner | None:
         assert self._blocks is not None
-        previous, self._block = self._block, self._blocks.get(ticket)
-        expected = self._expected.get(ticket)
+        previous, self._block = self._block, self._blocks.get(visit)
+        expected = self._expected.get(visit)
         cut_short = self._block is previous and not call.follows
         if self._expected and (
             expected is None
@@ -232,35 +238,35 @@ class _Forward:
             return None
         if call.follows and block is previous and (span := self._span()):
             return span  # type: ignore[no-any-return]
-        return new_span(self._setting, block.mode, block.slots, call.restart())
+        return new_span(self._options, block.mode, block.slots, call.restart())
 
-    def _sizing(self, ticket: Ticket, call: LayerCall) -> Sizing:
+    def _profiler(self, visit: Visit, call: LayerCall) -> Profiler:
         assert isinstance(self._memory, Budget)
-        sizing: Sizing | None = self._span()
-        fresh = sizing is None or sizing.is_over
-        if sizing is None or fresh:
-            self._tickets = []
+        profiler: Profiler | None = self._span()
+        fresh = profiler is None or profiler.is_over
+        if profiler is None or fresh:
+            self._visits = []
             self._learn = partial(
-                _learn, self._key, self._wrapping.tickets, self._tickets
+                _learn, self._key, self._wrapping.visits, self._visits
             )
-            sizing = Sizing(self._setting, self._memory.nbytes, self._learn)
+            profiler = Profiler(self._options, self._memory.nbytes, self._learn)
         # An argument that the last call did not have is kept whatever the plan.
         new = sum(size for key, size in call.held().items() if key not in self._held)
         if fresh or new or not call.follows:
-            sizing.start(call.restart(), new)
-        self._tickets.append(ticket)
-        return sizing
+            profiler.start(call.restart(), new)
+        self._visits.append(visit)
+        return profiler
 
 
 def _learn(
     key: Hashable,
-    expected: Sequence[Ticket],
-    seen: Sequence[Ticket],
+    expected: Sequence[Visit],
+    seen: Sequence[Visit],
     profiles: Sequence[Profile],
 ) -> None:
     """Remember the profiles. A layer that was skipped counts as the largest of them."""
     known = dict(zip(seen, profiles, strict=True))
     if known.keys() <= set(expected):
         largest = max(profiles, key=lambda p: (p.saved, p.follows))
-        known = {ticket: known.get(ticket, largest) for ticket in expected}
+        known = {visit: known.get(visit, largest) for visit in expected}
     cache.remember(key, known)

@@ -15,7 +15,7 @@ from revcore._offload.files import File
 from revcore._offload.queue import SLACK, queue
 from revcore_torch._offload import copies
 from revcore_torch._offload.store import offloading
-from revcore_torch._replay.checkpoint import Kept
+from revcore_torch._replay.checkpoint import SavedState
 from tests.harness.stores import files, on_disk, slow_down
 
 
@@ -41,8 +41,8 @@ class Stream:
 
 
 def test_a_cuda_copy_follows_the_computation_and_ends_before_it_returns(monkeypatch):
-    home, other, side, log = Stream(), Stream(), Stream(), []
-    current = [home]
+    span, other, side, log = Stream(), Stream(), Stream(), []
+    current = [span]
 
     @contextlib.contextmanager
     def use(stream):
@@ -60,18 +60,18 @@ def test_a_cuda_copy_follows_the_computation_and_ends_before_it_returns(monkeypa
     monkeypatch.setattr(torch.cuda, "stream", use)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(copies, "_side_stream", lambda _: side)
-    lane = copies.lane_for(torch.device("cuda:0"))
-    home.work.append(lambda: log.append("produce"))
+    copy_stream = copies.copy_stream_for(torch.device("cuda:0"))
+    span.work.append(lambda: log.append("produce"))
     other.work.append(lambda: log.append("produce"))
     with use(other):
-        copy = lane.copier()
-    home.work.append(lambda: log.append("later work, which it must not wait for"))
+        copy = copy_stream.copier()
+    span.work.append(lambda: log.append("later work, which it must not wait for"))
     assert not log
     copy(Target(), None)
     assert log == ["produce", "produce", "copy"]
 
 
-class SlowLane:
+class SlowCopyStream:
     """Copies late, into memory that is NaN until then."""
 
     def host_buffer(self, nbytes):
@@ -94,7 +94,7 @@ class SlowLane:
 
 @pytest.fixture(params=["host", "folder"])
 def slow_offload(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(copies, "lane_for", lambda _: SlowLane())
+    monkeypatch.setattr(copies, "copy_stream_for", lambda _: SlowCopyStream())
     slow_down(monkeypatch, 0.002)
     return tmp_path if request.param == "folder" else "host"
 
@@ -117,15 +117,15 @@ def test_a_tape_through_a_slow_lane(slow_offload):
     assert all(map(torch.equal, got, want))
 
 
-def keep(shelf, state):
-    with shelf.hooks():
-        return Kept(state)
+def keep(store, state):
+    with store.hooks():
+        return SavedState(state)
 
 
 def test_states_are_read_at_once_in_any_order_and_again(slow_offload):
-    shelf = offloading(destination("test", slow_offload))
+    store = offloading(destination("test", slow_offload))
     states = torch.randn(6, 5, 7)
-    kept = [keep(shelf, x.clone().T) for x in states]
+    kept = [keep(store, x.clone().T) for x in states]
     for index in (5, 4, 0, 5, 2, 2):
         got = kept[index].load()
         assert torch.equal(got, states[index].T)
@@ -133,11 +133,11 @@ def test_states_are_read_at_once_in_any_order_and_again(slow_offload):
 
 
 def test_a_state_is_written_once_unless_it_changed(tmp_path):
-    shelf, x = offloading(destination("test", tmp_path)), torch.zeros(8)
-    first, second = keep(shelf, x.chunk(2)), keep(shelf, x)
-    shelf.settle()
+    store, x = offloading(destination("test", tmp_path)), torch.zeros(8)
+    first, second = keep(store, x.chunk(2)), keep(store, x)
+    store.settle()
     assert on_disk(tmp_path) == 32
-    third = keep(shelf, x.add_(1))
+    third = keep(store, x.add_(1))
     assert third.load().tolist() == [1] * 8
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         first.load()
@@ -146,14 +146,14 @@ def test_a_state_is_written_once_unless_it_changed(tmp_path):
 
 
 def test_a_state_that_is_dropped_before_it_is_written_leaves_nothing(tmp_path):
-    gate, shelf = threading.Event(), offloading(destination("test", tmp_path))
+    gate, store = threading.Event(), offloading(destination("test", tmp_path))
     queue().start(lambda: gate.wait(60))
-    keep(shelf, torch.zeros(8))
+    keep(store, torch.zeros(8))
     assert not files(tmp_path)
     gate.set()
     queue().start(int).result()
     assert not files(tmp_path)
-    assert keep(shelf, torch.ones(1)).load().item() == 1
+    assert keep(store, torch.ones(1)).load().item() == 1
 
 
 def test_the_backward_reads_ahead_and_reads_each_file_once(tmp_path, monkeypatch):

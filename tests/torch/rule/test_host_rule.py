@@ -44,7 +44,7 @@ def test_an_empty_batch(on_torch):
 @keepers
 @pytest.mark.parametrize("backwards", [0, 2])
 def test_residuals_are_private_copies_that_live_with_the_graph(
-    on_torch, keeper, backwards
+    on_torch, holder, backwards
 ):
     kept = []
 
@@ -56,9 +56,9 @@ def test_residuals_are_private_copies_that_live_with_the_graph(
     x = on_torch.arrays(B).requires_grad_()
     gc.disable()
     try:
-        loss = KEEPERS[keeper](rule, h := x * 1).sum()
+        loss = KEEPERS[holder](rule, h := x * 1).sum()
         assert kept[0]() is not None
-        if keeper != "checkpoint":
+        if holder != "checkpoint":
             h.detach().zero_()
         for remaining in reversed(range(backwards)):
             (got,) = torch.autograd.grad(loss, x, retain_graph=remaining > 0)

@@ -62,13 +62,13 @@ KEEPERS = {
     "copying hooks": under(copying_hooks),
     "checkpoint": partial(checkpoint, use_reentrant=False),
 }
-keepers = pytest.mark.parametrize("keeper", KEEPERS)
+keepers = pytest.mark.parametrize("holder", KEEPERS)
 
 
 @keepers
-def test_objects_live_until_the_last_backward(keeper, no_collector):
+def test_objects_live_until_the_last_backward(holder, no_collector):
     alive, x = weakref.WeakSet(), leaf(3)
-    loss = KEEPERS[keeper](amplifier(alive), x).sum()
+    loss = KEEPERS[holder](amplifier(alive), x).sum()
     loss.backward(retain_graph=True)
     assert len(alive) == 1
     loss.backward()
@@ -80,7 +80,7 @@ def test_objects_live_until_the_last_backward(keeper, no_collector):
 
 @keepers
 def test_objects_go_with_a_dropped_graph_even_if_they_hold_the_output(
-    keeper, no_collector
+    holder, no_collector
 ):
     alive = weakref.WeakSet()
 
@@ -88,7 +88,7 @@ def test_objects_go_with_a_dropped_graph_even_if_they_hold_the_output(
         alive.add(holder := Gain(y := x.exp()))
         return y, holder
 
-    y = KEEPERS[keeper](rc.Rule(exp, lambda kept, g, needs: g * kept.value), leaf(3))
+    y = KEEPERS[holder](rc.Rule(exp, lambda kept, g, needs: g * kept.value), leaf(3))
     assert alive
     del y
     assert not alive
