@@ -3,43 +3,24 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol, cast, final
+from typing import Any, NamedTuple, final
 
-from ._base.backend import load, load_part
+from ._base.backend import Backend, widened
 from ._base.errors import Label
 from ._base.sizes import format_size
 from ._base.state import streams
 from ._base.types import Array, State
-from ._numerics.guard import Guard, default_tolerance
-from ._program.program import Program, Strategy, flatten_steps
+from ._engine import engine_of
+from ._numerics.guard import Guard
+from ._program.program import flatten_steps
+from ._program.spans import Strategy
 from ._run import REVERSE, prepare
 from ._steps.steps import Steps
 from ._strategies.strategies import Store
 
 
-class Measurement(NamedTuple):
-    """One forward and backward.
-
-    Attributes:
-        gradients: Of the state and of all else that has one, in an order that depends
-            on the steps alone.
-        peak: The most bytes alive at once, the weights and these gradients apart.
-    """
-
-    gradients: list[Array]
-    peak: int
-
-
-class Examiner(Protocol):
-    """The module `_check` of a backend."""
-
-    def measure_gradients(self, program: Program, state: State) -> Measurement:
-        """Differentiate `program` against `cotangent`s, and leave no trace of it."""
-
-
-def cotangent(framework: str, like: Array) -> Array:
+def cotangent(backend: Backend, like: Array) -> Array:
     """Fixed numbers with no pattern that a layer could cancel."""
-    backend = load(framework)
     xp = backend.xp
     count = xp.arange(math.prod(like.shape), device=backend.device_of(like))
     waves = xp.sin(xp.astype(count % 10007, xp.float32) ** 2)
@@ -113,7 +94,7 @@ def check(
         A report to print. Its `ok` says whether all is well.
     """
     program, state = prepare(list(flatten_steps(steps)), state, memory, exact)  # type: ignore[arg-type]
-    examiner = cast(Examiner, load_part(program.framework, "check"))
+    measure = engine_of(program.backend).measure_gradients
     worst: dict[tuple[int, ...], StepError] = {}
 
     def observe(label: Label, error: float, tolerance: float) -> None:
@@ -123,15 +104,13 @@ def check(
             )
 
     guard = Guard("raise", memory.guard.tolerance, observe)
-    stored = examiner.measure_gradients(
-        replace(program, memory=Store(), guard=Store().guard), state
-    )
-    tried = examiner.measure_gradients(replace(program, guard=guard), state)
+    stored = measure(replace(program, memory=Store(), guard=Store().guard), state)
+    tried = measure(replace(program, guard=guard), state)
     return Report(
         tuple(worst[path] for path in sorted(worst)),
-        _gradient_error(load(program.framework).xp, tried.gradients, stored.gradients),
-        default_tolerance(
-            program.framework, "by inversion", (x.dtype for x in streams(state))
+        _gradient_error(program.backend.xp, tried.gradients, stored.gradients),
+        Guard().limit(
+            program.backend, "by inversion", (x.dtype for x in streams(state))
         ),
         tried.peak,
         stored.peak,
@@ -140,8 +119,7 @@ def check(
 
 def _gradient_error(xp: Any, got: Sequence[Array], want: Sequence[Array]) -> float:
     def norm(x: Array) -> float:
-        wide = xp.result_type(x.dtype, xp.float32)
-        return float(xp.linalg.vector_norm(xp.astype(x, wide)))
+        return float(xp.linalg.vector_norm(widened(xp, xp.abs(x))))
 
     sizes = list(map(norm, want))
     # A gradient that is zero in theory, such as a bias's before a norm, is all rounding.

@@ -1,17 +1,21 @@
 """`chunked`: a function over slices, with one slice's intermediates alive at a time."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol, cast, final
+from typing import Any, TypeGuard, cast, final
 
 import numpy as np
 
 from ._base.arguments import natural, require_callable
-from ._base.backend import describe, framework_of, load, load_part
+from ._base.backend import backend_of, describe, framework_of, load
 from ._base.callables import Transparent, name_of, substitute
+from ._base.trees import Place
 from ._base.types import Array, Function, Tree
+from ._engine import engine_of
+from ._program.slices import Piece, SlicedCall
+from ._program.spans import Kind
+from ._program.steps import BoundCoupling, Node
 
 
 def chunked(
@@ -58,16 +62,6 @@ def chunked(
     )
 
 
-class Chunker(Protocol):
-    """The module `_chunked` of a backend."""
-
-    def over_slices(self, call: "SlicedCall") -> Tree:
-        """The joined results, differentiable, with nothing kept but the arguments."""
-
-    def key_for(self, key: Any, index: Any) -> Any:
-        """One slice's key."""
-
-
 @final
 @dataclass(frozen=True)
 class Chunked(Transparent):
@@ -84,88 +78,32 @@ class Chunked(Transparent):
         return f"chunked {name_of(self.fn)}"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tree:
-        call = SlicedCall.of(self, args, kwargs)
-        return _chunker(call.framework).over_slices(call)
+        call = self.bind(args, kwargs)
+        return engine_of(call.piece.backend).over_slices(call)
 
-
-def _chunker(framework: str) -> Chunker:
-    return cast(Chunker, load_part(framework, "chunked"))
-
-
-class _IsArray(type):
-    def __instancecheck__(cls, x: object) -> bool:
-        is_array = framework_of(x) is not None or isinstance(x, np.ndarray)
-        return is_array and cast(Array, x).ndim > 0
-
-
-class _Sliceable(metaclass=_IsArray):
-    """Any array that has an axis."""
-
-
-@final
-@dataclass(frozen=True)
-class _Place:
-    """Stands in the arguments for a sliced array."""
-
-    index: int
-
-
-@final
-@dataclass(frozen=True)
-class Piece(Transparent):
-    """`fn` with all but its sliced arrays bound."""
-
-    chunked: Chunked
-    framework: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    @property
-    def title(self) -> str:
-        """What an error calls it."""
-        return f"a slice of {self.chunked.__name__}"
-
-    def __call__(self, index: Any, slices: Sequence[Array]) -> Tree:
-        args = list(substitute(self.args, _Place, lambda place: slices[place.index]))
-        kwargs = dict(self.kwargs)
-        for key in self.chunked.keys:
-            holder: Any = kwargs if isinstance(key, str) else args
-            holder[key] = _chunker(self.framework).key_for(holder[key], index)
-        return self.chunked.fn(*args, **kwargs)
-
-
-@final
-@dataclass(frozen=True)
-class SlicedCall:
-    """One call of a chunked function: the arrays to slice, and the slices' lengths."""
-
-    piece: Piece
-    arrays: list[Array]
-    sizes: list[int]
-
-    @classmethod
-    def of(
-        cls, fn: Chunked, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> "SlicedCall":
-        for place in (*fn.whole, *fn.keys):
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SlicedCall:
+        for place in (*self.whole, *self.keys):
             if place not in (*range(len(args)), *kwargs):
                 raise TypeError(
-                    f"{fn.__name__}: `whole` or `keys` names the argument {place!r}, but "
+                    f"{self.__name__}: `whole` or `keys` names the argument {place!r}, but "
                     f"the call has {len(args)} positional ones and the keywords "
                     f"{list(kwargs)}."
                 )
         arrays: list[Array] = []
 
-        def place_of(x: Array) -> _Place:
+        def place_of(x: Array) -> Place:
             arrays.append(x)
-            return _Place(len(arrays) - 1)
+            return Place(len(arrays) - 1)
 
         args = tuple(
-            x if i in fn.whole or i in fn.keys else substitute(x, _Sliceable, place_of)
+            x
+            if i in self.whole or i in self.keys
+            else substitute(x, _Sliceable, place_of)
             for i, x in enumerate(args)
         )
         lengths = {
-            x.shape[fn.axis] if -x.ndim <= fn.axis < x.ndim else None for x in arrays
+            x.shape[self.axis] if -x.ndim <= self.axis < x.ndim else None
+            for x in arrays
         }
         if "jax" in map(framework_of, arrays):  # There, NumPy arrays count as arrays.
             arrays = [
@@ -180,49 +118,26 @@ class SlicedCall:
             or None in frameworks
         ):
             raise ValueError(
-                f"{fn.__name__} slices its positional arrays along axis {fn.axis}, so it "
-                "needs some, of one framework and one length there, but got "
+                f"{self.__name__} slices its positional arrays along axis {self.axis}, "
+                "so it needs some, of one framework and one length there, but got "
                 f"{'; '.join(map(describe, arrays)) or 'none'}. List those to pass "
                 "unsliced in `whole=`, or pass them by keyword."
             )
-        piece = Piece(fn, cast(str, frameworks.pop()), args, kwargs)
-        return cls(piece, arrays, slice_sizes(lengths.pop() or 0, fn.chunks))
+        piece = Piece(
+            self.fn, self.__name__, self.keys, backend_of(arrays[0]), args, kwargs
+        )
+        sizes = slice_sizes(lengths.pop() or 0, self.chunks)
+        return SlicedCall(piece, arrays, sizes, self.axis)
 
-    @property
-    def framework(self) -> str:
-        return self.piece.framework
 
-    @property
-    def axis(self) -> int:
-        return self.piece.chunked.axis
+class _IsArray(type):
+    def __instancecheck__(cls, x: object) -> bool:
+        is_array = framework_of(x) is not None or isinstance(x, np.ndarray)
+        return is_array and cast(Array, x).ndim > 0
 
-    def join(self, results: Sequence[Tree]) -> Tree:
-        """The slices' results as one."""
-        backend = load(self.framework)
-        rows = [backend.flatten(result) for result in results]
-        for x in rows[0][0]:
-            if x is not None and not self._can_join(x):
-                raise TypeError(
-                    f"{self.piece.chunked.__name__} returned {describe(x)}, which cannot "
-                    f"be joined along axis {self.axis}. Return arrays that have that "
-                    "axis, or scalars. If they have fewer axes than the arguments, count "
-                    "`axis` from the front."
-                )
 
-        def joined(column: Sequence[Array]) -> Array:
-            if column[0].ndim:
-                return backend.xp.concat(column, axis=self.axis)
-            return backend.xp.stack(column)
-
-        columns = zip(*(leaves for leaves, _ in rows), strict=True)
-        return rows[0][1]([None if c[0] is None else joined(c) for c in columns])
-
-    def _can_join(self, x: Any) -> bool:
-        if framework_of(x) != self.framework:
-            return False
-        if self.axis < 0:
-            return x.ndim == 0 or any(x.ndim == given.ndim for given in self.arrays)
-        return bool(x.ndim == 0 or self.axis < x.ndim)
+class _Sliceable(metaclass=_IsArray):
+    """Any array that has an axis."""
 
 
 def slice_sizes(length: int, chunks: int) -> list[int]:
@@ -231,36 +146,32 @@ def slice_sizes(length: int, chunks: int) -> list[int]:
     return [length // chunks + (i < length % chunks) for i in range(chunks)]
 
 
-class SliceRun(NamedTuple):
-    """`number` slices of one `size`. The `first` of them starts at `offset`."""
-
-    first: int
-    offset: int
-    size: int
-    number: int
-
-
-def runs_of(sizes: Sequence[int]) -> list[SliceRun]:
-    """The slices, grouped by size."""
-    runs, index, offset = [], 0, 0
-    for size, group in itertools.groupby(sizes):
-        count = len(list(group))
-        runs.append(SliceRun(index, offset, size, count))
-        index, offset = index + count, offset + size * count
-    return runs
+def has_chunked_branch(step: Node) -> TypeGuard[BoundCoupling]:
+    """Whether it adds the value of a chunked function, perhaps inside partials."""
+    if (
+        not isinstance(step, BoundCoupling)
+        or step.kind is not Kind.ADDS
+        or step.has_aux
+    ):
+        return False
+    branch = step.step.branch
+    while isinstance(branch, partial):
+        branch = branch.func
+    return isinstance(branch, Chunked)
 
 
-def call_of(branch: Function, inputs: Sequence[Array]) -> SlicedCall | None:
-    """`branch(*inputs)`, if the branch is chunked and slices all its inputs last."""
-    args: tuple[Any, ...] = tuple(inputs)
-    kwargs: dict[str, Any] = {}
+def sliced_call(
+    step: BoundCoupling, inputs: Sequence[Array], shape: Sequence[int]
+) -> SlicedCall | None:
+    """The branch's call, if a stream of `shape` can be undone slice by slice."""
+    branch: Any = step.step.branch
+    args, kwargs = tuple(inputs), dict[str, Any]()
     while isinstance(branch, partial):
         args, kwargs = (*branch.args, *args), branch.keywords | kwargs
         branch = branch.func
-    if not isinstance(branch, Chunked) or not inputs:
+    own = range(len(args) - len(inputs), len(args))
+    if not inputs or {*branch.whole, *branch.keys}.intersection(own):
         return None
-    call = SlicedCall.of(branch, args, kwargs)
-    unsliced = {*branch.whole, *branch.keys}.intersection(
-        range(len(args) - len(inputs), len(args))
-    )
-    return None if unsliced else call
+    call: SlicedCall = branch.bind(args, kwargs)
+    fits = -len(shape) <= call.axis < len(shape) and shape[call.axis] == sum(call.sizes)
+    return call if fits else None

@@ -1,5 +1,6 @@
 """Where pickles look for these names. See `stored_as`."""
 
+# ruff: noqa: F401
 from ._steps.combine import (
     Combine,
     _log_scale,
@@ -7,11 +8,3 @@ from ._steps.combine import (
     _scale_and_shift,
     _unshift_and_unscale,
 )
-
-__all__ = [
-    "Combine",
-    "_log_scale",
-    "_no_change_of_volume",
-    "_scale_and_shift",
-    "_unshift_and_unscale",
-]

@@ -5,15 +5,15 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias, final
+from typing import Any, TypeAlias, cast, final
 
-from ._base.backend import describe, framework_of, load
+from ._base.backend import backend_of, describe, framework_of
 from ._base.callables import substitute
 from ._base.errors import Label
-from ._base.state import streams
 from ._base.types import Array, Function, State
 from ._chunked import Chunked
-from ._program.program import Strategy, flatten_steps, name_of_step, not_a_step
+from ._program.program import flatten_steps, name_of_step, not_a_step
+from ._program.spans import Strategy
 from ._run import Result, forward, inverse, run
 from ._steps.steps import Bijection, Coupling, Layer, Repeat, Step, Steps
 
@@ -93,44 +93,57 @@ def put_together(templates: Templates, fetch: Callable[[Part], Any]) -> list[Ste
     return [substitute(step, Part, fetch) for step in templates]
 
 
+class Container:
+    """What the frameworks' modules of steps have in common."""
+
+    _is_container = True
+    memory: Strategy
+    exact: bool | float
+    split_axis: int | None
+
+    def inverse(self, *state: State, **keywords: Any) -> State:
+        """As `revcore.inverse`."""
+        return self._invoke(inverse, state, keywords)
+
+    def run(
+        self, *state: State, inverse: bool = False, batch_dims: int = 1, **keywords: Any
+    ) -> Result:
+        """As `revcore.run`."""
+        entry = partial(run, inverse=inverse, batch_dims=batch_dims)
+        return cast(Result, self._invoke(entry, state, keywords))
+
+    def _invoke(self, entry: Function, args: Any, keywords: dict[str, Any]) -> Any:
+        """`Invocation.call`, with the steps that the container holds now."""
+        raise NotImplementedError
+
+
 @final
 @dataclass(frozen=True)
 class Invocation:
     """One call of a container.
 
     Attributes:
-        split_axis: Along which a single array is halved, and the result joined.
         code_of: Gives the function whose signature is that of calling a module.
         keywords: For the functions that take them.
     """
 
-    steps: list[Step]
-    memory: Strategy
-    exact: bool | float
-    split_axis: int | None
+    container: Container
     code_of: Callable[[Function], Function]
     keywords: Mapping[str, Any]
 
-    def forward(self, args: tuple[Any, ...]) -> State:
-        return self._join(self._call(forward, args))
-
-    def inverse(self, args: tuple[Any, ...]) -> State:
-        return self._join(self._call(inverse, args))
-
-    def run(self, args: tuple[Any, ...], inverse: bool, batch_dims: int) -> Result:
-        result = self._call(partial(run, inverse=inverse, batch_dims=batch_dims), args)
-        return Result(self._join(result.state), result.log_det, result.aux)
-
-    def _call(self, entry: Function, args: tuple[Any, ...]) -> Any:
-        state = self._split(args[0] if len(args) == 1 else args)
+    def call(self, entry: Function, steps: list[Step], args: tuple[Any, ...]) -> Any:
+        """Run `forward`, `inverse` or `run`."""
+        state, own = self._split(args[0] if len(args) == 1 else args), self.container
         unused = set(self.keywords)
-        steps = [self._route(step, unused) for step in self.steps]
+        steps = [self._route(step, unused) for step in steps]
         # What a Repeat's steps take is known only once its body has run.
-        if not any(isinstance(step, Repeat) for step in self.steps):
+        if not any(isinstance(step, Repeat) for step in steps):
             _refuse(unused)
-        result = entry(steps, state, memory=self.memory, exact=self.exact)
+        result = entry(steps, state, memory=own.memory, exact=own.exact)
         _refuse(unused)
-        return result
+        if entry in (forward, inverse):
+            return self._join(result)
+        return result._replace(state=self._join(result.state))
 
     def _route(self, step: Any, unused: set[str]) -> Any:
         """`step`, with each keyword bound to those of its functions that take it."""
@@ -175,7 +188,7 @@ class Invocation:
         return {name: value for name, value in self.keywords.items() if name in named}
 
     def _split(self, x: Array) -> State:
-        axis = self.split_axis
+        axis = self.container.split_axis
         if axis is None:
             return x
         if not framework_of(x) or not -x.ndim <= axis < x.ndim or x.shape[axis] % 2:
@@ -188,11 +201,9 @@ class Invocation:
         return x[(*before, slice(half))], x[(*before, slice(half, None))]
 
     def _join(self, state: State) -> State:
-        if self.split_axis is None or type(state) is not tuple:
+        if (axis := self.container.split_axis) is None or type(state) is not tuple:
             return state
-        framework = framework_of(streams(state)[0])
-        assert framework is not None
-        return load(framework).xp.concat(state, axis=self.split_axis)
+        return backend_of(state[0]).xp.concat(state, axis=axis)
 
 
 def _refuse(unused: set[str]) -> None:

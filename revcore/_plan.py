@@ -2,33 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, cast, final
+from functools import partial
+from typing import Any, NamedTuple, final
 
-from ._base.backend import load_part, require
-from ._base.errors import Label
+from ._base.backend import require
 from ._base.sizes import format_size
 from ._base.types import State
-from ._program.program import Program, Strategy
-from ._program.spans import Block
+from ._engine import engine_of
+from ._program.spans import Span, Strategy
 from ._run import REVERSE, prepare
 from ._steps.steps import Steps
 from ._strategies.costs import Profile, footprint, forward_cost, timeline
-
-
-class StepProfiles(NamedTuple):
-    """A label and a profile for each step, the blocks chosen, and the peak in bytes."""
-
-    labels: Sequence[Label]
-    profiles: Sequence[Profile]
-    blocks: Sequence[Block]
-    peak: int
-
-
-class Profiler(Protocol):
-    """The module `_survey` of a backend."""
-
-    def profile_steps(self, program: Program, state: State) -> StepProfiles:
-        """Size up the steps, and leave no trace of it."""
 
 
 class Row(NamedTuple):
@@ -70,10 +54,9 @@ class Plan:
     def plot(self, axes: Any = None) -> Any:
         """Draw memory against time on matplotlib `axes`, or on new ones. Returns them."""
         if axes is None:
-            require("matplotlib", extra="plot", by="Plan.plot")
-            axes = require(
-                "matplotlib.pyplot", extra="plot", by="Plan.plot"
-            ).subplots()[1]
+            need = partial(require, extra="plot", by="Plan.plot")
+            need("matplotlib")
+            axes = need("matplotlib.pyplot").subplots()[1]
         times, sizes = zip(*self.timeline, strict=True)
         axes.plot(times, [size / 2**20 for size in sizes])
         axes.set(xlabel="time, in forwards", ylabel="activations, MiB")
@@ -93,33 +76,34 @@ def plan(
     nothing, and leaves buffers and generators as they were. On JAX it only compiles.
     """
     program, state = prepare(steps, state, memory, exact)
-    profiler = cast(Profiler, load_part(program.framework, "plan"))
-    labels, profiles, blocks, peak = profiler.profile_steps(program, state)
+    labels, profiles, spans, peak = engine_of(program.backend).profile_steps(
+        program, state
+    )
     total = forward_cost(profiles) or 1.0
     rows = [
-        Row(str(labels[i]), _treatment(block, i), _kept(profiles, block, i))
-        for block in blocks
-        for i in range(block.start, block.stop)
+        Row(str(labels[i]), _treatment(span, i), _kept(profiles, span, i))
+        for span in spans
+        for i in range(span.start, span.stop)
     ]
-    extra = sum(footprint(profiles, block).extra for block in blocks)
-    curve = tuple((time / total, size) for time, size in timeline(profiles, blocks))
+    extra = sum(footprint(profiles, span).extra for span in spans)
+    curve = tuple((time / total, size) for time, size in timeline(profiles, spans))
     return Plan(tuple(rows), peak, extra / total, curve)
 
 
-def _treatment(block: Block, index: int) -> str:
-    if block.passes is not None:
-        group, slots, tail = block.passes
+def _treatment(span: Span, index: int) -> str:
+    if span.passes is not None:
+        group, slots, tail = span.passes
         return f"recomputed in groups of {group} from {slots} slots, the last {tail} stored"
-    if block.mode != "recompute":
-        return "stored" if block.mode == "keep" else "inverted"
-    source = "its input" if index == block.start else f"{index - block.start} back"
+    if span.mode != "recompute":
+        return "stored" if span.mode == "keep" else "inverted"
+    source = "its input" if index == span.start else f"{index - span.start} back"
     return f"recomputed from {source}" + (
-        f", with {block.slots} slots" if block.slots else ""
+        f", with {span.slots} slots" if span.slots else ""
     )
 
 
-def _kept(profiles: Sequence[Profile], block: Block, index: int) -> int:
-    if block.mode == "keep":
-        return footprint(profiles, Block("keep", index, index + 1)).held
-    keeper = block.stop - 1 if block.mode == "invert" else block.start
-    return footprint(profiles, block).held if index == keeper else 0
+def _kept(profiles: Sequence[Profile], span: Span, index: int) -> int:
+    if span.mode == "keep":
+        return footprint(profiles, Span("keep", index, index + 1)).held
+    keeper = span.stop - 1 if span.mode == "invert" else span.start
+    return footprint(profiles, span).held if index == keeper else 0

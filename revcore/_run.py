@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 from ._base.arguments import natural
-from ._base.backend import describe, framework_of, load_part
+from ._base.backend import backend_of, describe
 from ._base.state import checked, streams
 from ._base.types import Array, State, Tree
-from ._program.program import Outcome, Program, Strategy
+from ._engine import engine_of
+from ._program.program import Program
+from ._program.spans import Strategy
 from ._program.steps import constant_log_det
 from ._steps.steps import Steps
 from ._strategies.strategies import Reverse
@@ -55,7 +57,8 @@ def forward(
     Raises:
         ReconstructionError: In the backward, if a replay differs from the forward.
     """
-    return _execute(steps, state, memory, exact, False, None)[1].state
+    program, state = prepare(steps, state, memory, exact)
+    return engine_of(program.backend).execute(program, state).state
 
 
 def inverse(
@@ -70,7 +73,8 @@ def inverse(
     `inverse(steps, forward(steps, x))` starts from rounded outputs, so it gives `x`
     back only to rounding, and poorly in half precision. A `Layer` is refused.
     """
-    return _execute(steps, state, memory, exact, True, None)[1].state
+    program, state = prepare(steps, state, memory, exact, backwards=True)
+    return engine_of(program.backend).execute(program, state).state
 
 
 def run(
@@ -91,27 +95,12 @@ def run(
         batch_dims: How many leading axes of each stream count examples.
     """
     batch_dims = natural("run", "batch_dims", batch_dims)
-    framework, outcome = _execute(
-        steps, state, memory, exact, bool(inverse), batch_dims
-    )
+    program, state = prepare(steps, state, memory, exact, bool(inverse), batch_dims)
+    outcome = engine_of(program.backend).execute(program, state)
     log_det = outcome.log_det if outcome.has_log_det else None
     if outcome.has_log_det and log_det is None:
-        log_det = constant_log_det(framework, outcome.state, batch_dims, 0.0)
-    return Result(outcome.state, log_det, outcome.stacked_aux(framework))
-
-
-def _execute(
-    steps: Steps,
-    state: State,
-    memory: Strategy,
-    exact: bool | float,
-    backwards: bool,
-    batch_dims: int | None,
-) -> tuple[str, Outcome]:
-    program, state = prepare(steps, state, memory, exact, backwards, batch_dims)
-    return program.framework, load_part(program.framework, "execute").execute(
-        program, state
-    )
+        log_det = constant_log_det(program.backend, outcome.state, batch_dims, 0.0)
+    return Result(outcome.state, log_det, outcome.stacked_aux(program.backend))
 
 
 def prepare(
@@ -138,11 +127,8 @@ def prepare(
             f"`batch_dims` is {batch_dims}, but the first stream is {describe(first)}. "
             "Pass the number of leading axes that count examples, or 0 for none."
         )
-    framework = framework_of(first)
-    assert framework is not None
-    return Program(
-        steps, framework, memory, exact, backwards, batch_dims, memory.guard
-    ), state
+    options = memory, exact, backwards, batch_dims, memory.guard
+    return Program(steps, backend_of(first), *options), state
 
 
 def check_strategy(memory: object) -> None:

@@ -1,40 +1,13 @@
 """A forward now, and its backward later."""
 
 import sys
-from collections.abc import Sequence
-from typing import Any, Protocol, Self, cast, final
+from typing import Any, Self, final
 
-from ._base.backend import _FRAMEWORKS, describe, framework_of, load, load_part
+from ._base.backend import Backend, describe, framework_of, frameworks_in, load
 from ._base.callables import name_of
 from ._base.types import Array, Function, Tree
-from ._offload.destination import Destination, Offload, destination
-
-
-class Recording(Protocol):
-    """One forward on one framework. Each backend's `_tape` module has this class.
-
-    Attributes:
-        output: What the function returned, cut off from any graph.
-        leaves: Those of `output`, with `None` for each that takes no cotangent.
-        nbytes: See `Tape.nbytes`.
-    """
-
-    output: Tree
-    leaves: list[Array | None]
-    nbytes: int
-
-    def __init__(
-        self, fn: Function, args: tuple[Tree, ...], destination: Destination | None
-    ) -> None: ...
-
-    def match(self, cotangent: Tree) -> list[Any]:
-        """What `cotangent` has in the place of each leaf, or a `ValueError`."""
-
-    def backward(self, cotangents: Sequence[Array | None], keep: bool) -> Tree:
-        """From the cotangents of the leaves, those of the arguments."""
-
-    def close(self) -> None:
-        """Free all that was saved."""
+from ._engine import Recording, engine_of
+from ._offload.destination import Offload, destination
 
 
 @final
@@ -47,8 +20,8 @@ class Tape:
 
     __module__ = "revcore"
 
-    def __init__(self, framework: str, recording: Recording) -> None:
-        self._framework, self._output = framework, recording.output
+    def __init__(self, backend: Backend, recording: Recording) -> None:
+        self._backend, self._output = backend, recording.output
         self._recording: Recording | None = recording
         self._spent = ""
 
@@ -112,7 +85,7 @@ class Tape:
 
     def __repr__(self) -> str:
         status = "spent" if self._recording is None else f"{self.nbytes:,} bytes"
-        return f"<revcore.Tape on {self._framework}, {status}>"
+        return f"<revcore.Tape on {self._backend.name}, {status}>"
 
     def __reduce__(self) -> Any:
         raise TypeError(
@@ -148,8 +121,8 @@ class Tape:
 
     def _fitted(self, x: Any, leaf: Array, index: int) -> Array:
         if isinstance(x, int | float) and leaf.ndim == 0:
-            return load(self._framework).xp.full_like(leaf, x)
-        ours = framework_of(x) == self._framework
+            return self._backend.xp.full_like(leaf, x)
+        ours = framework_of(x) == self._backend.name
         if ours and (x.shape, x.dtype) == (leaf.shape, leaf.dtype):
             return x
         place = "`tape.output`" if leaf is self._output else f"output leaf {index}"
@@ -185,36 +158,29 @@ def record(fn: Function, *args: Tree, offload: Offload = None) -> Tape:
             "Write `record(model, x)`, not `record(model(x))`."
         )
     where = destination("record", offload)
-    framework = _framework_for(args)
-    kind = cast(type[Recording], load_part(framework, "tape.recording").Recording)
-    recording = kind(fn, args, where)
+    backend = _backend_for(args)
+    recording = engine_of(backend).record(fn, args, where)
     if all(leaf is None for leaf in recording.leaves):
         recording.close()
         raise TypeError(
             f"record: {name_of(fn)} returned {describe(recording.output)}, in which "
-            f"there is no floating {framework} array to differentiate. Pass and return "
+            f"there is no floating {backend.name} array to differentiate. Pass and return "
             "arrays of one framework, in tuples, lists, dicts or registered pytrees."
         )
-    return Tape(framework, recording)
+    return Tape(backend, recording)
 
 
-def _framework_for(args: tuple[Tree, ...]) -> str:
-    """The framework of the arrays in `args`. Each knows only its own containers."""
-    imported = [name for name in _FRAMEWORKS if name in sys.modules]
-    found = [
-        name
-        for name in imported
-        if name in map(framework_of, load(name).flatten(args)[0])
-    ]
+def _backend_for(args: tuple[Tree, ...]) -> Backend:
+    found = frameworks_in(args)
     if len(found) > 1:
         raise TypeError(
             "record: the arguments hold both torch and jax arrays, and one call cannot "
             "mix frameworks. Convert them all to one."
         )
     if found:
-        return found[0]
-    if "torch" in imported:  # Only there can what `fn` closes over have a gradient.
-        return "torch"
+        return load(found[0])
+    if "torch" in sys.modules:  # Only there can what `fn` closes over have a gradient.
+        return load("torch")
     raise TypeError(
         "record: the arguments hold no torch.Tensor or jax.Array, so there is nothing "
         "to differentiate. Pass the weights and inputs as arrays of one framework."

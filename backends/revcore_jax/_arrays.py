@@ -2,16 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 import jax
 import jax.numpy as xp
+import jax.scipy.linalg
 import numpy as np
 from jax import Array
 
-from revcore._base.backend import F
 from revcore._base.state import each
 from revcore._base.types import Function, State, Tree
 from revcore._numerics.checks import DeferredCheck
@@ -19,7 +19,8 @@ from revcore._numerics.grid import Accumulator, Grid, Planes, read
 
 from . import _private
 
-__all__ = ["xp"]
+name = "jax"
+array_type: Any = Array
 
 jax.tree_util.register_dataclass(Accumulator, ["planes", "view"], ["grid", "dtype"])
 jax.tree_util.register_dataclass(DeferredCheck, ["violation"], ["report"])
@@ -28,8 +29,18 @@ detach = jax.lax.stop_gradient
 
 
 def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
-    leaves, structure = jax.tree.flatten(tree)
+    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_opaque_iterable)
     return leaves, functools.partial(jax.tree.unflatten, structure)
+
+
+def _is_opaque_iterable(node: object) -> bool:
+    """JAX objects to meeting one as a leaf, but a residual may be a set or a generator."""
+    return isinstance(node, Iterable) and not jax.tree_util.is_tree_node(type(node))
+
+
+def children(node: Tree) -> list[Tree] | None:
+    parts = jax.tree.leaves(node, is_leaf=lambda part: part is not node)
+    return None if len(parts) == 1 and parts[0] is node else parts
 
 
 def attach(decode: Function, planes: Sequence[Array], terms: Sequence[Array]) -> Array:
@@ -50,12 +61,8 @@ def accumulate(plane: Array, steps: Array, size: float) -> Array:
 
 
 @functools.cache
-def _jitted(formula: Function) -> Function:
+def fuse(formula: Function) -> Function:
     return jax.jit(formula, static_argnums=0)
-
-
-def fuse(formula: F) -> F:
-    return cast(F, _jitted(formula))
 
 
 def most_shards() -> int:
@@ -169,12 +176,9 @@ def fenced(fn: Function, *args: Tree) -> Tree:
     )
 
 
+@jax.jit
 def fence(tree: Tree) -> Tree:
     """`tree`, all of it computed before anything that uses any of it."""
-    return fuse(_fence)(None, tree)
-
-
-def _fence(_: None, tree: Tree) -> Tree:
     return fenced(lambda tree: tree, tree)
 
 
@@ -186,10 +190,60 @@ def materialize(stream: Accumulator | Array) -> Array:
     """
     if not isinstance(stream, Accumulator):
         return cast(Array, barrier(stream))
-    decode = functools.partial(fuse(_fenced_decode), (stream.grid, stream.dtype))
+    decode = functools.partial(_fenced_decode, stream.grid, stream.dtype)
     return attach(decode, stream.planes, [read(stream)])
 
 
-def _fenced_decode(how: tuple[Grid, Any], planes: Planes) -> Array:
-    grid, dtype = how
-    return cast(Array, fenced(functools.partial(grid.decode, dtype), planes))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _fenced_decode(grid: Grid, dtype: Any, planes: Planes) -> Any:
+    return fenced(functools.partial(grid.decode, dtype), planes)
+
+
+def known(x: Array) -> Any:
+    return None if _private.is_traced(x) else x.tolist()
+
+
+matmul = functools.partial(xp.matmul, precision=jax.lax.Precision.HIGHEST)
+
+
+def invert_triangle(matrix: Array, *, upper: bool) -> Array:
+    identity = xp.eye(len(matrix), dtype=matrix.dtype)
+    return jax.scipy.linalg.solve_triangular(matrix, identity, lower=not upper)
+
+
+lu = jax.scipy.linalg.lu
+
+
+key_for = jax.random.fold_in
+
+
+def dense(cotangent: Any) -> Array:
+    """An array for a cotangent that may be a symbolic zero."""
+    if isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
+        return cast(Array, _private.zeros(cotangent.aval))
+    return xp.asarray(cotangent)
+
+
+def adjoint(x: Array) -> Array:
+    """Between JAX's complex cotangents and a rule's, which are their conjugates."""
+    return xp.conj(x) if xp.iscomplexobj(x) else x
+
+
+def varying_alike(arrays: list[Array]) -> list[Array]:
+    """Each array, marked as varying over every `shard_map` axis that any of them does."""
+    axes = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    union = frozenset().union(*axes)
+    return [
+        jax.lax.pcast(x, tuple(union - own), to="varying") if union - own else x
+        for x, own in zip(arrays, axes, strict=True)
+    ]
+
+
+def reread(state: State) -> State:
+    """Accumulators' views from their planes, so that XLA need not keep both."""
+    return each(
+        lambda s: (
+            s.of(s.grid, s.planes, s.dtype, s.view) if isinstance(s, Accumulator) else s
+        ),
+        state,
+    )

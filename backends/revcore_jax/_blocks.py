@@ -1,8 +1,8 @@
-"""The `Mechanics` of `revcore.blocks`."""
+"""The part of the `Engine` that serves the residual block."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -12,27 +12,15 @@ from jax import lax
 from revcore._base.callables import name_of
 from revcore._base.errors import Label
 from revcore._base.types import Array, Function
+from revcore._engine import Solver
 from revcore._numerics.checks import DeferredCheck
-from revcore.blocks._mechanics import Solver
 
-from . import _private
 from ._lower.repeat import initializing
 from ._replay.guard import report_checks
 from ._trace.jaxpr import trace
 from ._trace.variables import TraceScope
 
-lu = jax.scipy.linalg.lu
-matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 while_loop = lax.while_loop
-
-
-def known(x: Array) -> Any:
-    return None if _private.is_traced(x) else x.tolist()
-
-
-def invert_triangle(matrix: Array, *, upper: bool) -> Array:
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    return jax.scipy.linalg.solve_triangular(matrix, identity, lower=not upper)
 
 
 def report(check: DeferredCheck) -> None:
@@ -44,16 +32,12 @@ def freeze(f: Function, x: Array) -> tuple[Array, Function]:
         f(x)  # Linen makes its variables in this call, which must not be traced.
     scope = TraceScope()
     label = cast(Label, f"residual({name_of(f)})")  # It only opens error messages.
-    call, made = trace(scope, label, _apply, jax.typeof(x), holder=f)
+    call, made = trace(scope, label, lambda f, x: (f(x), None), jax.typeof(x), holder=f)
     made()
     given = dict(scope.given)
     value, written = call(given, x)
     scope.commit(given | written)
     return value, lambda x: call(given, x)[0]
-
-
-def _apply(f: Function, x: Array) -> tuple[Array, None]:
-    return f(x), None
 
 
 def root(f: Function, y: Array, solve: Solver) -> Array:

@@ -9,12 +9,10 @@ from jax import lax
 
 from revcore._base.callables import Transparent
 from revcore._base.types import Array, Tree
-from revcore._chunked import Piece, SlicedCall, SliceRun, runs_of
+from revcore._program.slices import Piece, SlicedCall, SliceRun, runs_of
 from revcore._run import run
 from revcore._steps.steps import Coupling, Repeat
 from revcore._strategies.strategies import Reverse
-
-key_for = jax.random.fold_in
 
 _RECOMPUTE = Reverse(every=1, on_drift="ignore")
 

@@ -1,18 +1,19 @@
 """The forward: trace each span, run it, and hand its side effects back."""
 
 import contextlib
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 import jax
 
 from revcore._base.types import State
 from revcore._program.program import Outcome, Program
 from revcore._program.spans import Span
-from revcore._program.steps import BoundStep
+from revcore._program.steps import BoundStep, Node
 
 from ._lower.lower import SpanTracer
-from ._lower.repeat import initializing, unrolled
+from ._lower.repeat import initializing, rolled, unrolled
 from ._offload import check
 from ._plan import spans_for
 from ._replay.guard import report_checks
@@ -25,35 +26,41 @@ def execute(program: Program, state: State) -> Outcome:
     outcome = Outcome(state)
     if initializing():
         with contextlib.ExitStack() as stack:
-            _run(
-                program, Span("keep", program.nodes(partial(unrolled, stack))), outcome
-            )
+            for node in program.nodes(partial(unrolled, stack)):
+                _run_directly(cast(BoundStep, node), outcome)
     else:
-        for span in spans_for(program, state):
-            _run(program, span, outcome)
+        nodes = program.nodes(rolled)
+        for span in spans_for(program, nodes, state):
+            if span.mode != "keep":
+                _trace_and_run(program, nodes, span, outcome)
+                continue
+            for i in range(span.start, span.stop):
+                if isinstance(node := nodes[i], BoundStep):
+                    _run_directly(node, outcome)
+                else:
+                    _trace_and_run(
+                        program, nodes, span._replace(start=i, stop=i + 1), outcome
+                    )
     may_call_back = program.guard.on_drift == "raise"
     report_checks(outcome.checks, may_call_back=may_call_back)
     return outcome
 
 
-def _run(program: Program, span: Span, outcome: Outcome) -> None:
-    if span.mode != "keep":
-        _trace_and_run(program, span, outcome)
-        return
-    for node in span.nodes:
-        if isinstance(node, BoundStep):
-            update, _, aux = node.apply(outcome.state)
-            outcome.take(node, update, aux)
-        else:
-            _trace_and_run(program, replace(span, nodes=[node]), outcome)
+def _run_directly(step: BoundStep, outcome: Outcome) -> None:
+    outcome.enter(step)
+    update, _, aux = step.apply(outcome.state)
+    outcome.take(step, update, aux)
+    outcome.leave(step)
 
 
-def _trace_and_run(program: Program, span: Span, outcome: Outcome) -> None:
+def _trace_and_run(
+    program: Program, nodes: Sequence[Node], span: Span, outcome: Outcome
+) -> None:
     scope = TraceScope()
     tracer = SpanTracer(program, scope, jax.tree.map(jax.typeof, outcome.state))
-    nodes = tracer.span(span)
+    traced = tracer.spans(nodes, [span])
     env = dict(scope.given)
-    outcome.state = run(nodes, env, outcome.state)
+    outcome.state = run(traced, env, outcome.state)
     scope.commit(env)
     sides = tracer.sides
     for label, aux in sides.aux:

@@ -41,10 +41,7 @@ def is_movable(x: object) -> bool:
 
 
 def _moved(
-    destination: Destination | None,
-    tree: Tree,
-    source: Any,
-    target: Any,
+    destination: Destination | None, tree: Tree, source: Any, target: Any
 ) -> Tree:
     check(destination)
     if destination is None:

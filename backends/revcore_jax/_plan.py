@@ -15,20 +15,13 @@ import jax.numpy as jnp
 
 from revcore._base.state import each, streams
 from revcore._base.types import State, Tree
+from revcore._engine import StepProfiles
 from revcore._numerics.guard import Guard
-from revcore._plan import StepProfiles
-from revcore._program.program import BoundRepeat, Node, Program
-from revcore._program.spans import (
-    Block,
-    Schedule,
-    Span,
-    blocks_of,
-    is_step,
-    spans_of,
-    units_of,
-)
+from revcore._program.program import Program
+from revcore._program.spans import Schedule, Span
+from revcore._program.steps import Node
 from revcore._strategies.costs import ELEMENT_COST, Profile, peak, undo_cost
-from revcore._strategies.planner import best_blocks, least_budget, too_small
+from revcore._strategies.planner import best_spans, least_budget, too_small
 from revcore._strategies.strategies import Budget
 
 from . import _private
@@ -40,61 +33,53 @@ from ._trace.variables import Env, TraceScope
 
 # Unrolled steps are traced anew for each replay, so their programs grow with this.
 _MOST_REPETITIONS = 4
-_CHOSEN: OrderedDict[Any, Sequence[Block]] = OrderedDict()
+_CHOSEN: OrderedDict[Any, Sequence[Span]] = OrderedDict()
 
 
-def spans_for(program: Program, state: State) -> list[Span]:
+def spans_for(program: Program, nodes: Sequence[Node], state: State) -> Sequence[Span]:
     """The program's nodes, cut into spans by its strategy."""
-    nodes, memory = program.nodes(rolled), program.memory
-    if isinstance(memory, Budget) and nodes:
-        types = jax.tree.map(jax.typeof, state)
-        return spans_of(
-            nodes, _choose(program, nodes, _profiles(program, nodes, types), types)
-        )
-    return cast(Schedule, memory).spans(nodes) if nodes else []
+    if isinstance(program.memory, Budget) and nodes:
+        return _choose(program, nodes, jax.tree.map(jax.typeof, state))
+    outlines = [node.outline for node in nodes]
+    return cast(Schedule, program.memory).spans(outlines) if nodes else []
 
 
 def profile_steps(program: Program, state: State) -> StepProfiles:
-    spans, types = spans_for(program, state), jax.tree.map(jax.typeof, state)
-    nodes = [node for span in spans for node in span.nodes]
-    profiles, blocks = _profiles(program, nodes, types), blocks_of(spans)
-    labels = [node.label for node in nodes if is_step(node)]
-    return StepProfiles(
-        labels,
-        profiles,
-        blocks,
-        _compiled_peak(program, spans, types) or peak(profiles, blocks),
-    )
+    nodes, types = program.nodes(rolled), jax.tree.map(jax.typeof, state)
+    spans, profiles = spans_for(program, nodes, state), _profiles(program, nodes, types)
+    most = _compiled_peak(program, nodes, spans, types) or peak(profiles, spans)
+    return StepProfiles([node.label for node in nodes], profiles, spans, most)
 
 
-def _choose(
-    program: Program, nodes: Sequence[Node], profiles: tuple[Profile, ...], state: State
-) -> Sequence[Block]:
+def _choose(program: Program, nodes: Sequence[Node], state: State) -> Sequence[Span]:
+    profiles = _profiles(program, nodes, state)
     budget = cast(Budget, program.memory).nbytes
     key = profiles, program.memory
     if key in _CHOSEN:
         return _CHOSEN[key]
     least = least_budget(profiles, _MOST_REPETITIONS)
-    everything = peak(profiles, [Block("keep", 0, len(profiles))])
+    everything = peak(profiles, [Span("keep", 0, len(profiles))])
     # The trace overstates what fusion leaves, so keeping everything is worth a try.
     target = everything if everything <= 2 * budget else max(budget, least)
     while True:
-        blocks = best_blocks(profiles, target, _MOST_REPETITIONS)
-        assert blocks is not None
-        predicted = peak(profiles, blocks)
-        measured = _compiled_peak(program, spans_of(nodes, blocks), state) or predicted
+        spans = best_spans(profiles, target, _MOST_REPETITIONS)
+        assert spans is not None
+        predicted = peak(profiles, spans)
+        measured = _compiled_peak(program, nodes, spans, state) or predicted
         if measured <= budget:
             break
         if target == least:
             raise too_small(budget, measured)
         target = max(least, int(predicted * min(budget / measured, 0.97)))
-    _CHOSEN[key] = blocks
+    _CHOSEN[key] = spans
     if len(_CHOSEN) > 256:
         _CHOSEN.popitem(last=False)
-    return blocks
+    return spans
 
 
-def _compiled_peak(program: Program, spans: Sequence[Span], state: State) -> int | None:
+def _compiled_peak(
+    program: Program, nodes: Sequence[Node], spans: Sequence[Span], state: State
+) -> int | None:
     """The temporaries of a gradient, or `None` under a named axis, which it would lack."""
     if _private.under_named_axes():
         return None
@@ -102,10 +87,10 @@ def _compiled_peak(program: Program, spans: Sequence[Span], state: State) -> int
     tracer = SpanTracer(
         replace(program, guard=replace(program.guard, observer=None)), scope, state
     )
-    nodes = [node for span in spans for node in tracer.span(span)]
+    traced = tracer.spans(nodes, spans)
 
     def loss(weights: Env, state: State, others: Env) -> Any:
-        last = run(nodes, weights | others, state)
+        last = run(traced, weights | others, state)
         return sum(jnp.sum(jnp.sin(x)) for x in streams(last))
 
     weights, others = _types_by_kind(list(scope.given))
@@ -133,16 +118,14 @@ def _profiles(
     tracer = SpanTracer(
         replace(program, guard=Guard("ignore")), TraceScope(trial=True), state
     )
-    return tuple(_profile(tracer, unit) for unit in units_of(nodes))
+    return tuple(_profile(tracer, node) for node in nodes)
 
 
-def _profile(tracer: SpanTracer, unit: Sequence[Node]) -> Profile:
-    (step,) = filter(is_step, unit)
-    before, traced = tracer.state, []
-    for node in unit:
-        traced += tracer.span(Span("keep", [node]))
-        if node is step:
-            end = _bytes(_kept(tracer.state))
+def _profile(tracer: SpanTracer, node: Node) -> Profile:
+    before, (kind, _, passes) = tracer.state, node.outline
+    traced = tracer.spans([replace(node, leaves=False)], [Span("keep", 0, 1)])
+    end = _bytes(_kept(tracer.state))
+    traced += tracer.leave(node)
 
     def residuals(weights: Env, others: Env, state: State) -> Any:
         def function(weights: Env, streams: State) -> State:
@@ -152,7 +135,7 @@ def _profile(tracer: SpanTracer, unit: Sequence[Node]) -> Profile:
 
     given = _types_by_kind(inputs_of(traced))
     closed, (output, _) = jax.make_jaxpr(residuals, return_shape=True)(*given, before)
-    passes = step.length if isinstance(step, BoundRepeat) else None
+
     saved = _private.new_results(
         closed, skip=len(streams(output)), given=sum(map(len, given))
     )
@@ -165,7 +148,7 @@ def _profile(tracer: SpanTracer, unit: Sequence[Node]) -> Profile:
         saved=saved_bytes,
         work=saved_bytes + 2 * largest + _bytes(views(before)) + end,
         cost=cost,
-        undo=undo_cost(step.kind, cost),
+        undo=undo_cost(kind, cost),
         passes=passes,
     )
 

@@ -147,7 +147,7 @@ def _terms(equation: Any) -> int:
 
 def under_named_axes() -> bool:
     """Whether this is inside `shard_map`, or a `vmap` with an `axis_name`."""
-    return bool(core.unsafe_get_axis_names_DO_NOT_USE())  # type: ignore[attr-defined]
+    return bool(core.unsafe_get_axis_names_DO_NOT_USE())
 
 
 def zeros(aval: Any) -> Array:

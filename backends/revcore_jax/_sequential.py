@@ -6,10 +6,10 @@ import jax
 from flax import linen, nnx
 
 from revcore._base.types import Function, State
-from revcore._containers import Invocation, Part, put_together, take_apart
-from revcore._program.program import Strategy
-from revcore._run import REVERSE, Result
-from revcore._steps.steps import Container, Steps
+from revcore._containers import Container, Invocation, Part, put_together, take_apart
+from revcore._program.spans import Strategy
+from revcore._run import REVERSE, forward
+from revcore._steps.steps import Steps
 
 
 class Sequential(nnx.Module, Container):
@@ -54,27 +54,15 @@ class Sequential(nnx.Module, Container):
         Each keyword goes to the branches, layers and bijections that take it. One that
         none takes is an error.
         """
-        return self._invoke(keywords).forward(state)
+        return self._invoke(forward, state, keywords)
 
-    def inverse(self, *state: State, **keywords: Any) -> State:
-        """As `revcore.inverse`."""
-        return self._invoke(keywords).inverse(state)
-
-    def run(
-        self, *state: State, inverse: bool = False, batch_dims: int = 1, **keywords: Any
-    ) -> Result:
-        """As `revcore.run`."""
-        return self._invoke(keywords).run(state, inverse, batch_dims)
-
-    def _invoke(self, keywords: dict[str, Any]) -> Invocation:
+    def _invoke(self, entry: Function, args: Any, keywords: dict[str, Any]) -> Any:
         def fetch(part: Part) -> Any:
             held = self.steps[part.position][part.field]
             return held if part.index is None else held[part.index]
 
         steps = put_together(self._templates, fetch)
-        return Invocation(
-            steps, self.memory, self.exact, self.split_axis, _code_of, keywords
-        )
+        return Invocation(self, _code_of, keywords).call(entry, steps, args)
 
 
 class LinenSequential(linen.Module, Container):
@@ -105,21 +93,11 @@ class LinenSequential(linen.Module, Container):
             setattr(self, _name(part), module)
 
     def __call__(self, *state: State, **keywords: Any) -> State:
-        return self._invoke(keywords).forward(state)
+        return self._invoke(forward, state, keywords)
 
-    def inverse(self, *state: State, **keywords: Any) -> State:
-        return self._invoke(keywords).inverse(state)
-
-    def run(
-        self, *state: State, inverse: bool = False, batch_dims: int = 1, **keywords: Any
-    ) -> Result:
-        return self._invoke(keywords).run(state, inverse, batch_dims)
-
-    def _invoke(self, keywords: dict[str, Any]) -> Invocation:
+    def _invoke(self, entry: Function, args: Any, keywords: dict[str, Any]) -> Any:
         steps = put_together(self.templates, lambda part: getattr(self, _name(part)))
-        return Invocation(
-            steps, self.memory, self.exact, self.split_axis, _code_of, keywords
-        )
+        return Invocation(self, _code_of, keywords).call(entry, steps, args)
 
 
 def _name(part: Part) -> str:

@@ -1,31 +1,9 @@
-"""revcore's lowering to PyTorch. This package is a `revcore._base.backend.Backend`."""
+"""revcore's lowering to PyTorch. This package is an `Engine`. Start at `_execute.py`."""
 
-from ._arrays import (
-    accumulate,
-    add_into,
-    attach,
-    detach,
-    device_of,
-    flatten,
-    fuse,
-    most_shards,
-    prefers_float64,
-    project,
-    round_into,
-    xp,
-)
-
-__all__ = [
-    "accumulate",
-    "add_into",
-    "attach",
-    "detach",
-    "device_of",
-    "flatten",
-    "fuse",
-    "most_shards",
-    "prefers_float64",
-    "project",
-    "round_into",
-    "xp",
-]
+# ruff: noqa: F401
+from ._blocks import freeze, jacobian, report, root, while_loop
+from ._check import measure_gradients
+from ._chunked import over_slices
+from ._execute import execute
+from ._plan import profile_steps
+from ._tape.recording import TorchRecording as record

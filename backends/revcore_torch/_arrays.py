@@ -1,28 +1,31 @@
 """The array mechanics that the core's formulas need."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, final
 
 import array_api_compat.torch as xp
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.functional import linear
 
-from revcore._base.backend import F
-from revcore._base.types import Function, Tree
+from revcore._base.types import Function
 
 from . import _private
+from ._trees import children, flatten  # noqa: F401
 
-__all__ = ["xp"]
+name = "torch"
+array_type: Any = Tensor
 
 _BLOCK = 2**16
 
 
-def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
-    leaves, structure = _private.tree_flatten(tree)
-    return leaves, lambda new: _private.tree_unflatten(new, structure)
+def is_inexact(x: Any) -> bool:
+    return bool(x.dtype.is_floating_point or x.dtype.is_complex)
 
 
 def detach(x: Tensor) -> Tensor:
@@ -116,7 +119,7 @@ def accumulate(plane: Tensor, steps: Tensor, size: float) -> Tensor:
     return plane.add_(steps, alpha=size)
 
 
-def fuse(formula: F) -> F:
+def fuse(formula: Function) -> Function:
     return formula
 
 
@@ -149,3 +152,74 @@ def device_of(x: Tensor) -> torch.device:
 def prefers_float64(x: Tensor) -> bool:
     # Other devices have no float64, or only some of their models do.
     return x.device.type in ("cpu", "cuda", "meta")
+
+
+def known(x: Tensor) -> Any:
+    return x.tolist() if can_read(x) else None
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    with without_autocast(a.device):
+        return a @ b
+
+
+def invert_triangle(matrix: Tensor, *, upper: bool) -> Tensor:
+    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+    inverse: Tensor = torch.linalg.solve_triangular(matrix, identity, upper=upper)
+    return inverse
+
+
+lu = torch.linalg.lu
+
+
+def key_for(key: Any, index: int) -> Any:
+    raise TypeError(
+        "chunked: `keys` is for JAX. On Torch each slice draws from the default "
+        "generator in turn, so leave `keys` out."
+    )
+
+
+def can_read(x: Tensor) -> bool:
+    """Whether the host may look at `x` now."""
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    return _private.holds_data(x) and not _private.in_func_transform()
+
+
+def anchor(device: torch.device) -> Tensor:
+    """An empty input that makes a `Function`'s output require grad."""
+    return torch.empty(0, device=device, requires_grad=True)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """A context in which operations compute in the dtypes given."""
+    kind = device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
+    return contextlib.nullcontext()
+
+
+@final
+class Watch:
+    """Notices writes to tensors, as autograd does for those it saves without hooks."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._versions = [(x, _private.version(x)) for x in tensors]
+
+    def changed(self) -> list[Tensor]:
+        return [x for x, version in self._versions if _private.version(x) != version]
+
+
+def graph_behind(outputs: Iterable[Tensor]) -> list[Any]:
+    """The nodes of the graph of `outputs`, in an order that depends on it alone."""
+    pending: list[Any] = [get_gradient_edge(x).node for x in outputs if x.requires_grad]
+    nodes: dict[Any, None] = {}
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes[node] = None
+            pending += [child for child, _ in node.next_functions]
+    return list(nodes)
+
+
+def leaves_of(nodes: Iterable[Any]) -> list[Tensor]:
+    return [leaf for leaf in map(_private.leaf_of, nodes) if leaf is not None]

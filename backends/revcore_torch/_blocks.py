@@ -1,4 +1,4 @@
-"""The `Mechanics` of `revcore.blocks`."""
+"""The part of the `Engine` that serves the residual block."""
 
 import contextlib
 from typing import Any
@@ -7,30 +7,13 @@ import torch
 from torch import Tensor
 
 from revcore._base.types import Function, Tree
+from revcore._engine import Solver
 from revcore._numerics.checks import DeferredCheck
-from revcore.blocks._mechanics import Solver
 
 from . import _private
 from ._context.modules import ModuleStates
 from ._context.settings import RngState, Settings
-from ._replay.guard import can_read
-
-lu = torch.linalg.lu
-
-
-def known(x: Tensor) -> Any:
-    return x.tolist() if can_read(x) else None
-
-
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    with Settings([a]).without_autocast():
-        return a @ b
-
-
-def invert_triangle(matrix: Tensor, *, upper: bool) -> Tensor:
-    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
-    inverse: Tensor = torch.linalg.solve_triangular(matrix, identity, upper=upper)
-    return inverse
+from ._replay.guard import report_checks
 
 
 def while_loop(go_on: Function, step: Function, carry: Tree) -> Tree:
@@ -40,8 +23,7 @@ def while_loop(go_on: Function, step: Function, carry: Tree) -> Tree:
 
 
 def report(check: DeferredCheck) -> None:
-    if can_read(check.violation) and (violation := check.violation.item()) > 0:
-        check.report(violation)
+    report_checks([check], may_wait=True)
 
 
 def freeze(f: Function, x: Tensor) -> tuple[Tensor, Function]:

@@ -1,23 +1,14 @@
 """`chunked` on its own: each slice is a span that is recomputed."""
 
-from typing import Any
-
 from revcore._base.errors import Label
 from revcore._base.types import Tree
-from revcore._chunked import SlicedCall
+from revcore._program.slices import SlicedCall
 from revcore._run import REVERSE
 
 from . import _private
 from ._execute import can_replay, new_options
-from ._replay.modes import new_span
+from ._replay.modes import Recomputed
 from ._wrap.layer_call import LayerCall
-
-
-def key_for(key: Any, index: int) -> Any:
-    raise TypeError(
-        "chunked: `keys` is for JAX. On Torch each slice draws from the default "
-        "generator in turn, so leave `keys` out."
-    )
 
 
 @_private.never_compiled
@@ -28,12 +19,7 @@ def over_slices(call: SlicedCall) -> Tree:
     options, results = new_options(REVERSE.guard, REVERSE, tuple(call.arrays)), []
     for i, own in enumerate(slices):
         one = LayerCall(
-            Label((i,), call.piece.title),
-            call.piece,
-            call.piece,
-            (i, own),
-            {},
+            Label((i,), call.piece.title), call.piece, call.piece, (i, own), {}
         )
-        span = new_span(options, "recompute", None, one.restart())
-        results.append(one.through(span)[0])
+        results.append(one.through(Recomputed(options, one.restart()))[0])
     return call.join(results)

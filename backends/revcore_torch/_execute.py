@@ -11,24 +11,22 @@ from revcore._base.backend import describe, framework_of
 from revcore._base.errors import Label, warn
 from revcore._base.state import each, streams
 from revcore._base.types import State, Tree
-from revcore._numerics.checks import DeferredCheck
 from revcore._numerics.grid import Accumulator, read
 from revcore._numerics.guard import Guard
-from revcore._program.program import Node, Outcome, Program, Strategy, count_passes
-from revcore._program.spans import Schedule, Span, spans_of
-from revcore._program.steps import BoundLayer, BoundStep, Enter, Leave, Update
+from revcore._program.program import Outcome, Program, count_passes
+from revcore._program.spans import Schedule, Span, Strategy
+from revcore._program.steps import BoundLayer, BoundStep, Node, Update
 from revcore._steps.steps import Repeat
-from revcore._strategies.planner import blocks_within
-from revcore._strategies.strategies import Budget, Reverse, Store
+from revcore._strategies.strategies import Budget, Store
 
 from . import _private
-from ._arrays import flatten
+from ._arrays import Watch, flatten
 from ._budget import cache
 from ._budget.profiling import Profiler
 from ._context.settings import Settings, forget_casts
-from ._offload.store import offloading
-from ._replay.guard import can_read
-from ._replay.modes import new_span
+from ._offload.store import OffloadStore
+from ._replay.guard import report_checks
+from ._replay.modes import new_runner
 from ._replay.span import CallOptions, SpanRunner, protected
 
 
@@ -36,69 +34,69 @@ from ._replay.span import CallOptions, SpanRunner, protected
 def execute(program: Program, state: State) -> Outcome:
     steps = cast(list[BoundStep], program.nodes(unroll))
     memory = program.memory if steps and can_replay(program.memory) else Store()
-    options = options_for(program, state)
-    outcome = Outcome(own_copy(steps, state, memory))
+    options = new_options(program.guard, program.memory, state)
+    outcome = Outcome(state)
     if isinstance(memory, Budget):
+        outcome.state = each(torch.clone, state)
         key = cache.key_for(options, [state, program.batch_dims], *steps)
         if profiles := cache.recall(key):
-            _run(
-                spans_of(steps, blocks_within(profiles, memory.nbytes)),
-                options,
-                outcome,
-            )
+            _run(steps, memory.spans(profiles), options, outcome)
         else:
-            profiler = Profiler(options, memory.nbytes, partial(cache.remember, key))
+            profiler = Profiler(options, memory, partial(cache.remember, key))
             profiler.start(outcome.state)
-            _run_span(profiler, steps, outcome)
+            run_span(profiler, steps, outcome)
             profiler.conclude()
     else:
-        _run(cast(Schedule, memory).spans(steps), options, outcome)
+        spans = cast(Schedule, memory).spans([step.outline for step in steps])
+        # The caller's tensors must not be written, nor kept where it can write them.
+        if not (steps and steps[0].enters) or spans[0].mode == "recompute":
+            outcome.state = each(torch.clone, state)
+        _run(steps, spans, options, outcome)
     # What the caller may write must not be what a span has kept.
-    if not isinstance(memory, Store) and not isinstance(steps[-1], Leave | BoundLayer):
+    if not isinstance(memory, Store) and not _gives_copies(steps[-1]):
         outcome.state = each(torch.clone, outcome.state)
     if options.store and memory.destination and memory.destination.folder:
         options.store.settle()  # So that a full disk raises here.
-    _review(outcome.checks, may_wait=program.guard.on_drift == "raise")
+    report_checks(outcome.checks, may_wait=program.guard.on_drift == "raise")
     return outcome
 
 
-def options_for(program: Program, state: State) -> CallOptions:
-    return new_options(program.guard, program.memory, state)
-
-
 def new_options(guard: Guard, memory: Strategy, state: State) -> CallOptions:
-    store = memory.destination and offloading(memory.destination)
+    store = memory.destination and OffloadStore(memory.destination, immediately=True)
     return CallOptions(guard, Settings(streams(state)), memory.destination, store)
 
 
-def own_copy(steps: Sequence[BoundStep], state: State, memory: Strategy) -> State:
-    """The caller's tensors must not be written, nor kept where it can write them."""
-    if steps and isinstance(steps[0], Enter) and isinstance(memory, Store | Reverse):
-        return state
-    return each(torch.clone, state)
-
-
-def _run(spans: Sequence[Span], options: CallOptions, outcome: Outcome) -> None:
+def _run(
+    steps: Sequence[BoundStep],
+    spans: Sequence[Span],
+    options: CallOptions,
+    outcome: Outcome,
+) -> None:
     shared = False  # Whether a span has kept the current state, or a view of it.
-    for planned in spans:
-        steps = cast(Sequence[BoundStep], planned.nodes)
-        if planned.mode != "keep":
-            _run_span(
-                new_span(options, planned.mode, planned.slots, outcome.state),
-                steps,
-                outcome,
-            )
-            shared = True
+    for span in spans:
+        own = steps[span.start : span.stop]
+        if span.mode != "keep":
+            run_span(new_runner(options, span, outcome.state), own, outcome)
+            shared = not own[-1].leaves
             continue
-        for step in steps:
-            advance(outcome, step, type(step).apply, copy=shared)
-            shared &= not isinstance(step, BoundLayer | Leave)
+        for step in own:
+            outcome.enter(step)
+            _advance(outcome, step, type(step).apply, copy=shared)
+            outcome.leave(step)
+            shared &= not _gives_copies(step)
 
 
-def _run_span(span: SpanRunner, steps: Sequence[BoundStep], outcome: Outcome) -> None:
+def _gives_copies(step: BoundStep) -> bool:
+    return step.leaves or isinstance(step, BoundLayer)
+
+
+def run_span(runner: SpanRunner, steps: Sequence[BoundStep], outcome: Outcome) -> None:
     for step in steps:
-        advance(outcome, step, span.apply, copy=True)
-    span.finish(outcome.state)
+        outcome.enter(step)
+        _advance(outcome, step, runner.apply, copy=True)
+        if step is steps[-1]:
+            runner.finish(outcome.state)
+        outcome.leave(step)
 
 
 def unroll(program: Program, label: Label, repeat: Repeat) -> Iterable[Node]:
@@ -131,7 +129,7 @@ def can_replay(memory: Strategy) -> bool:
     return True
 
 
-def advance(
+def _advance(
     outcome: Outcome,
     step: BoundStep,
     apply: Callable[[BoundStep, State], tuple[Update, Tree, Tree]],
@@ -139,14 +137,9 @@ def advance(
     copy: bool,
 ) -> None:
     state = protected(step, outcome.state) if copy else outcome.state
-    views = (
-        []
-        if isinstance(step, BoundLayer)
-        else [read(stream) for stream in streams(state)]
-    )
-    versions = list(map(_private.version, views))
+    watch = Watch([] if isinstance(step, BoundLayer) else map(read, streams(state)))
     update, _, aux = apply(step, state)
-    if versions != list(map(_private.version, views)):
+    if watch.changed():
         raise ValueError(
             f"{step.label} wrote to its input in place, so it could not be undone. Use "
             "`inplace=False` in its first operation, or work on a clone."
@@ -155,14 +148,3 @@ def advance(
     # Exact segments do so under any strategy, so that tied weights round alike.
     if copy or isinstance(streams(state)[0], Accumulator):
         forget_casts(read(streams(state)[0]).device)
-
-
-def _review(checks: Sequence[DeferredCheck], *, may_wait: bool) -> None:
-    """Fetch the checks, all at once, and report those that are off."""
-    if not checks or not can_read(first := checks[0].violation):
-        return
-    if may_wait or first.is_cpu:
-        values = torch.stack([check.violation.to(first.device) for check in checks])
-        for check, violation in zip(checks, values.tolist(), strict=True):
-            if violation > 0:
-                check.report(violation)

@@ -2,34 +2,34 @@
 
 from typing import cast
 
+import torch
+
 from revcore._base.state import each
 from revcore._base.types import State
-from revcore._plan import StepProfiles
+from revcore._engine import StepProfiles
 from revcore._program.program import Outcome, Program
-from revcore._program.spans import Schedule, blocks_of, is_step
+from revcore._program.spans import Schedule
 from revcore._program.steps import BoundStep
 from revcore._strategies.costs import peak
-from revcore._strategies.planner import blocks_within
 from revcore._strategies.strategies import Budget
 
 from ._budget.profiling import Profiler
 from ._context.sandbox import sandbox
-from ._execute import advance, options_for, own_copy, unroll
+from ._execute import new_options, run_span, unroll
 
 
 def profile_steps(program: Program, state: State) -> StepProfiles:
-    state = each(lambda x: x.detach().requires_grad_(), state)
+    state, memory = each(lambda x: x.detach().requires_grad_(), state), program.memory
     with sandbox(program.steps, state):
         steps = cast(list[BoundStep], program.nodes(unroll))
-        # With no room, it keeps nothing.
-        profiler = Profiler(options_for(program, state), 0, lambda profiles: None)
-        outcome = Outcome(own_copy(steps, state, program.memory))
-        for step in steps:
-            advance(outcome, step, profiler.apply, copy=True)
-    profiles, memory = profiler.profiles(), program.memory
+        options = new_options(program.guard, memory, state)
+        profiler = Profiler(options, Budget(1), lambda _: None)  # It keeps nothing.
+        run_span(profiler, steps, Outcome(each(torch.clone, state)))
+    profiles = profiler.profiles()
     if isinstance(memory, Budget):
-        blocks = list(blocks_within(profiles, memory.nbytes))
+        spans = memory.spans(profiles)
     else:
-        blocks = blocks_of(cast(Schedule, memory).spans(steps))
-    labels = [step.label for step in steps if is_step(step)]
-    return StepProfiles(labels, profiles, blocks, peak(profiles, blocks))
+        spans = cast(Schedule, memory).spans([step.outline for step in steps])
+    return StepProfiles(
+        [s.label for s in steps], profiles, spans, peak(profiles, spans)
+    )

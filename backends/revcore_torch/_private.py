@@ -105,7 +105,7 @@ def uncompiled(module: Any) -> Any:
 
 def next_node_number() -> int:
     """Graph nodes are numbered as this thread makes them."""
-    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    return torch.autograd._get_sequence_nr()
 
 
 def node_number(node: torch.autograd.graph.Node) -> int:
@@ -183,7 +183,7 @@ def saved_tensor_hooks() -> (
 
 def is_abandoned(storage: UntypedStorage) -> bool:
     """Whether no tensor uses `storage`, so that nothing can write to it any more."""
-    return torch._C._storage_Use_Count(storage._cdata) == 1
+    return storage_owners(storage) == 1
 
 
 def version_watcher(x: Tensor) -> Tensor:

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from revcore._base.types import Function, State
-from revcore._containers import Invocation, Part, put_together, take_apart
-from revcore._program.program import Strategy
-from revcore._run import REVERSE, Result
-from revcore._steps.steps import Container, Step, Steps
+from revcore._containers import Container, Invocation, Part, put_together, take_apart
+from revcore._program.spans import Strategy
+from revcore._run import REVERSE, forward
+from revcore._steps.steps import Step, Steps
 
 from . import _private
 
@@ -66,26 +66,14 @@ class Sequential(nn.Module, Container):
         Each keyword goes to the branches, layers and bijections that take it. One that
         none takes is an error.
         """
-        return self._invoke(keywords).forward(state)
-
-    def inverse(self, *state: State, **keywords: Any) -> State:
-        """As `revcore.inverse`."""
-        return self._invoke(keywords).inverse(state)
-
-    def run(
-        self, *state: State, inverse: bool = False, batch_dims: int = 1, **keywords: Any
-    ) -> Result:
-        """As `revcore.run`."""
-        return self._invoke(keywords).run(state, inverse, batch_dims)
+        return self._invoke(forward, state, keywords)
 
     def extra_repr(self) -> str:
         split = "" if self.split_axis is None else f", split_axis={self.split_axis}"
         return f"memory={self.memory}, exact={self.exact}{split}"
 
-    def _invoke(self, keywords: dict[str, Any]) -> Invocation:
-        return Invocation(
-            self.steps, self.memory, self.exact, self.split_axis, _code_of, keywords
-        )
+    def _invoke(self, entry: Function, args: Any, keywords: dict[str, Any]) -> Any:
+        return Invocation(self, _code_of, keywords).call(entry, self.steps, args)
 
     def _place(self, part: Part) -> tuple[nn.Module, str]:
         owner = getattr(self, str(part.position))

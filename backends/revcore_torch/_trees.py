@@ -1,21 +1,22 @@
 """Torch's pytrees, taken apart without making garbage for the cycle collector."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 
 from revcore._base.types import Tree
 
-from . import _arrays, _private
+from . import _private
 
 
 def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
     if torch.compiler.is_compiling():
-        return _arrays.flatten(tree)
-    leaves: list[Any] = []
-    return leaves, partial(_unflatten, _outline(tree, leaves))
+        leaves, structure = _private.tree_flatten(tree)
+        return leaves, lambda new: _private.tree_unflatten(new, structure)
+    leaves = []
+    outline = _outline(tree, leaves)
+    return leaves, lambda new: _built(outline, iter(new))
 
 
 def children(node: Tree) -> list[Tree] | None:
@@ -31,10 +32,6 @@ def _outline(node: Tree, leaves: list[Any]) -> Any:
         leaves.append(node)
         return None
     return opened[1], [_outline(part, leaves) for part in opened[0]]
-
-
-def _unflatten(outline: Any, leaves: Sequence[Any]) -> Tree:
-    return _built(outline, iter(leaves))
 
 
 def _built(outline: Any, leaves: Iterator[Any]) -> Tree:

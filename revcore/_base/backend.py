@@ -4,18 +4,19 @@ import importlib
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, cast
 
 from .types import Array, Function, Tree
 
-F = TypeVar("F", bound=Function)
-
-# Framework: the name of its array class, and the package that lowers to it.
-_FRAMEWORKS = {"torch": ("Tensor", "revcore_torch"), "jax": ("Array", "revcore_jax")}
+# The class of each framework's arrays. The package `revcore_<name>` lowers to it.
+FRAMEWORKS = {"torch": "Tensor", "jax": "Array"}
 
 
 class Backend(Protocol):
-    """The mechanics of one framework. Each backend package is an instance."""
+    """The array mechanics of one framework. Each backend's `_arrays` is an instance."""
+
+    name: str
+    array_type: Any
 
     @property
     def xp(self) -> Any:
@@ -24,7 +25,16 @@ class Backend(Protocol):
     def flatten(self, tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
         """The leaves of a pytree, and how to make its like from other leaves."""
 
-    def detach(self, x: Array) -> Array:
+    def children(self, node: Tree) -> list[Tree] | None:
+        """What a pytree node holds, one level down, or `None` for a leaf."""
+
+    def is_inexact(self, x: Array) -> bool:
+        """Whether an array, or anything else with a dtype, has derivatives."""
+
+    def key_for(self, key: Any, index: Any, /) -> Any:
+        """The random key of one slice of a `chunked` call."""
+
+    def detach(self, x: Array, /) -> Array:
         """`x`, with no derivative."""
 
     def attach(
@@ -35,13 +45,13 @@ class Backend(Protocol):
     def add_into(self, scratch: Array, other: Array) -> Array:
         """`scratch + other`, where `scratch` may be overwritten."""
 
-    def round_into(self, scratch: Array) -> Array:
+    def round_into(self, scratch: Array, /) -> Array:
         """`round(scratch)`, where `scratch` may be overwritten."""
 
     def accumulate(self, plane: Array, steps: Array, size: float) -> Array:
         """`plane + size * steps`, in the plane's wider dtype, and perhaps in place."""
 
-    def fuse(self, formula: F) -> F:
+    def fuse(self, formula: Function, /) -> Function:
         """`formula`, or something faster. Its first argument is hashable."""
 
     def most_shards(self) -> int:
@@ -60,10 +70,22 @@ class Backend(Protocol):
     def prefers_float64(self, x: Array) -> bool:
         """Whether one float64 plane is the best accumulator where `x` lives."""
 
+    def known(self, x: Array) -> Any:
+        """The elements of `x` as nested lists, or `None` if it is only being traced."""
+
+    def matmul(self, a: Array, b: Array, /) -> Array:
+        """`a @ b` in their own dtype, whatever autocast or the device would prefer."""
+
+    def invert_triangle(self, matrix: Array, *, upper: bool) -> Array:
+        """The inverse of a triangular matrix."""
+
+    def lu(self, matrix: Array, /) -> tuple[Array, Array, Array]:
+        """The matrices `P`, `L` and `U` whose product is `matrix`."""
+
 
 def framework_of(x: object) -> str | None:
     """The framework whose array `x` is. This imports none."""
-    for name, (array, _) in _FRAMEWORKS.items():
+    for name, array in FRAMEWORKS.items():
         if isinstance(x, getattr(sys.modules.get(name), array, ())):
             return name
     return None
@@ -71,13 +93,31 @@ def framework_of(x: object) -> str | None:
 
 def load(framework: str) -> Backend:
     """The backend for `framework`."""
-    package = _FRAMEWORKS[framework][1]
-    return cast(Backend, sys.modules.get(package) or importlib.import_module(package))
+    name = f"revcore_{framework}._arrays"
+    return cast(Backend, sys.modules.get(name) or importlib.import_module(name))
 
 
-def load_part(framework: str, part: str) -> ModuleType:
-    """The module of a backend that lowers one feature, imported on first use."""
-    return importlib.import_module(f"{_FRAMEWORKS[framework][1]}._{part}")
+def frameworks_in(tree: Tree) -> list[str]:
+    """The frameworks whose arrays `tree` holds. Each knows only its own containers."""
+    imported = [name for name in FRAMEWORKS if sys.modules.get(name) is not None]
+    return [n for n in imported if n in map(framework_of, load(n).flatten(tree)[0])]
+
+
+def backend_of(x: Array) -> Backend:
+    """The backend of an array."""
+    framework = framework_of(x)
+    assert framework is not None
+    return load(framework)
+
+
+def wide(xp: Any, dtype: Any) -> Any:
+    """The real dtype to compute in: `dtype`, but at least float32."""
+    return dtype if dtype == xp.float64 else xp.float32
+
+
+def widened(xp: Any, x: Array) -> Array:
+    """`x` in at least float32."""
+    return xp.astype(x, wide(xp, x.dtype), copy=False)
 
 
 def require(package: str, *, extra: str, by: str) -> ModuleType:

@@ -1,11 +1,12 @@
 """Looking inside the callables that users hand over."""
 
+import contextlib
 import dataclasses
 import operator
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from types import MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 
@@ -65,3 +66,45 @@ def _open(holder: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
             getattr(record, name) for name in names
         ], lambda new: dataclasses.replace(record, **dict(zip(names, new, strict=True)))
     return [], list
+
+
+def reachable(
+    holder: object,
+    kind: Any,
+    depth: int = 4,
+    opaque: Callable[[Any], bool] | None = None,
+) -> list[Any]:
+    """The instances of `kind` just under the surface of any object, closures included."""
+    if isinstance(holder, kind):
+        return [holder]
+    if (
+        not depth
+        or isinstance(holder, (int, float, str))
+        or (opaque and opaque(holder))
+    ):
+        return []
+    return [
+        x for part in parts_of(holder) for x in reachable(part, kind, depth - 1, opaque)
+    ]
+
+
+def parts_of(holder: Any) -> list[Any]:
+    """What an object holds, one level down."""
+    if isinstance(holder, type | ModuleType):
+        return []
+    if isinstance(holder, Mapping):
+        return list(holder.values())
+    if isinstance(holder, list | tuple | set | frozenset):
+        return list(holder)
+    if isinstance(holder, partial):
+        return [holder.func, *holder.args, *holder.keywords.values()]
+    if isinstance(holder, MethodType):
+        return [holder.__self__]
+    if isinstance(holder, FunctionType):
+        parts = list(holder.__defaults__ or ())
+        for cell in holder.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The cell is empty.
+                parts.append(cell.cell_contents)
+        return parts
+    slots = [getattr(holder, name, None) for name in getattr(holder, "__slots__", ())]
+    return [*slots, *getattr(holder, "__dict__", {}).values()]

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, final
 
-from revcore._base.errors import Label, warn
-from revcore._base.types import Array
-
+from .._base.errors import Label, warn
+from .._base.state import streams
+from .._base.types import Array, State
 from .grid import Grid
 
 
@@ -25,11 +25,14 @@ class DeferredCheck:
     report: Callable[[float], None]
 
 
-def range_of(label: Label, grid: Grid, index: int, x: Array) -> DeferredCheck:
+def range_checks(label: Label, grid: Grid, state: State) -> tuple[DeferredCheck, ...]:
     """Notice a stream that is too small for the grid or too large for its range."""
-    violation = grid.backend.fuse(_out_of_range)(grid, grid.backend.detach(x))
-    return DeferredCheck(
-        violation, partial(_warn_of_range, label, grid, index, x.dtype)
+    measure, detach = grid.backend.fuse(_out_of_range), grid.backend.detach
+    return tuple(
+        DeferredCheck(
+            measure(grid, detach(x)), partial(_warn_of_range, label, grid, i, x.dtype)
+        )
+        for i, x in enumerate(streams(state))
     )
 
 
@@ -37,8 +40,7 @@ def arithmetic_in(
     label: Label, grid: Grid, exact: Array, moved: Array
 ) -> DeferredCheck:
     """Notice a `Rearrange` that treats a stream and its accumulator differently."""
-    detach = grid.backend.detach
-    violation = grid.backend.fuse(_difference)(grid, detach(exact), detach(moved))
+    violation = _largest(grid.backend.xp, grid.backend.detach(exact - moved))
     return DeferredCheck(violation, partial(refuse_arithmetic, label))
 
 
@@ -63,10 +65,6 @@ def _out_of_range(grid: Grid, x: Array) -> Array:
     largest = _largest(xp, x)
     limit = min(grid.limit, float(xp.finfo(xp.float32).max))
     return xp.where((largest < grid.floor(x.dtype)) | (largest > limit), largest, 0.0)
-
-
-def _difference(grid: Grid, a: Array, b: Array) -> Array:
-    return _largest(grid.backend.xp, a - b)
 
 
 def _warn_of_range(

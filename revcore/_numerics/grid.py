@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias, final
 
-from revcore._base.backend import Backend, load
-from revcore._base.state import streams
-from revcore._base.types import Array, State
+from .._base.backend import Backend
+from .._base.state import streams
+from .._base.types import Array, State
 
 Planes: TypeAlias = tuple[Array, ...]
 
@@ -28,30 +28,26 @@ class Grid:
     """The resolution and layout of one segment's accumulators.
 
     Attributes:
-        framework: Whose arrays the planes are.
+        backend: Whose arrays the planes are.
         resolution: The size of a step, a power of two.
         double: Whether some stream is float64.
         wide: Whether the layout is wide rather than split.
     """
 
-    framework: str
+    backend: Backend
     resolution: float
     double: bool
     wide: bool
 
     @classmethod
-    def fit(cls, framework: str, state: State, exact: bool | float) -> "Grid":
+    def fit(cls, backend: Backend, state: State, exact: bool | float) -> "Grid":
         """The grid for `state`. It depends on dtypes and devices, never on data."""
-        backend, arrays = load(framework), streams(state)
+        arrays = streams(state)
         double = any(x.dtype == backend.xp.float64 for x in arrays)
         wide = not double and all(map(backend.prefers_float64, arrays))
         if exact is True:
-            return cls(framework, 2.0 ** (-64 if double else -32), double, wide)
-        return cls(framework, 2.0 ** math.floor(math.log2(exact)), double, wide)
-
-    @property
-    def backend(self) -> Backend:
-        return load(self.framework)
+            return cls(backend, 2.0 ** (-64 if double else -32), double, wide)
+        return cls(backend, 2.0 ** math.floor(math.log2(exact)), double, wide)
 
     @property
     def limit(self) -> float:
@@ -65,9 +61,8 @@ class Grid:
 
     def add(self, planes: Planes | None, value: Array, sign: int = 1) -> Planes:
         """`planes + sign * value`, the value rounded. This may use up `planes`."""
-        backend = self.backend
-        formula = backend.fuse(_add_wide if self.wide else _add_split)
-        return formula((self, sign), planes, backend.detach(value))
+        formula = self.backend.fuse(_add_wide if self.wide else _add_split)
+        return tuple(formula((self, sign), planes, self.backend.detach(value)))
 
     def decode(self, dtype: Any, planes: Planes) -> Array:
         """The value of `planes`, rounded to `dtype`, in a new array."""

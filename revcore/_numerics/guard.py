@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, final
 
-from revcore._base.backend import Backend, framework_of, load
-from revcore._base.errors import Label, ReconstructionError
-from revcore._base.state import streams
-from revcore._base.types import Array, State, Tree
-
+from .._base.backend import Backend, framework_of, widened
+from .._base.errors import Label, ReconstructionError
+from .._base.state import streams
+from .._base.types import Array, State, Tree
 from .grid import Accumulator, read
 
 OnDrift: TypeAlias = Literal["raise", "nan", "ignore"]
@@ -38,11 +37,19 @@ class Guard:
     tolerance: float | None = None
     observer: Callable[[Label, float, float], None] | None = None
 
-    def limit(self, framework: str, rebuilt: Rebuilt, dtypes: Iterable[Any]) -> float:
-        """The relative error allowed in a span whose guarded arrays have these dtypes."""
+    def limit(self, backend: Backend, rebuilt: Rebuilt, dtypes: Iterable[Any]) -> float:
+        """The relative error allowed in a span whose guarded arrays have `dtypes`.
+
+        The default is well above rounding, and below what one changed token makes.
+        """
         if self.tolerance is not None:
             return self.tolerance
-        return default_tolerance(framework, rebuilt, dtypes)
+        bits = min((backend.xp.finfo(dtype).bits for dtype in dtypes), default=64)
+        if bits == 64:
+            return 1e-6
+        if rebuilt != "by inversion":
+            return 3e-4  # The replay should be bit for bit, in any dtype.
+        return 1e-3 if bits == 32 else 5e-2
 
     def judge(self, label: Label, rebuilt: Rebuilt, error: float, limit: float) -> None:
         """Raise if a replay's error is too large."""
@@ -52,17 +59,6 @@ class Guard:
             raise _drifted(label, rebuilt, error, limit)
 
 
-def default_tolerance(framework: str, rebuilt: Rebuilt, dtypes: Iterable[Any]) -> float:
-    """A limit well above rounding, and below the error that one changed token makes."""
-    xp = load(framework).xp
-    bits = min((xp.finfo(dtype).bits for dtype in dtypes), default=64)
-    if bits == 64:
-        return 1e-6
-    if rebuilt != "by inversion":
-        return 3e-4  # The replay should be bit for bit, in any dtype.
-    return 1e-3 if bits == 32 else 5e-2
-
-
 def how_rebuilt(state: State) -> Rebuilt:
     """How reversal rebuilds a state like this one."""
     exact = isinstance(streams(state)[0], Accumulator)
@@ -70,61 +66,53 @@ def how_rebuilt(state: State) -> Rebuilt:
 
 
 def guarded_arrays(
-    framework: str, value: Tree, state: State, indices: Sequence[int]
+    backend: Backend, value: Tree, state: State, indices: Sequence[int]
 ) -> list[Array]:
     """What is sketched of one step: its branch's value, and the streams at `indices`."""
-    backend = load(framework)
-    leaves = (
-        [value]
-        if framework_of(value)
-        else filter(framework_of, backend.flatten(value)[0])
-    )
+    leaves = filter(framework_of, backend.flatten(value)[0])
     arrays = [x for x in leaves if backend.xp.isdtype(x.dtype, "real floating")]
     arrays += [read(streams(state)[i]) for i in indices]
     return [backend.detach(x) for x in arrays]
 
 
-def sketch(framework: str, x: Array) -> Array:
+def sketch(backend: Backend, x: Array) -> Array:
     """The projections of `x`."""
-    backend = load(framework)
-    return _project(backend, _widened(backend.xp, x))
+    return _project(backend, widened(backend.xp, x))
 
 
-def forward_sketch(framework: str, x: Array) -> Array:
+def forward_sketch(backend: Backend, x: Array) -> Array:
     """What the forward keeps of `x`: its projections, and then its norm."""
-    backend = load(framework)
     xp = backend.xp
-    x = _widened(xp, x)
+    x = widened(xp, x)
     return xp.concat([_project(backend, x), xp.linalg.vector_norm(x)[None]])
 
 
-def state_norm(framework: str, state: State) -> Array:
+def state_norm(backend: Backend, state: State) -> Array:
     """The size of a span's last state. It is not finite if that state is not."""
-    backend = load(framework)
     measure = backend.fuse(forward_sketch)
     arrays = (backend.detach(read(stream)) for stream in streams(state))
-    return largest(framework, [measure(framework, x) for x in arrays])
+    return largest(backend, [measure(backend, x) for x in arrays])
 
 
-def largest(framework: str, sketches: Sequence[Array]) -> Array:
+def largest(backend: Backend, sketches: Sequence[Array]) -> Array:
     """The size of the largest of the arrays that these describe."""
-    xp = load(framework).xp
+    xp = backend.xp
     return xp.max(_size(xp, xp.stack(sketches)))
 
 
-def drift(framework: str, kept: Array, replayed: Array, scale: Array) -> Array:
+def drift(backend: Backend, kept: Array, replayed: Array, scale: Array) -> Array:
     """The relative error of a replay. Leading axes are batch axes.
 
     It is zero where the forward was not finite: the gradient then is not finite either,
     and loss scaling depends on seeing that rather than an exception.
 
     Args:
-        framework: Whose arrays these are.
+        backend: Whose arrays these are.
         kept: The forward's `forward_sketch`.
         replayed: The backward's `sketch`.
         scale: The span's `state_norm`, for arrays that were all zero.
     """
-    xp = load(framework).xp
+    xp = backend.xp
     size = _size(xp, kept)
     gap = xp.mean(xp.abs(replayed - kept[..., :_PROJECTIONS]), axis=-1)
     error = gap / xp.where(size > 0, size, scale)
@@ -137,10 +125,6 @@ def _size(xp: Any, kept: Array) -> Array:
     norm = kept[..., _PROJECTIONS]
     estimate = xp.max(xp.abs(kept[..., :_PROJECTIONS]), axis=-1)
     return xp.where(xp.isfinite(norm) & (norm > estimate / 8), norm, estimate)
-
-
-def _widened(xp: Any, x: Array) -> Array:
-    return x if x.dtype in (xp.float32, xp.float64) else xp.astype(x, xp.float32)
 
 
 def _project(backend: Backend, x: Array) -> Array:
@@ -226,6 +210,6 @@ def overwritten(label: Label, what: str) -> ReconstructionError:
     """The error for something that a replay needs, and that was changed in place."""
     return ReconstructionError(
         f"{label}: {what} was modified by an inplace operation after the forward used "
-        "it, so the gradients would be wrong. Run the backward before the optimizer's "
+        "it, so the gradients would be wrong. Run the backward before the optimiser's "
         "step, or change a copy."
     )

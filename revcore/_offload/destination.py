@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias, final
 
-from revcore._base.backend import describe
-from revcore._base.pickles import stored_as
+from .._base.backend import describe
+from .._base.pickles import stored_as
 
 Offload: TypeAlias = str | os.PathLike[str] | None
 """What a user may pass as `offload=`."""
@@ -62,7 +62,7 @@ def weight_changed(shape: tuple[int, ...]) -> RuntimeError:
     """The error for a weight that is no longer what the forward read."""
     return RuntimeError(
         f"A weight of shape {shape} has been modified in place since the forward, so "
-        "the gradient would be wrong. Run the backward before the optimizer's step, "
+        "the gradient would be wrong. Run the backward before the optimiser's step, "
         "or run the forward again."
     )
 
@@ -72,5 +72,5 @@ def array_changed(shape: tuple[int, ...]) -> RuntimeError:
     return RuntimeError(
         f"An array of shape {shape} that the backward needs has been modified by an "
         "inplace operation since the forward saved it. If it is a weight, run the "
-        "backward before the optimizer's step. Otherwise write to a copy."
+        "backward before the optimiser's step. Otherwise write to a copy."
     )

@@ -7,7 +7,7 @@ import collections
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar, final
 
@@ -35,17 +35,14 @@ class Queue:
         """`start` a job that holds `nbytes` until it is done, once there is room."""
         with self._lock:
             backlog = self._backlog
-            while backlog and (
-                backlog[0][0].done() or not _fits([n for _, n in backlog], nbytes)
-            ):
+            while sizes := [size for _, size in backlog]:
+                fits = sum(sizes) <= SLACK * max(nbytes, *sizes)
+                if fits and not backlog[0][0].done():
+                    break
                 finish([backlog.popleft()[0]])
             future = self.start(job)
             backlog.append((future, nbytes))
             return future
-
-
-def _fits(sizes: Sequence[int], new: int) -> bool:
-    return sum(sizes) <= SLACK * max(new, *sizes)
 
 
 def finish(futures: Iterable[Future[T]]) -> None:

@@ -1,71 +1,38 @@
 """From the user's nested steps to a flat list of bound ones, cut into segments."""
 
-import abc
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeAlias, final
+from typing import Any, TypeAlias, final
 
-from revcore._base.backend import describe, framework_of, load
-from revcore._base.callables import name_of
-from revcore._base.errors import Label
-from revcore._base.types import Array, State, Tree
-from revcore._numerics.checks import DeferredCheck
-from revcore._numerics.guard import Guard
-from revcore._offload.destination import Destination
-from revcore._steps.steps import (
-    Bijection,
-    Container,
-    Coupling,
-    Layer,
-    Rearrange,
-    Repeat,
-    Step,
-    Steps,
-)
-
+from .._base.backend import Backend, describe, framework_of
+from .._base.callables import name_of
+from .._base.errors import Label
+from .._base.trees import merge
+from .._base.types import Array, State, Tree
+from .._numerics.checks import DeferredCheck
+from .._numerics.guard import Guard
+from .._steps.steps import Bijection, Coupling, Layer, Rearrange, Repeat, Step, Steps
+from .spans import Kind, Strategy
 from .steps import (
     BoundBijection,
     BoundCoupling,
     BoundLayer,
     BoundRearrange,
     BoundStep,
-    Enter,
-    Kind,
-    Leave,
+    Node,
     Update,
 )
 
+_BOUND: dict[type, Callable[..., BoundStep]] = {
+    Coupling: BoundCoupling,
+    Rearrange: BoundRearrange,
+    Bijection: BoundBijection,
+    Layer: BoundLayer,
+}
 
-@final
-@dataclass(frozen=True)
-class BoundRepeat:
-    """A `Repeat` that stays rolled, for a backend that scans.
-
-    Attributes:
-        label: Its place in the user's list.
-        repeat: The user's step.
-        length: The number of passes.
-        kind: That of the worst step in a pass.
-        size: The number of steps in all passes together.
-    """
-
-    label: Label
-    repeat: Repeat
-    length: int
-    kind: Kind
-    size: int
-
-
-Node: TypeAlias = BoundStep | BoundRepeat
-
-
-class Expand(Protocol):
-    """How a backend turns a `Repeat` into nodes: unrolled, or as one `BoundRepeat`."""
-
-    def __call__(
-        self, program: "Program", label: Label, repeat: Repeat
-    ) -> Iterable[Node]: ...
+Expand: TypeAlias = Callable[["Program", Label, Repeat], Iterable[Node]]
+"""How a backend turns a `Repeat` into nodes: unrolled, or as one `BoundRepeat`."""
 
 
 @final
@@ -74,8 +41,8 @@ class Program:
     """One call of `run`, less its state."""
 
     steps: Steps
-    framework: str
-    memory: "Strategy"
+    backend: Backend
+    memory: Strategy
     exact: bool | float
     backwards: bool
     batch_dims: int | None
@@ -110,56 +77,38 @@ class Program:
             yield from self.parse(steps, expand, within)
 
     def mark_segments(self, nodes: Sequence[Node]) -> list[Node]:
-        """`nodes`, with `Enter` and `Leave` around each exact segment."""
+        """`nodes`, with the first and the last of each exact segment marked."""
         marked: list[Node] = []
-        for _, group in itertools.groupby(nodes, invertible):
+        for _, group in itertools.groupby(nodes, lambda node: node.outline.invertible):
             segment = list(group)
             # A segment that only moves elements is exact without a grid.
-            if self.exact and max(node.kind for node in segment) is Kind.ADDS:
-                enter = Enter(segment[0].label, self.framework, self.exact)
-                segment = [enter, *segment, Leave(segment[-1].label, self.framework)]
+            if self.exact and max(node.outline.kind for node in segment) is Kind.ADDS:
+                segment[0] = replace(segment[0], enters=self.exact)
+                segment[-1] = replace(segment[-1], leaves=True)
             marked += segment
         return marked
 
-    def _bind(self, label: Label, step: object) -> BoundStep:
-        where = label, self.framework
-        how: dict[str, Any] = {
-            "backwards": self.backwards,
-            "batch_dims": self.batch_dims,
-        }
-        match step:
-            case Coupling():
-                reads = None if step.reads is None else tuple(step.reads)
-                branch, combine, has_aux = step.branch, step.combine, step.has_aux
-                return BoundCoupling(
-                    label,
-                    self.framework,
-                    branch,
-                    combine,
-                    step.update,
-                    reads,
-                    has_aux,
-                    **how,
-                )
-            case Rearrange():
-                return BoundRearrange(*where, step.forward, step.inverse, **how)
-            case Bijection():
-                return BoundBijection(
-                    *where, step.forward, step.inverse, step.log_det, **how
-                )
-            case Layer() if not self.backwards:
-                return BoundLayer(*where, step.fn)
-            case Layer():
-                raise ValueError(
-                    f"{label} is a Layer, which has no inverse. Describe it as a "
-                    "`Bijection`, or invert only the steps after it."
-                )
-        raise not_a_step(label, step)
+    def _bind(self, label: Label, step: Any) -> Node:
+        bound = next((b for kind, b in _BOUND.items() if isinstance(step, kind)), None)
+        if bound is None:
+            raise not_a_step(label, step)
+        if bound is BoundLayer and self.backwards:
+            raise ValueError(
+                f"{label} is a Layer, which has no inverse. Describe it as a "
+                "`Bijection`, or invert only the steps after it."
+            )
+        return bound(
+            label,
+            self.backend,
+            step,
+            backwards=self.backwards,
+            batch_dims=self.batch_dims,
+        )
 
 
 def not_a_step(label: Label, item: object) -> TypeError:
     """The error for something else in a list of steps."""
-    if isinstance(item, Container):
+    if getattr(item, "_is_container", False):
         advice = "Call it, or pass the steps that it was made from: on Torch, `.steps`."
     elif callable(item):
         advice = (
@@ -220,11 +169,6 @@ def count_passes(label: Label, repeat: Repeat, stacked: Sequence[Array]) -> int:
     return int(lengths.pop() or 0)
 
 
-def invertible(node: Node) -> bool:
-    """Whether the node's input can be rebuilt from its output."""
-    return node.kind is not Kind.OPAQUE
-
-
 @final
 @dataclass
 class Outcome:
@@ -252,8 +196,20 @@ class Outcome:
         self.has_log_det &= step.has_log_det
         self.add_log_det(update.log_det)
         self.checks += update.checks
-        if isinstance(step, BoundCoupling) and step.has_aux:
+        if step.has_aux:
             self.add_aux(step.label, aux)
+
+    def enter(self, node: Node) -> None:
+        """Start an exact segment, if one starts with `node`."""
+        if node.enters:
+            self.state, _, checks = node.enter(self.state)
+            self.checks += checks
+
+    def leave(self, node: Node) -> None:
+        """End an exact segment, if one ends with `node`."""
+        if node.leaves:
+            self.state, _, checks = node.leave(self.state)
+            self.checks += checks
 
     def add_log_det(self, term: Array | None) -> None:
         if term is not None:
@@ -262,35 +218,21 @@ class Outcome:
     def add_aux(self, label: Label, aux: Tree) -> None:
         self.aux.setdefault(label.path, {})[label.passes] = aux
 
-    def stacked_aux(self, framework: str) -> tuple[Tree, ...]:
+    def stacked_aux(self, backend: Backend) -> tuple[Tree, ...]:
         """One side output per step, in the list's order, its passes stacked."""
-        return tuple(_stack(framework, self.aux[path]) for path in sorted(self.aux))
+        return tuple(_stack(backend, self.aux[path]) for path in sorted(self.aux))
 
 
-def _stack(framework: str, by_pass: dict[tuple[int, ...], Tree]) -> Tree:
+def _stack(backend: Backend, by_pass: dict[tuple[int, ...], Tree]) -> Tree:
     if () in by_pass:
         return by_pass[()]
-    backend = load(framework)
     rows = [
-        backend.flatten(_stack(framework, {key[1:]: by_pass[key] for key in keys}))
+        _stack(backend, {key[1:]: by_pass[key] for key in keys})
         for _, keys in itertools.groupby(sorted(by_pass), lambda passes: passes[0])
     ]
-    columns = zip(*(leaves for leaves, _ in rows), strict=True)
-    xp, rebuild = backend.xp, rows[0][1]
-    return rebuild(
-        [
-            xp.stack([x if framework_of(x) else xp.asarray(x) for x in c])
-            for c in columns
-        ]
+    xp = backend.xp
+    return merge(
+        backend,
+        lambda c: xp.stack([x if framework_of(x) else xp.asarray(x) for x in c]),
+        rows,
     )
-
-
-class Strategy(abc.ABC):
-    """A trade of memory for time. None changes what the forward computes."""
-
-    destination: Destination | None
-
-    @property
-    @abc.abstractmethod
-    def guard(self) -> Guard:
-        """How replays are checked."""

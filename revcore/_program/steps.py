@@ -11,34 +11,27 @@ of a branch serves both to undo the step and to differentiate it.
 """
 
 import abc
-import enum
 import math
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, final
 
-from revcore._base.backend import Backend, describe, framework_of, load
-from revcore._base.callables import Transparent
-from revcore._base.errors import Label, ReconstructionError
-from revcore._base.state import Spec, as_state, checked, each, put, spec_of, streams
-from revcore._base.types import Array, Function, State, Tree
-from revcore._numerics.checks import (
+from .._base.backend import Backend, describe, framework_of, wide
+from .._base.callables import Transparent
+from .._base.errors import Label, ReconstructionError
+from .._base.state import Spec, as_state, checked, each, put, spec_of, streams
+from .._base.types import Array, Function, State, Tree
+from .._numerics.checks import (
     DeferredCheck,
     arithmetic_in,
-    range_of,
+    range_checks,
     refuse_arithmetic,
 )
-from revcore._numerics.grid import Accumulator, Grid, read
-from revcore._numerics.guard import Rebuilt
-from revcore._steps.combine import Combine, add, affine
-
-
-class Kind(enum.IntEnum):
-    """How well a step can be undone. A run of steps is as bad as its worst."""
-
-    MOVES = enum.auto()
-    ADDS = enum.auto()
-    ROUNDS = enum.auto()
-    OPAQUE = enum.auto()
+from .._numerics.grid import Accumulator, Grid, read
+from .._numerics.guard import Rebuilt
+from .._steps.combine import add, affine
+from .._steps.steps import Bijection, Coupling, Layer, Rearrange, Repeat
+from .spans import Kind, Outline
 
 
 class Update(NamedTuple):
@@ -50,23 +43,65 @@ class Update(NamedTuple):
 
 
 @dataclass(frozen=True)
-class BoundStep(Transparent, abc.ABC):
-    """One step, in the direction in which it is to run.
+class Node(abc.ABC):
+    """One item of a program: a step, or a loop that stays rolled.
 
     Attributes:
         label: Its place in the user's list.
-        framework: Whose arrays it will meet.
+        backend: Whose arrays it will meet.
+        enters: The `exact=` of the exact segment that starts with it, if one does.
+        leaves: Whether one ends with it.
+    """
+
+    label: Label
+    backend: Backend
+    _: KW_ONLY
+    enters: bool | float = False
+    leaves: bool = False
+
+    @property
+    @abc.abstractmethod
+    def outline(self) -> Outline:
+        """What a schedule needs to know of it."""
+
+    def enter(self, state: State) -> Update:
+        """Round `state` onto the grid."""
+        grid = Grid.fit(self.backend, state, self.enters)
+        new = each(lambda x: Accumulator.of(grid, grid.add(None, x), x.dtype, x), state)
+        return Update(new, None, range_checks(self.label, grid, state))
+
+    def leave(self, state: State) -> Update:
+        """Take `state` off the grid."""
+        new = each(read, state)
+        return Update(new, None, range_checks(self.label, streams(state)[0].grid, new))
+
+
+@final
+@dataclass(frozen=True)
+class BoundRepeat(Node):
+    """A `Repeat` of `length` passes, for a backend that scans, and one pass's steps."""
+
+    repeat: Repeat
+    length: int
+    body: Sequence[Outline]
+
+    @property
+    def outline(self) -> Outline:
+        size = self.length * sum(step.size for step in self.body)
+        return Outline(max(step.kind for step in self.body), size, self.length)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoundStep(Node, Transparent):
+    """One step, in the direction in which it is to run.
+
+    Attributes:
         backwards: Whether the user's step is run as its inverse.
         batch_dims: The leading axes of the log-determinant; `None` if it is not wanted.
     """
 
-    label: Label
-    framework: str
-    _: KW_ONLY
     backwards: bool = False
     batch_dims: int | None = None
-
-    size = 1
 
     @property
     @abc.abstractmethod
@@ -74,8 +109,12 @@ class BoundStep(Transparent, abc.ABC):
         """How well it can be undone."""
 
     @property
-    def backend(self) -> Backend:
-        return load(self.framework)
+    def outline(self) -> Outline:
+        return Outline(self.kind)
+
+    @property
+    def has_aux(self) -> bool:
+        return False
 
     @property
     def has_log_det(self) -> bool:
@@ -115,7 +154,9 @@ class BoundStep(Transparent, abc.ABC):
         return self.update(state, value), value, aux
 
     def _returned(self, result: object) -> State:
-        return checked(result, f"{self.label}: the state it returned", self.framework)
+        return checked(
+            result, f"{self.label}: the state it returned", self.backend.name
+        )
 
     def _rebuilt(self, result: object, like: State) -> State:
         """What an inverse returned, in the dtypes that the forward took."""
@@ -134,10 +175,10 @@ class BoundStep(Transparent, abc.ABC):
         assert self.batch_dims is not None
         xp, first = self.backend.xp, streams(state)[0]
         batch = tuple(first.shape[: self.batch_dims])
-        dtype = xp.result_type(first.dtype, xp.float32)
+        dtype = wide(xp, first.dtype)
         if isinstance(terms, int | float):
-            terms = constant_log_det(self.framework, state, self.batch_dims, terms)
-        if framework_of(terms) != self.framework or (
+            terms = constant_log_det(self.backend, state, self.batch_dims, terms)
+        if framework_of(terms) != self.backend.name or (
             terms.ndim and tuple(terms.shape[: self.batch_dims]) != batch
         ):
             raise ValueError(
@@ -152,11 +193,11 @@ class BoundStep(Transparent, abc.ABC):
 
 
 def constant_log_det(
-    framework: str, state: State, batch_dims: int, value: float
+    backend: Backend, state: State, batch_dims: int, value: float
 ) -> Array:
     """`value` for each example of `state`."""
-    backend, first = load(framework), streams(state)[0]
-    dtype = backend.xp.result_type(first.dtype, backend.xp.float32)
+    first = streams(state)[0]
+    dtype = wide(backend.xp, first.dtype)
     shape = tuple(first.shape[:batch_dims])
     return backend.xp.full(shape, value, dtype=dtype, device=backend.device_of(first))
 
@@ -166,19 +207,19 @@ def constant_log_det(
 class BoundCoupling(BoundStep):
     """A `Coupling`."""
 
-    branch: Function
-    combine: Combine
-    target: int
-    reads: tuple[int, ...] | None
-    has_aux: bool
+    step: Coupling
+
+    @property
+    def has_aux(self) -> bool:
+        return self.step.has_aux
 
     @property
     def has_log_det(self) -> bool:
-        return self.combine.log_det is not None
+        return self.step.combine.log_det is not None
 
     @property
     def kind(self) -> Kind:
-        return Kind.ADDS if self.combine is add or self.combine == add else Kind.ROUNDS
+        return Kind.ADDS if self.step.combine == add else Kind.ROUNDS
 
     def inputs(self, state: State) -> tuple[int, ...]:
         if type(state) is not tuple:
@@ -186,26 +227,26 @@ class BoundCoupling(BoundStep):
                 f"{self.label}: a coupling needs a tuple of streams, but the state is "
                 "a single array. Pass `(x, x)`, or split it with a `Rearrange` first."
             )
-        reads = self.reads
+        reads = self.step.reads
         if reads is None:
-            reads = tuple(i for i in range(len(state)) if i != self.target)
-        if (last := max(self.target, 0, *reads)) >= len(state):
+            reads = tuple(i for i in range(len(state)) if i != self.step.update)
+        if (last := max(self.step.update, 0, *reads)) >= len(state):
             raise ValueError(
                 f"{self.label}: it names stream {last}, but the state has only "
                 f"{len(state)}. Use indices from 0 to {len(state) - 1}, or pass more "
                 "streams."
             )
-        return reads
+        return tuple(reads)
 
     def targets(self, state: State) -> tuple[int, ...]:
-        return (self.target,)
+        return (self.step.update,)
 
     def guarded_streams(self, rebuilt: Rebuilt, state: State) -> tuple[int, ...]:
         # The stream follows from the value, unless rounding comes in between.
-        return (self.target,) if rebuilt == "by inversion" else ()
+        return (self.step.update,) if rebuilt == "by inversion" else ()
 
     def evaluate(self, *inputs: Array) -> tuple[Tree, Tree]:
-        result = self.branch(*inputs)
+        result = self.step.branch(*inputs)
         if not self.has_aux:
             result = result, None
         elif not isinstance(result, tuple | list) or len(result) != 2:
@@ -217,30 +258,34 @@ class BoundCoupling(BoundStep):
         return result[0], result[1]
 
     def update(self, state: State, value: Tree) -> Update:
-        old = state[self.target]
+        old = state[self.step.update]
         if self.kind is Kind.ADDS:
             self._check_shape("the branch returned", value, old)
         if isinstance(old, Accumulator):
             dtype = self._promoted(old, value)
             new = old.plus(value, -1 if self.backwards else 1, dtype)
-            return Update(put(state, self.target, new))
-        combine, log_det = self.combine, None
+            return Update(put(state, self.step.update, new))
+        combine, log_det = self.step.combine, None
         new = (combine.inverse if self.backwards else combine.forward)(old, value)
         if self.kind is not Kind.ADDS:
             self._check_shape("`combine` returned", self._returned(new), old)
             if self.batch_dims is not None and combine.log_det is not None:
                 terms = combine.log_det(new if self.backwards else old, value)
                 log_det = self._summed(terms, state)
-        return Update(put(state, self.target, new), log_det)
+        return Update(put(state, self.step.update, new), log_det)
 
     def revert(self, state: State, value: Tree, like: State) -> State:
-        new, spec = state[self.target], like[self.target]
+        new, spec = state[self.step.update], like[self.step.update]
         if isinstance(new, Accumulator):
             old = new.plus(value, 1 if self.backwards else -1, spec.dtype)
         else:
-            undo = self.combine.forward if self.backwards else self.combine.inverse
+            undo = (
+                self.step.combine.forward
+                if self.backwards
+                else self.step.combine.inverse
+            )
             old = self._rebuilt(undo(new, value), spec)
-        return put(state, self.target, old)
+        return put(state, self.step.update, old)
 
     def check_slice(
         self, value: Tree, shape: tuple[int, ...], axis: int, length: int
@@ -255,10 +300,10 @@ class BoundCoupling(BoundStep):
 
     def _check_value(self, value: Tree) -> None:
         if self.kind is Kind.ADDS:
-            if framework_of(value) != self.framework:
+            if framework_of(value) != self.backend.name:
                 raise TypeError(
                     f"{self.label}: the branch returned {describe(value)}, but `add` "
-                    f"needs one {self.framework} array. Return only the value, or "
+                    f"needs one {self.backend.name} array. Return only the value, or "
                     "return `(value, aux)` and pass `has_aux=True`."
                 )
             if self.backend.xp.isdtype(value.dtype, "complex floating"):
@@ -266,13 +311,13 @@ class BoundCoupling(BoundStep):
                     f"{self.label}: the branch returned {describe(value)}, but streams "
                     "are real. Return its real part."
                 )
-        elif self.combine == affine and not (
+        elif self.step.combine == affine and not (
             isinstance(value, tuple | list)
-            and [framework_of(part) for part in value] == [self.framework] * 2
+            and [framework_of(part) for part in value] == [self.backend.name] * 2
         ):
             raise TypeError(
                 f"{self.label}: the branch returned {describe(value)}, but `affine` "
-                f"needs two {self.framework} arrays. Return `(log_scale, shift)`."
+                f"needs two {self.backend.name} arrays. Return `(log_scale, shift)`."
             )
 
     def _check_shape(self, origin: str, array: Array, stream: Any) -> None:
@@ -304,25 +349,24 @@ class BoundCoupling(BoundStep):
 class BoundBijection(BoundStep):
     """A `Bijection`."""
 
-    forward: Function
-    inverse: Function
-    log_det: Function | None
-
+    step: Bijection
     kind = Kind.ROUNDS
 
     @property
     def has_log_det(self) -> bool:
-        return self.log_det is not None
+        return self.step.log_det is not None
 
     def update(self, state: State, value: Tree) -> Update:
-        new = self._returned((self.inverse if self.backwards else self.forward)(state))
-        if self.batch_dims is None or self.log_det is None:
+        new = self._returned(
+            (self.step.inverse if self.backwards else self.step.forward)(state)
+        )
+        if self.batch_dims is None or self.step.log_det is None:
             return Update(new)
-        terms = self.log_det(new if self.backwards else state)
+        terms = self.step.log_det(new if self.backwards else state)
         return Update(new, self._summed(terms, state))
 
     def revert(self, state: State, value: Tree, like: State) -> State:
-        undo = self.forward if self.backwards else self.inverse
+        undo = self.step.forward if self.backwards else self.step.inverse
         return self._rebuilt(undo(state), like)
 
 
@@ -331,13 +375,11 @@ class BoundBijection(BoundStep):
 class BoundRearrange(BoundStep):
     """A `Rearrange`."""
 
-    forward: Function
-    inverse: Function
-
+    step: Rearrange
     kind = Kind.MOVES
 
     def update(self, state: State, value: Tree) -> Update:
-        do = self.inverse if self.backwards else self.forward
+        do = self.step.inverse if self.backwards else self.step.forward
         moved = self._returned(do(each(read, state)))
         if _elements(moved) != _elements(state):
             refuse_arithmetic(self.label)
@@ -352,7 +394,7 @@ class BoundRearrange(BoundStep):
         return Update(new, None, checks)
 
     def revert(self, state: State, value: Tree, like: State) -> State:
-        undo = self.forward if self.backwards else self.inverse
+        undo = self.step.forward if self.backwards else self.step.inverse
         moved = self._rebuilt(undo(each(read, state)), like)
         first = streams(state)[0]
         if not isinstance(first, Accumulator):
@@ -388,8 +430,7 @@ def _elements(state: State) -> int:
 class BoundLayer(BoundStep):
     """A `Layer`."""
 
-    fn: Function
-
+    step: Layer
     kind = Kind.OPAQUE
 
     @property
@@ -397,35 +438,4 @@ class BoundLayer(BoundStep):
         return False
 
     def update(self, state: State, value: Tree) -> Update:
-        return Update(self._returned(self.fn(state)))
-
-
-@final
-@dataclass(frozen=True)
-class Enter(BoundStep):
-    """Rounds the state onto the grid, where an exact segment starts."""
-
-    exact: bool | float
-
-    kind = Kind.OPAQUE
-
-    def update(self, state: State, value: Tree) -> Update:
-        grid = Grid.fit(self.framework, state, self.exact)
-        new = each(lambda x: Accumulator.of(grid, grid.add(None, x), x.dtype, x), state)
-        return Update(new, None, _ranges(self.label, grid, state))
-
-
-@final
-@dataclass(frozen=True)
-class Leave(BoundStep):
-    """Takes the state off the grid, where an exact segment ends."""
-
-    kind = Kind.OPAQUE
-
-    def update(self, state: State, value: Tree) -> Update:
-        new = each(read, state)
-        return Update(new, None, _ranges(self.label, streams(state)[0].grid, new))
-
-
-def _ranges(label: Label, grid: Grid, state: State) -> tuple[DeferredCheck, ...]:
-    return tuple(range_of(label, grid, i, x) for i, x in enumerate(streams(state)))
+        return Update(self._returned(self.step.fn(state)))

@@ -1,26 +1,24 @@
 """One call of a rule, as the backends see it: flat lists of arrays, checked."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, final
 
-from revcore._base.backend import describe, framework_of
-from revcore._base.callables import name_of
-from revcore._base.state import Spec
-from revcore._base.types import Array, Function, Tree
+from .._base.backend import Backend, describe, framework_of
+from .._base.callables import name_of, reachable
+from .._base.state import Spec
+from .._base.trees import Skeleton, partition
+from .._base.types import Array, Function, Tree
+from .trees import Mismatch, align, paths, places
 
-from .trees import Layout, Mismatch, Pytrees, align, hidden_arrays, paths, places, split
 
-
-class Lowering(Pytrees, Protocol):
-    """Custom gradients on one framework. Each backend's `_rule` is an instance."""
+class Rules(Protocol):
+    """Custom gradients on one framework. Each backend's `_rule/lowering` is one."""
 
     @property
-    def xp(self) -> Any:
-        """The framework's array API namespace."""
-
-    def is_inexact(self, x: Array) -> bool:
-        """Whether an array, or a `Spec`, has derivatives."""
+    def backend(self) -> Backend:
+        """The same framework's arrays."""
 
     def apply(
         self, call: "RuleCall", arrays: list[Array]
@@ -45,12 +43,46 @@ class Lowering(Pytrees, Protocol):
     def may_be_differentiated(self, x: Array) -> bool:
         """False if no backward will ask for the cotangent of `x`."""
 
+    def to_host(self, x: Array) -> Any:
+        """A NumPy copy of `x`, of `host_dtype(x.dtype)`."""
+
+    def from_host(self, x: Any, like: Array) -> Array:
+        """A copy of a NumPy array, on the device of `like`."""
+
+    def host_dtype(self, dtype: Any) -> Any:
+        """The NumPy dtype that stands for one of NumPy's or the framework's."""
+
+    def on_host(
+        self, fn: Callable[..., list[Any]], like: list[Spec], arrays: list[Array]
+    ) -> list[Array]:
+        """`fn` of NumPy copies of `arrays`, per example under `vmap`. No derivative."""
+
+    def is_staged(self, arrays: list[Array]) -> bool:
+        """Whether `on_host` may run later, and any number of times."""
+
+    def uncompiled(self, fn: Function, *args: Any) -> Any:
+        """`fn(*args)`, hidden from a compiler that would try to trace NumPy code."""
+
+    def constant_copy(self, x: Array) -> Array:
+        """`x` with no derivative, such that writing it leaves `x` as it is."""
+
+    def float64(self) -> AbstractContextManager[object]:
+        """A block in which arrays can have 64 bits."""
+
+    def pull_back(
+        self,
+        fn: Callable[..., list[Array]],
+        arrays: list[Array],
+        cotangents: list[Array],
+    ) -> list[Array]:
+        """The framework's own vector-Jacobian product, as an adjoint."""
+
 
 class ForwardRecord(NamedTuple):
     """What a forward leaves for its backward, besides arrays."""
 
-    residuals: Layout
-    output: Layout
+    residuals: Skeleton
+    output: Skeleton
     like: list[Spec]
 
 
@@ -59,16 +91,10 @@ class Signature:
     """The arguments of one call, without their arrays, and how errors name them."""
 
     def __init__(
-        self,
-        kind: str,
-        forward: Function,
-        framework: str,
-        backend: Lowering,
-        layout: Layout,
-        like: Any,
+        self, kind: str, forward: Function, rules: Rules, skeleton: Skeleton, like: Any
     ) -> None:
         self._kind, self._forward = kind, forward
-        self.framework, self.backend, self.layout = framework, backend, layout
+        self.rules, self.backend, self.skeleton = rules, rules.backend, skeleton
         self.like: list[Spec] = like
 
     def __str__(self) -> str:
@@ -88,7 +114,7 @@ class Signature:
         """The argument, or the part of one, that is the array of this index."""
         return next(
             self.argument(position, path)
-            for position, template in enumerate(self.layout.template())
+            for position, template in enumerate(self.skeleton.template())
             for found, path in paths(self.backend, template)
             if found == index
         )
@@ -105,7 +131,7 @@ class Signature:
 
     def cotangents(self, result: Tree) -> list[Any]:
         """What a backward returned for each array, or `None` where it has no use."""
-        templates = self.layout.template()
+        templates = self.skeleton.template()
         if len(templates) == 1 and not isinstance(result, tuple | list):
             result = (result,)
         if not isinstance(result, tuple | list) or len(result) != len(templates):
@@ -166,7 +192,7 @@ class RuleCall:
         self.signature, self.options = signature, options
         self._forward, self._backward = forward, backward
         self._primal = primal or forward
-        templates = signature.layout.template() if overwrites else ()
+        templates = signature.skeleton.template() if overwrites else ()
         self.overwritten: list[int] = []
         for position in overwrites:
             if position >= len(templates):
@@ -179,7 +205,7 @@ class RuleCall:
 
     def run(self, arrays: list[Array]) -> Tree:
         """The rule's output, differentiable."""
-        outputs, record = self.signature.backend.apply(self, arrays)
+        outputs, record = self.signature.rules.apply(self, arrays)
         return record.output.fill(outputs)
 
     def forward(
@@ -187,31 +213,27 @@ class RuleCall:
     ) -> tuple[list[Array], list[Array], ForwardRecord]:
         """The arrays of the output, those of the residuals, and the rest of both."""
         signature, forward = self.signature, self._primal if primal else self._forward
-        result = forward(*signature.layout.fill(arrays), **self.options)
+        result = forward(*signature.skeleton.fill(arrays), **self.options)
         output, residuals = signature.pair(result)
-        outputs, output_layout = split(signature.backend, output)
-        if not outputs or any(framework_of(y) != signature.framework for y in outputs):
+        outputs, skeleton = partition(signature.backend, output)
+        if not outputs or any(
+            framework_of(y) != signature.backend.name for y in outputs
+        ):
             raise TypeError(
                 f"{signature}: the forward's output is {describe(output)}, but must be "
-                f"a pytree of {signature.framework} arrays. For NumPy code, use "
+                f"a pytree of {signature.backend.name} arrays. For NumPy code, use "
                 "`HostRule`."
             )
-        for leaf in output_layout.objects():
-            if any(
-                self._is_ours(y) and signature.backend.is_inexact(y)
-                for y in hidden_arrays(leaf)
-            ):
+        for leaf in skeleton.objects():
+            hidden = reachable(leaf, signature.backend.array_type)
+            if any(map(signature.backend.is_inexact, hidden)):
                 raise TypeError(
                     f"{signature}: the forward's output has an array inside a "
                     f"{type(leaf).__name__}, where it would get no gradient. Return "
                     "arrays in tuples, lists, dicts or registered pytrees."
                 )
-        kept, residual_layout = split(signature.backend, residuals, self._is_ours)
-        return (
-            outputs,
-            kept,
-            ForwardRecord(residual_layout, output_layout, specs_of(outputs)),
-        )
+        kept, residuals = partition(signature.backend, residuals, self._is_ours)
+        return (outputs, kept, ForwardRecord(residuals, skeleton, specs_of(outputs)))
 
     def backward(
         self,
@@ -229,7 +251,7 @@ class RuleCall:
         result = self._backward(
             record.residuals.fill(kept),
             record.output.mirror(cotangents, None),
-            self.signature.layout.mirror(needs, False),
+            self.signature.skeleton.mirror(needs, False),
         )
         found = [
             None if cotangent is None else self._fitted(index, cotangent, cast)
@@ -238,13 +260,13 @@ class RuleCall:
         return [x if need else None for x, need in zip(found, needs, strict=True)]
 
     def _is_ours(self, leaf: object) -> bool:
-        return framework_of(leaf) == self.signature.framework
+        return framework_of(leaf) == self.signature.backend.name
 
     def _fitted(self, index: int, x: Array, cast: bool) -> Array:
         signature = self.signature
         shape, dtype = signature.like[index]
         if not self._is_ours(x):
-            advice = f"Return a {signature.framework} array, or None for zero."
+            advice = f"Return a {signature.backend.name} array, or None for zero."
             raise TypeError(signature.misfit(index, describe(x), advice))
         if tuple(x.shape) != shape:
             raise ValueError(signature.misfit(index, describe(x), RESHAPE))

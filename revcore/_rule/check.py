@@ -9,11 +9,9 @@ from typing import Any, final
 
 import numpy as np
 
-from revcore._base.types import Array, Function
-
+from .._base.trees import partition
+from .._base.types import Array, Function
 from .call import Signature
-from .dispatch import host
-from .trees import split
 
 _DIRECTIONS = 3
 # The steps to try, as fractions of the array's size, and the default tolerance. A long
@@ -31,7 +29,7 @@ def compare(
         raise TypeError(f"{signature}: `check` needs a floating array to vary.")
     # Once as given, since a cotangent of the wrong dtype may look right in float64.
     _Probe(rule, signature, arrays).gradients(inexact)
-    with host(signature.framework).float64():
+    with signature.rules.float64():
         probe = _Probe(rule, signature, arrays, widen=inexact)
         steps, default = _DOUBLE if probe.epsilon < 1e-15 else _SINGLE
         tolerance = default if tolerance is None else tolerance
@@ -64,7 +62,7 @@ class _Probe:
         widen: Sequence[int] = (),
     ) -> None:
         self._rule, self._signature = rule, signature
-        self._host, self._xp = host(signature.framework), signature.backend.xp
+        self._host, self._xp = signature.rules, signature.backend.xp
         self._rng = np.random.default_rng(0)
         self._arrays = list(arrays)
         for index in widen:
@@ -135,7 +133,9 @@ class _Probe:
             else self._host.constant_copy(x)
             for i, x in enumerate(self._arrays)
         ]
-        outputs, _ = split(backend, self._rule(*self._signature.layout.fill(copies)))
+        outputs, _ = partition(
+            backend, self._rule(*self._signature.skeleton.fill(copies))
+        )
         return [y for y in outputs if backend.is_inexact(y)]
 
     def _noise(self, like: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any, final
 
 import numpy as np
 
-from revcore._base.pickles import stored_as
-from revcore._base.state import Spec
+from .._base.pickles import stored_as
+from .._base.state import Spec
 
 TICKET = Spec((3,), np.dtype("int32"))
 """What a compiled program carries in place of the residuals."""

@@ -7,19 +7,19 @@ from typing import Any, final
 
 import numpy as np
 
-from revcore._base.arguments import require_callable
-from revcore._base.backend import describe
-from revcore._base.callables import name_of
-from revcore._base.pickles import stored_as
-from revcore._base.state import Spec
-from revcore._base.types import Array, Function, Tree
-
+from .._base.arguments import require_callable
+from .._base.backend import describe
+from .._base.callables import name_of
+from .._base.pickles import stored_as
+from .._base.state import Spec
+from .._base.trees import partition
+from .._base.types import Array, Function, Tree
 from . import errors
 from .call import CAST, RESHAPE, RuleCall, Signature
 from .check import compare
-from .dispatch import bind, host
+from .dispatch import bind
 from .host_cache import FINGERPRINT, TICKET, ResidualCache, differ, fingerprint
-from .trees import Mismatch, align, paths, split
+from .trees import Mismatch, align, paths
 
 
 @stored_as("revcore._host_rule")
@@ -75,9 +75,7 @@ class HostRule:
 
     def __call__(self, *args: Tree, **options: Any) -> Tree:
         arrays, signature = bind("HostRule", self.forward, args, options)
-        return host(signature.framework).uncompiled(
-            self._run, signature, arrays, options
-        )
+        return signature.rules.uncompiled(self._run, signature, arrays, options)
 
     def check(
         self, *args: Tree, tolerance: float | None = None, **options: Any
@@ -108,11 +106,11 @@ class _HostCall:
         self, rule: HostRule, signature: Signature, options: dict[str, Any]
     ) -> None:
         self._rule, self._signature, self._options = rule, signature, options
-        self._host, self._backend = host(signature.framework), signature.backend
+        self._host, self._backend = signature.rules, signature.backend
         self._arguments = [self._spec(like) for like in signature.like]
         hollow = [np.broadcast_to(np.zeros((), t), s) for s, t in self._arguments]
-        out_like = rule.out_like(*signature.layout.fill(hollow), **options)
-        likes, self._output = split(self._backend, out_like, _has_shape_and_dtype)
+        out_like = rule.out_like(*signature.skeleton.fill(hollow), **options)
+        likes, self._output = partition(self._backend, out_like, _has_shape_and_dtype)
         if not likes or any(leaf is not None for leaf in self._output.objects()):
             raise TypeError(
                 f"{signature}: `out_like` returned {describe(out_like)}, but each leaf "
@@ -122,16 +120,14 @@ class _HostCall:
         self._like = [self._spec(like) for like in likes]
 
     def primal(self, *args: Tree) -> tuple[Tree, None]:
-        arrays, _ = split(self._backend, args)
+        arrays, _ = partition(self._backend, args)
         outputs = self._host.on_host(lambda *x: self._compute(x)[0], self._like, arrays)
         return self._output.fill(outputs), None
 
     def forward(self, *args: Tree) -> tuple[Tree, Tree]:
-        arrays, _ = split(self._backend, args)
+        arrays, _ = partition(self._backend, args)
         staged = self._host.is_staged(arrays)
-        own = (
-            None if staged else ResidualCache(None)
-        )  # A residual itself, freed with the graph.
+        own = None if staged else ResidualCache(None)  # Freed with the graph.
 
         def compute(*arrays: Any) -> list[Any]:
             outputs, residuals = self._compute(arrays)
@@ -145,19 +141,16 @@ class _HostCall:
 
     def backward(self, residuals: Tree, cotangent: Tree, needs: Tree) -> Tree:
         own, ticket, mark, arrays = residuals
-        layout, xp = self._signature.layout, self._backend.xp
+        skeleton, xp = self._signature.skeleton, self._backend.xp
         wanted = [
-            i for i, need in align(self._backend, layout.template(), needs) if need
+            i for i, need in align(self._backend, skeleton.template(), needs) if need
         ]
-        cotangents, cotangent_layout = split(self._backend, cotangent)
+        cotangents, cotangent_skeleton = partition(self._backend, cotangent)
 
         def compute(ticket: Any, mark: Any, *rest: Any) -> list[Any]:
-            kept = (
-                own.get(ticket)
-                if own
-                else self._recall(ticket, mark, rest[: len(arrays)])
-            )
-            g = cotangent_layout.fill(rest[len(arrays) :])
+            given = rest[: len(arrays)]
+            kept = own.get(ticket) if own else self._recall(ticket, mark, given)
+            g = cotangent_skeleton.fill(rest[len(arrays) :])
             found = self._signature.cotangents(self._rule.backward(kept, g, needs))
             return [self._cotangent(index, found[index]) for index in wanted]
 
@@ -170,7 +163,7 @@ class _HostCall:
         found: list[Array | None] = [None] * len(self._arguments)
         for index, x in zip(wanted, results, strict=True):
             found[index] = xp.astype(x, self._signature.like[index].dtype, copy=False)
-        return layout.mirror(found, None)
+        return skeleton.mirror(found, None)
 
     def _recall(self, ticket: Any, mark: Any, arrays: Sequence[Any]) -> Any:
         """The residuals from the shared cache, or else from another forward."""
@@ -184,7 +177,7 @@ class _HostCall:
     def _compute(self, arrays: Sequence[Any]) -> tuple[list[Any], Any]:
         """The user's forward, with its output held to `out_like`."""
         signature, template = self._signature, self._output.template()
-        result = self._rule.forward(*signature.layout.fill(arrays), **self._options)
+        result = self._rule.forward(*signature.skeleton.fill(arrays), **self._options)
         output, residuals = signature.pair(result)
         wrong = partial(_unlike_promised, signature)
         try:

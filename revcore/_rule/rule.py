@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, final
 
-from revcore._base.arguments import require_callable
-from revcore._base.callables import name_of
-from revcore._base.pickles import stored_as
-from revcore._base.types import Function, Tree
-
+from .._base.arguments import require_callable
+from .._base.callables import name_of
+from .._base.pickles import stored_as
+from .._base.types import Function, Tree
 from .call import RuleCall
 from .check import compare
 from .dispatch import bind

@@ -7,10 +7,10 @@ from typing import final
 
 from array_api_compat import array_namespace
 
-from revcore._base.arguments import require_callable
-from revcore._base.callables import Transparent, name_of
-from revcore._base.pickles import stored_as
-from revcore._base.types import Array, Tree
+from .._base.arguments import require_callable
+from .._base.callables import Transparent, name_of
+from .._base.pickles import stored_as
+from .._base.types import Array, Tree
 
 
 @stored_as("revcore._combine")

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias, final
 
-from revcore._base.arguments import natural, require_callable
-from revcore._base.callables import Transparent, name_of
-from revcore._base.pickles import stored_as
-from revcore._base.types import Array, Function, State, Tree
-
+from .._base.arguments import natural, require_callable
+from .._base.callables import Transparent, name_of
+from .._base.pickles import stored_as
+from .._base.types import Array, Function, State, Tree
 from .combine import Combine, add
 
 
@@ -66,10 +65,6 @@ class Coupling(Transparent):
                 "`Layer`."
             )
         object.__setattr__(self, "reads", reads)
-
-
-class Container:
-    """A framework's module that holds steps, and is not one itself."""
 
 
 @stored_as("revcore._steps")

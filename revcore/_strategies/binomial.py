@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar, final
 
 import numpy as np
 
-from revcore._base.types import Array, State
+from .._base.types import Array, State
 
 Held = TypeVar("Held")
 

@@ -4,9 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from revcore._program.spans import Block, Passes
-from revcore._program.steps import Kind
-
+from .._program.spans import Kind, Passes, Span
 from .binomial import advances
 
 ELEMENT_COST = 16
@@ -26,7 +24,6 @@ class Profile(NamedTuple):
         undo: Of rebuilding its input and `saved` from its output; `None` if it cannot.
         passes: If it is a loop that stays rolled, its length.
         follows: Whether it can be replayed from the previous step's output.
-        continues: Whether it is in the previous step's segment.
     """
 
     state: int
@@ -37,7 +34,6 @@ class Profile(NamedTuple):
     undo: float | None = None
     passes: int | None = None
     follows: bool = True
-    continues: bool = True
 
 
 def undo_cost(kind: Kind, cost: float) -> float | None:
@@ -46,7 +42,7 @@ def undo_cost(kind: Kind, cost: float) -> float | None:
 
 
 class Footprint(NamedTuple):
-    """A block's bytes and extra operations.
+    """A span's bytes and extra operations.
 
     Attributes:
         held: From its forward until its backward.
@@ -59,17 +55,17 @@ class Footprint(NamedTuple):
     extra: float
 
 
-def footprint(profiles: Sequence[Profile], block: Block) -> Footprint:
-    own = profiles[block.start : block.stop]
+def footprint(profiles: Sequence[Profile], span: Span) -> Footprint:
+    own = profiles[span.start : span.stop]
     work, passes = max(p.work for p in own), [p.passes or 1 for p in own]
-    if block.passes is not None:
-        return _of_loop(own[0], block.passes)
-    if block.mode == "invert":
+    if span.passes is not None:
+        return _of_loop(own[0], span.passes)
+    if span.mode == "invert":
         undo = sum(n * (p.undo or 0) for n, p in zip(passes, own, strict=True))
         return Footprint(own[-1].end, work, undo)
     cost = sum(n * p.cost for n, p in zip(passes, own, strict=True))
-    if block.slots is not None:
-        slots = min(block.slots, max(len(own) - 1, 1))
+    if span.slots is not None:
+        slots = min(span.slots, max(len(own) - 1, 1))
         states = own[0].state + (slots - 1) * max(p.state for p in own)
         return Footprint(
             own[0].state,
@@ -79,7 +75,7 @@ def footprint(profiles: Sequence[Profile], block: Block) -> Footprint:
     saved = need = 0
     for n, p in zip(passes, own, strict=True):
         need, saved = max(need, saved + (n - 1) * p.saved + p.work), saved + n * p.saved
-    if block.mode == "keep":
+    if span.mode == "keep":
         return Footprint(saved, need, 0.0)
     return Footprint(own[0].state, own[0].state + need, cost)
 
@@ -94,11 +90,11 @@ def _of_loop(loop: Profile, passes: Passes) -> Footprint:
     return Footprint(states + tail * loop.saved, need, replays * group * loop.cost)
 
 
-def peak(profiles: Sequence[Profile], blocks: Sequence[Block]) -> int:
+def peak(profiles: Sequence[Profile], spans: Sequence[Span]) -> int:
     """The most bytes alive at once."""
     held = most = 0
-    for block in blocks:
-        own = footprint(profiles, block)
+    for span in spans:
+        own = footprint(profiles, span)
         held, most = held + own.held, max(most, held + own.need)
     return most
 
@@ -108,24 +104,22 @@ def forward_cost(profiles: Sequence[Profile]) -> float:
 
 
 def timeline(
-    profiles: Sequence[Profile], blocks: Sequence[Block]
+    profiles: Sequence[Profile], spans: Sequence[Span]
 ) -> Iterator[tuple[float, int]]:
-    """Bytes against operations, at the ends and the peak of each block.
+    """Bytes against operations, at the ends and the peak of each span.
 
     It takes a backward for twice its forward.
     """
-    prints = [footprint(profiles, block) for block in blocks]
-    costs = [forward_cost(profiles[block.start : block.stop]) for block in blocks]
+    prints = [footprint(profiles, span) for span in spans]
+    costs = [forward_cost(profiles[span.start : span.stop]) for span in spans]
     time, held = 0.0, 0
     yield time, held
     for own, cost in zip(prints, costs, strict=True):
         time, held = time + cost, held + own.held
         yield time, held
-    for block, own, cost in zip(blocks[::-1], prints[::-1], costs[::-1], strict=True):
+    for span, own, cost in zip(spans[::-1], prints[::-1], costs[::-1], strict=True):
         held -= own.held
-        at_once = (
-            block.mode != "invert" and block.slots is None and block.passes is None
-        )
+        at_once = span.mode != "invert" and span.slots is None and span.passes is None
         yield time + (own.extra if at_once else 0), held + own.need
         time += own.extra + 2 * cost
         yield time, held + (0 if at_once else own.need)

@@ -1,10 +1,10 @@
-"""The fastest blocks that fit a budget.
+"""The fastest spans that fit a budget.
 
-Blocks run left to right, and each holds some bytes until its backward, so a plan is a
+Spans run left to right, and each holds some bytes until its backward, so a plan is a
 knapsack with an order. We sweep the steps once, carrying partial plans:
 
 - a *closed* one ends at the current step, and is the bytes that it holds and its cost;
-- an *open* one is inside a recomputed or inverted block, which costs the same per step
+- an *open* one is inside a recomputed or inverted span, which costs the same per step
   wherever it ends, and may run on until its `limit`.
 
 Short lists keep every partial plan that no other beats, so the result is the best.
@@ -22,9 +22,8 @@ from typing import Any, TypeAlias, final
 
 import numpy as np
 
-from revcore._base.sizes import format_size
-from revcore._program.spans import Block, Passes
-
+from .._base.sizes import format_size
+from .._program.spans import Passes, Span
 from .binomial import repetitions
 from .costs import Footprint, Profile, footprint, peak
 
@@ -35,11 +34,11 @@ _HELD, _COST, _PARENT, _LIMIT, _START, _INVERTS = range(6)
 
 
 @functools.lru_cache(maxsize=256)
-def best_blocks(
+def best_spans(
     profiles: tuple[Profile, ...], budget: int, most_repetitions: float = math.inf
-) -> tuple[Block, ...] | None:
+) -> tuple[Span, ...] | None:
     """The fastest plan within `budget`, or `None`."""
-    everything = (Block("keep", 0, len(profiles)),) if profiles else ()
+    everything = (Span("keep", 0, len(profiles)),) if profiles else ()
     if peak(profiles, everything) <= budget:
         return everything
     chain = _Chain(profiles)
@@ -52,18 +51,11 @@ def best_blocks(
 def least_budget(
     profiles: tuple[Profile, ...], most_repetitions: float = math.inf
 ) -> int:
-    """The smallest budget for which `best_blocks` has a plan."""
+    """The smallest budget for which `best_spans` has a plan."""
     plans = list(_binomial_plans(profiles, most_repetitions))[-1:]
     return int(
         min([_Chain(profiles).least[0], *(peak(profiles, plan) for plan in plans)])
     )
-
-
-def blocks_within(profiles: tuple[Profile, ...], budget: int) -> tuple[Block, ...]:
-    """The fastest plan within `budget`, or an error that states the least budget."""
-    if (blocks := best_blocks(profiles, budget)) is None:
-        raise too_small(budget, least_budget(profiles))
-    return blocks
 
 
 def too_small(budget: int, least: int) -> ValueError:
@@ -77,7 +69,7 @@ def too_small(budget: int, least: int) -> ValueError:
 
 def _binomial_plans(
     profiles: Sequence[Profile], most_repetitions: float
-) -> Iterator[tuple[Block, ...]]:
+) -> Iterator[tuple[Span, ...]]:
     """Plans that recompute everything from ever fewer slots."""
     cuts = [i for i, p in enumerate(profiles) if i == 0 or not p.follows]
     runs = list(itertools.pairwise([*cuts, len(profiles)]))
@@ -86,12 +78,12 @@ def _binomial_plans(
     longest = max(stop - start for start, stop in runs)
     for slots in range(min(longest, 2 * math.isqrt(longest) + 32), 0, -1):
         if repetitions(longest, slots) <= most_repetitions:
-            yield tuple(Block("recompute", start, stop, slots) for start, stop in runs)
+            yield tuple(Span("recompute", start, stop, slots) for start, stop in runs)
 
 
-def _solo_blocks(index: int, profile: Profile) -> Iterator[Block]:
-    """The ways to treat one unit, other than in a longer block."""
-    yield Block("keep", index, index + 1)
+def _solo_spans(index: int, profile: Profile) -> Iterator[Span]:
+    """The ways to treat one step, other than in a longer span."""
+    yield Span("keep", index, index + 1)
     if not (length := profile.passes):
         return
     groups = {1, *(2**k for k in range(length.bit_length())), math.isqrt(length)}
@@ -104,7 +96,7 @@ def _solo_blocks(index: int, profile: Profile) -> Iterator[Block]:
     few = {*range(1, 9), *(2**k for k in range(length.bit_length()))}
     ways |= {Passes(1, slots, 1) for slots in few if slots < length - 1}
     for passes in sorted(ways):
-        yield Block("recompute", index, index + 1, None, passes)
+        yield Span("recompute", index, index + 1, None, passes)
 
 
 @final
@@ -113,8 +105,8 @@ class _Chain:
 
     def __init__(self, profiles: Sequence[Profile]) -> None:
         self.length = n = len(profiles)
-        self.solos: list[list[tuple[Block, Footprint]]] = [
-            [(block, footprint(profiles, block)) for block in _solo_blocks(i, p)]
+        self.solos: list[list[tuple[Span, Footprint]]] = [
+            [(span, footprint(profiles, span)) for span in _solo_spans(i, p)]
             for i, p in enumerate(profiles)
         ]
         kept = [solos[0][1] for solos in self.solos]
@@ -133,12 +125,12 @@ class _Chain:
             ],
             axis=0,
         )
-        self._stops = np.empty((n, 2), int)  # How far a block from each step can reach.
+        self._stops = np.empty((n, 2), int)  # How far a span from each step can reach.
         recompute = invert = n
         for i, p in reversed(list(enumerate(profiles))):
             self._stops[i] = recompute, i if p.undo is None else invert
             recompute = recompute if p.follows else i
-            invert = invert if p.undo is not None and p.follows and p.continues else i
+            invert = invert if p.undo is not None and p.follows else i
         self.least = np.zeros(n + 1)
         for i in reversed(range(n)):
             options = [
@@ -155,7 +147,7 @@ class _Chain:
             self.least[i] = min(options)
 
     def needs(self, start: int, inverts: bool) -> Table:
-        """The `need` of a block from `start`, for each length from 1 on."""
+        """The `need` of a span from `start`, for each length from 1 on."""
         stop = self._stops[start, int(inverts)]
         if inverts:
             return np.maximum.accumulate(self.work[start:stop])
@@ -177,34 +169,34 @@ class _Sweep:
 
     def __init__(self, chain: _Chain, budget: int) -> None:
         self._chain, self._budget, self._price = chain, budget, chain.price(budget)
-        # For each step, each closed plan's parent and last block: a start and whether
+        # For each step, each closed plan's parent and last span: a start and whether
         # it inverts, or, where the start is negative, the index of a solo.
         self._history: list[Table] = []
 
-    def run(self) -> list[Block]:
+    def run(self) -> list[Span]:
         closed, opened = np.zeros((1, 6)), np.zeros((0, 6))
         for i in range(self._chain.length):
             opened = self._open(i, closed, opened)
             closed = self._close(i, closed, opened)
             self._history.append(closed)
-        blocks, stop, row = [], self._chain.length, len(closed) - 1
+        spans, stop, row = [], self._chain.length, len(closed) - 1
         while stop:
             plan = self._history[stop - 1][row].astype(int)
             if plan[_START] < 0:
-                blocks.append(self._chain.solos[stop - 1][plan[_INVERTS]][0])
+                spans.append(self._chain.solos[stop - 1][plan[_INVERTS]][0])
             else:
-                blocks.append(
-                    Block(
+                spans.append(
+                    Span(
                         "invert" if plan[_INVERTS] else "recompute",
                         int(plan[_START]),
                         stop,
                     )
                 )
-            stop, row = blocks[-1].start, plan[_PARENT]
-        return blocks[::-1]
+            stop, row = spans[-1].start, plan[_PARENT]
+        return spans[::-1]
 
     def _open(self, i: int, closed: Table, opened: Table) -> Table:
-        """The plans whose last block takes in step `i`."""
+        """The plans whose last span takes in step `i`."""
         chain, tables = self._chain, [opened]
         for inverts in (False, True):
             if len(need := chain.needs(i, inverts)):
@@ -271,11 +263,11 @@ def _firsts(band: np.ndarray[Any, Any], key: Table) -> np.ndarray[Any, Any]:
     return chosen[chosen >= 0]
 
 
-def _merged(blocks: Sequence[Block]) -> tuple[Block, ...]:
-    """`blocks`, with neighbours that keep everything joined."""
-    merged: list[Block] = []
-    for block in blocks:
-        if merged and block.mode == merged[-1].mode == "keep":
-            block = block._replace(start=merged.pop().start)
-        merged.append(block)
+def _merged(spans: Sequence[Span]) -> tuple[Span, ...]:
+    """`spans`, with neighbours that keep everything joined."""
+    merged: list[Span] = []
+    for span in spans:
+        if merged and span.mode == merged[-1].mode == "keep":
+            span = span._replace(start=merged.pop().start)
+        merged.append(span)
     return tuple(merged)

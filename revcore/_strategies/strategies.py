@@ -2,29 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar, final, get_args
 
-from revcore._base.arguments import natural
-from revcore._base.pickles import stored_as
-from revcore._base.sizes import parse_size
-from revcore._numerics.guard import Guard, OnDrift
-from revcore._offload.destination import Destination, Offload, destination
-from revcore._program.program import BoundRepeat, Node, Strategy, invertible
-from revcore._program.spans import (
-    Block,
-    Passes,
-    Schedule,
-    Span,
-    is_step,
-    loop_in,
-    spans_of,
-    units_of,
-)
-from revcore._program.steps import BoundStep
-
+from .._base.arguments import natural
+from .._base.pickles import stored_as
+from .._base.sizes import parse_size
+from .._numerics.guard import Guard, OnDrift
+from .._offload.destination import Destination, Offload, destination
+from .._program.spans import Outline, Passes, Schedule, Span, Strategy
 from .binomial import first_sweep
+from .costs import Profile
+from .planner import best_spans, least_budget, too_small
 
 
 @stored_as("revcore._strategies")
@@ -43,8 +33,8 @@ class Store(Schedule):
     def guard(self) -> Guard:
         return Guard("ignore")
 
-    def spans(self, nodes: Sequence[Node]) -> list[Span]:
-        return [Span("keep", nodes)]
+    def spans(self, steps: Sequence[Outline]) -> list[Span]:
+        return [Span("keep", 0, len(steps))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,40 +99,26 @@ class Reverse(_Replaying, Schedule):
         if self.every is not None:
             natural("Reverse", "every", self.every, least=1)
 
-    def spans(self, nodes: Sequence[Node]) -> list[Span]:
+    def spans(self, steps: Sequence[Outline]) -> list[Span]:
         spans: list[Span] = []
-        for reversible, group in itertools.groupby(nodes, invertible):
+        every = self.every or sum(step.size for step in steps)
+        room = 0  # How many more steps the last span may undo.
+        for i, step in enumerate(steps):
             # With every state kept, replaying from the input costs no more than undoing.
-            if reversible and self.every != 1:
-                spans += self._cut(list(group))
+            inverts = step.invertible and self.every != 1
+            if inverts and step.size <= room:
+                spans[-1], room = spans[-1]._replace(stop=i + 1), room - step.size
                 continue
-            for node in group:
-                replay = isinstance(node, BoundStep) and is_step(node)
-                spans.append(
-                    Span("recompute", [node])
-                    if replay
-                    else Span("keep", [node], inner=self)
-                )
-        return spans
-
-    def _cut(self, segment: list[Node]) -> Iterator[Span]:
-        """A segment, in spans that undo at most `every` steps from a kept state."""
-        every = self.every or sum(node.size for node in segment)
-        pending: list[Node] = []
-        room = every
-        for node in segment:
-            if node.size > room and pending:
-                yield Span("invert", pending)
-                pending, room = [], every
-            if not (isinstance(node, BoundRepeat) and node.size > every):
-                pending.append(node)
-                room -= node.size
-            elif stride := every // (node.size // node.length):
-                yield Span("invert", [node], stride=stride)
+            room = every - step.size if inverts else 0
+            if inverts and room >= 0:
+                spans.append(Span("invert", i, i + 1))
+            elif step.passes is None:
+                spans.append(Span("recompute", i, i + 1))
+            elif inverts and (stride := every // (step.size // step.passes)):
+                spans.append(Span("invert", i, i + 1, stride=stride))
             else:
-                yield Span("keep", [node], inner=self)
-        if pending:
-            yield Span("invert", pending)
+                spans.append(Span("keep", i, i + 1, inner=self))
+        return spans
 
 
 @stored_as("revcore._strategies")
@@ -172,33 +148,30 @@ class Checkpoint(_Replaying, Schedule):
         if self.slots is not None:
             natural("Checkpoint", "slots", self.slots, least=1)
 
-    def spans(self, nodes: Sequence[Node]) -> list[Span]:
-        loops = [loop_in(unit) for unit in units_of(nodes)]
-        return spans_of(nodes, self.blocks([loop and loop.length for loop in loops]))
-
-    def blocks(self, passes: Sequence[int | None]) -> list[Block]:
-        """For units that are loops of so many passes, or single steps where `None`."""
-        runs: list[tuple[int, int, int | None]] = []
-        for i, count in enumerate(passes):
+    def spans(self, steps: Sequence[Outline]) -> list[Span]:
+        runs: list[
+            tuple[int, int, int | None]
+        ] = []  # Each loop, and what lies between.
+        for i, (_, _, count) in enumerate(steps):
             if count is None and runs and runs[-1][2] is None:
                 runs[-1] = runs[-1][0], i + 1, None
             else:
                 runs.append((i, i + 1, count))
         shares = self._shares([count or stop - start for start, stop, count in runs])
-        blocks = []
+        spans = []
         for (start, stop, count), slots in zip(runs, shares, strict=True):
-            last = stop == len(passes)
+            last = stop == len(steps)
             if count is not None:
-                blocks.append(
-                    Block("recompute", start, stop, None, _passes(count, slots, last))
+                spans.append(
+                    Span("recompute", start, stop, None, _passes(count, slots, last))
                 )
             elif last:
-                blocks += _ending_kept(start, stop, slots)
+                spans += _ending_kept(start, stop, slots)
             elif slots is None:
-                blocks += _in_groups(start, stop)
+                spans += _in_groups(start, stop)
             else:
-                blocks.append(Block("recompute", start, stop, slots))
-        return blocks
+                spans.append(Span("recompute", start, stop, slots))
+        return spans
 
     def _shares(self, lengths: list[int]) -> Sequence[int | None]:
         """The slots of each loop, and of each run of steps between loops."""
@@ -218,23 +191,21 @@ def _root(length: int) -> int:
     return math.isqrt(length - 1) + 1
 
 
-def _in_groups(start: int, stop: int) -> list[Block]:
+def _in_groups(start: int, stop: int) -> list[Span]:
     size = _root(stop - start)
-    return [
-        Block("recompute", i, min(i + size, stop)) for i in range(start, stop, size)
-    ]
+    return [Span("recompute", i, min(i + size, stop)) for i in range(start, stop, size)]
 
 
-def _ending_kept(start: int, stop: int, slots: int | None) -> list[Block]:
+def _ending_kept(start: int, stop: int, slots: int | None) -> list[Span]:
     """The backward needs the last steps first, so they keep their activations."""
     if slots is None:
-        *blocks, last = _in_groups(start, stop)
-        return [*blocks, last._replace(mode="keep")]
+        *spans, last = _in_groups(start, stop)
+        return [*spans, last._replace(mode="keep")]
     ends = itertools.accumulate(first_sweep(stop - start, slots), initial=start)
     pairs = enumerate(itertools.pairwise(ends))
     return [
-        *(Block("recompute", *pair, slots - i) for i, pair in pairs),
-        Block("keep", stop - 1, stop),
+        *(Span("recompute", *pair, slots - i) for i, pair in pairs),
+        Span("keep", stop - 1, stop),
     ]
 
 
@@ -270,3 +241,9 @@ class Budget(_Replaying):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "nbytes", parse_size("Budget", self.size))
+
+    def spans(self, profiles: tuple[Profile, ...]) -> Sequence[Span]:
+        """The fastest plan for steps of these sizes, or an error."""
+        if (spans := best_spans(profiles, self.nbytes)) is None:
+            raise too_small(self.nbytes, least_budget(profiles))
+        return spans

@@ -8,15 +8,13 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from revcore._base.arguments import natural, require_callable
-from revcore._base.backend import describe, framework_of
-from revcore._base.callables import name_of
-from revcore._base.types import Array, Function, Tree
-from revcore._steps.combine import Combine, add, affine
-from revcore._steps.steps import Coupling, Repeat, Step
-
-from ._mechanics import device_of, namespace_of
-from ._operands import operand
+from .._base.arguments import natural, require_callable
+from .._base.backend import describe, framework_of, wide
+from .._base.callables import name_of
+from .._base.types import Array, Function, Tree
+from .._steps.combine import Combine, add, affine
+from .._steps.steps import Coupling, Repeat, Step
+from ._operands import device_of, namespace_of, operand
 
 
 def affine_coupling(
@@ -196,7 +194,7 @@ def _unblend(gamma: Any, v: Array, value: Array) -> Array:
 
 def _blend_log_det(gamma: Any, v: Array, value: Array) -> Array:
     xp, gamma = namespace_of(v), _coefficient("momentum", "gamma", gamma, v)
-    dtype = xp.result_type(v.dtype, xp.float32)
+    dtype = wide(xp, v.dtype)
     if isinstance(gamma, float):
         term = xp.full((), math.log(gamma), dtype=dtype, device=device_of(v))
     else:

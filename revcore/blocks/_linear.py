@@ -3,14 +3,12 @@
 from functools import partial
 from typing import Any
 
-from revcore._base.backend import describe, framework_of
-from revcore._base.state import checked
-from revcore._base.types import Array, Function, State
-from revcore._steps.combine import affine
-from revcore._steps.steps import Bijection
-
-from ._mechanics import detach, device_of, mechanics_of, namespace_of, widened
-from ._operands import Site, known, require_permutation
+from .._base.backend import backend_of, describe, framework_of, widened
+from .._base.state import checked
+from .._base.types import Array, Function, State
+from .._steps.combine import affine
+from .._steps.steps import Bijection
+from ._operands import Site, detach, device_of, known, namespace_of, require_permutation
 
 
 def actnorm(
@@ -47,7 +45,7 @@ def actnorm_init(
     """
     x = _detached("actnorm_init", "x", x)
     xp, channel = namespace_of(x), Site("actnorm_init", axis, None).axis_in(x)
-    rows = xp.reshape(xp.moveaxis(widened(x), channel, -1), (-1, x.shape[channel]))
+    rows = xp.reshape(xp.moveaxis(widened(xp, x), channel, -1), (-1, x.shape[channel]))
     if rows.shape[0] < 2:
         raise ValueError(
             f"actnorm_init: `x` is {describe(x)}, which has too few values in each "
@@ -114,7 +112,7 @@ def lu_init(matrix: Array) -> tuple[Array, Array, Array]:
             f"lu_init: `matrix` must be square, but is {describe(matrix)}."
         )
     xp = namespace_of(matrix)
-    rows, lower, upper = mechanics_of(matrix).lu(widened(matrix))
+    rows, lower, upper = backend_of(matrix).lu(widened(xp, matrix))
     diagonal = xp.linalg.diagonal(upper)
     if 0 in (known(diagonal) or ()):
         raise ValueError(
@@ -160,17 +158,18 @@ def _actnorm(
 def _actnorm_log_det(site: Site, log_scale: Array, state: State) -> Array:
     x = site.pick(state)
     (terms,) = _along_channels(site, x, log_scale=log_scale)
-    return namespace_of(x).broadcast_to(widened(terms), x.shape)
+    xp = namespace_of(x)
+    return xp.broadcast_to(widened(xp, terms), x.shape)
 
 
 def _lu_linear(
     site: Site, factors: Array, order: Any, sign: Any, undo: bool, state: State
 ) -> State:
     x = site.pick(state)
-    xp, mechanics, axis = namespace_of(x), mechanics_of(x), site.axis_in(x)
+    xp, backend, axis = namespace_of(x), backend_of(x), site.axis_in(x)
     factors = site.per_channel("factors", factors, x, rank=2)
     dtype = xp.result_type(x.dtype, factors.dtype)
-    factors, x = (widened(xp.astype(a, dtype, copy=False)) for a in (factors, x))
+    factors, x = (widened(xp, xp.astype(a, dtype, copy=False)) for a in (factors, x))
     diagonal = xp.exp(xp.linalg.diagonal(factors))
     if sign is not None:
         diagonal = diagonal * xp.astype(site.per_channel("sign", sign, x), x.dtype)
@@ -178,16 +177,16 @@ def _lu_linear(
     lower = xp.tril(factors, k=-1) + identity
     upper = xp.triu(factors, k=1) + identity * diagonal
     if undo:
-        matrix = mechanics.matmul(
-            mechanics.invert_triangle(upper, upper=True),
-            mechanics.invert_triangle(lower, upper=False),
+        matrix = backend.matmul(
+            backend.invert_triangle(upper, upper=True),
+            backend.invert_triangle(lower, upper=False),
         )
     else:
-        matrix = mechanics.matmul(lower, upper)
+        matrix = backend.matmul(lower, upper)
     if order is not None:
         # Reordering a matrix's rows reorders its inverse's columns in the same way.
         matrix = xp.take(matrix, site.per_channel("order", order, x), axis=int(undo))
-    y = xp.moveaxis(mechanics.matmul(xp.moveaxis(x, axis, -1), matrix.T), -1, axis)
+    y = xp.moveaxis(backend.matmul(xp.moveaxis(x, axis, -1), matrix.T), -1, axis)
     return site.replace(state, xp.astype(y, dtype, copy=False))
 
 
@@ -196,5 +195,5 @@ def _lu_log_det(site: Site, factors: Array, state: State) -> Array:
     xp, positions = namespace_of(x), list(x.shape)
     positions[site.axis_in(x)] = 1
     factors = site.per_channel("factors", factors, x, rank=2)
-    total = xp.sum(widened(xp.linalg.diagonal(factors)))
+    total = xp.sum(widened(xp, xp.linalg.diagonal(factors)))
     return xp.broadcast_to(total, tuple(positions))

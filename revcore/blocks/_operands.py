@@ -6,12 +6,10 @@ from typing import Any, final
 
 import numpy as np
 
-from revcore._base.arguments import natural
-from revcore._base.backend import describe, framework_of
-from revcore._base.state import each, put
-from revcore._base.types import Array, Function, State
-
-from ._mechanics import device_of, mechanics_of, namespace_of
+from .._base.arguments import natural
+from .._base.backend import backend_of, describe, framework_of
+from .._base.state import each, put
+from .._base.types import Array, Function, State
 
 
 @final
@@ -105,7 +103,7 @@ _HOST = (np.ndarray, np.generic, int, float, list, tuple, range)
 def known(value: Any) -> Any:
     """What `value` holds, in Python's numbers; `None` if it is only being traced."""
     if framework_of(value):
-        return mechanics_of(value).known(value)
+        return backend_of(value).known(value)
     if hasattr(value, "__jax_array__"):
         return known(value.__jax_array__())
     return np.asarray(value).tolist()
@@ -125,3 +123,15 @@ def require_permutation(block: str, order: Any) -> None:
             f"{block}: `order` must hold each integer from 0 to n - 1 once, but got "
             f"{order!r}."
         )
+
+
+def namespace_of(x: Array) -> Any:
+    return backend_of(x).xp
+
+
+def device_of(x: Array) -> Any:
+    return backend_of(x).device_of(x)
+
+
+def detach(x: Array) -> Array:
+    return backend_of(x).detach(x)

@@ -6,13 +6,11 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from revcore._base.arguments import natural
-from revcore._base.backend import describe
-from revcore._base.types import Array, State
-from revcore._steps.steps import Rearrange
-
-from ._mechanics import namespace_of
-from ._operands import Site, require_permutation
+from .._base.arguments import natural
+from .._base.backend import describe
+from .._base.types import Array, State
+from .._steps.steps import Rearrange
+from ._operands import Site, namespace_of, require_permutation
 
 Parts = int | tuple[int, ...]
 

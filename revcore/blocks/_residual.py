@@ -6,16 +6,15 @@ from functools import partial
 from numbers import Real
 from typing import Literal, NamedTuple, final
 
-from revcore._base.arguments import natural, require_callable
-from revcore._base.backend import describe, framework_of
-from revcore._base.callables import name_of
-from revcore._base.errors import ReconstructionError
-from revcore._base.types import Array, Function, State
-from revcore._numerics.checks import DeferredCheck
-from revcore._steps.steps import Bijection
-
-from ._mechanics import detach, device_of, mechanics_of, namespace_of, widened
-from ._operands import Site
+from .._base.arguments import natural, require_callable
+from .._base.backend import backend_of, describe, framework_of, wide, widened
+from .._base.callables import name_of
+from .._base.errors import ReconstructionError
+from .._base.types import Array, Function, State
+from .._engine import engine_of
+from .._numerics.checks import DeferredCheck
+from .._steps.steps import Bijection
+from ._operands import Site, detach, device_of, namespace_of
 
 # How far two calls of a branch may differ and still count as one function. One more
 # power iteration of a spectral norm stays below this, and a new dropout mask does not.
@@ -111,7 +110,7 @@ class _Iteration:
     goal: float | None
 
     def __call__(self, g: Function, b: Array) -> Array:
-        xp, mechanics = namespace_of(b), mechanics_of(b)
+        xp, engine = namespace_of(b), engine_of(backend_of(b))
 
         def step(last: _Iterate) -> _Iterate:
             x = xp.astype(b - g(last.x), b.dtype, copy=False)
@@ -129,15 +128,13 @@ class _Iteration:
             )
 
         unknown = xp.full_like(_relative(b, b), math.inf)
-        last = mechanics.while_loop(go_on, step, _Iterate(0, b, unknown, unknown))
+        last = engine.while_loop(go_on, step, _Iterate(0, b, unknown, unknown))
         solved = last.change <= self.tolerance
         if self.raises:
             # What was not finite from the start is no failure: loss scaling needs it.
             quiet = solved | (xp.isnan(last.change) & (last.calls == 1))
             change = xp.where(xp.isnan(last.change), math.inf, last.change)
-            mechanics.report(
-                DeferredCheck(xp.where(quiet, 0.0, change), self._complain)
-            )
+            engine.report(DeferredCheck(xp.where(quiet, 0.0, change), self._complain))
         return xp.where(solved, last.x, math.nan)
 
     def _complain(self, change: float) -> None:
@@ -157,7 +154,7 @@ class _Iteration:
 def _relative(difference: Array, *scales: Array) -> Array:
     """The largest difference over the largest scale. NaN if any is not finite."""
     xp = namespace_of(difference)
-    dtype = xp.result_type(difference.dtype, xp.float32)
+    dtype = wide(xp, difference.dtype)
     if 0 in difference.shape:
         return xp.astype(xp.sum(difference), dtype)
     sizes = xp.stack(
@@ -185,15 +182,15 @@ def _undo_residual(
     site: Site, iteration: _Iteration, branch: Function, state: State
 ) -> State:
     y = site.pick(state)
-    xp, mechanics = namespace_of(y), mechanics_of(y)
-    value, frozen = mechanics.freeze(branch, y)
+    xp, engine = namespace_of(y), engine_of(backend_of(y))
+    value, frozen = engine.freeze(branch, y)
     _checked(site, value, y)
     if iteration.tolerance is None:
         # Under autocast the branch is coarser than the stream.
         own, other = (float(xp.finfo(x.dtype).eps) for x in (y, value))
         iteration = replace(iteration, tolerance=max(own, other) ** 0.75, goal=own)
     del value
-    return site.replace(state, mechanics.root(frozen, y, iteration))
+    return site.replace(state, engine.root(frozen, y, iteration))
 
 
 def _estimated_log_det(site: Site, estimate: Function, state: State) -> Array:
@@ -207,21 +204,21 @@ def _dense_log_det(site: Site, raises: bool, branch: Function, state: State) -> 
             f"{site.block}: `log_det=True` takes the first axis for the batch, but the "
             f"stream is {describe(x)}. Give it a batch axis and a feature axis."
         )
-    xp, mechanics = namespace_of(x), mechanics_of(x)
+    xp, engine = namespace_of(x), engine_of(backend_of(x))
     earlier = branch(x)
-    value, frozen = mechanics.freeze(branch, x)
+    value, frozen = engine.freeze(branch, x)
     change = _relative(detach(value - earlier), detach(value), detach(x))
     mixing = _mixing(frozen, detach(x))
     if raises:
         violation = xp.where(change > _REPEATABLE, change, 0.0)
-        mechanics.report(DeferredCheck(violation, partial(_refuse_randomness, site)))
-        mechanics.report(DeferredCheck(mixing, partial(_refuse_mixing, site)))
+        engine.report(DeferredCheck(violation, partial(_refuse_randomness, site)))
+        engine.report(DeferredCheck(mixing, partial(_refuse_mixing, site)))
     count, size = x.shape[0], math.prod(x.shape[1:])
 
     def on_rows(rows: Array) -> Array:
         return xp.reshape(frozen(xp.reshape(rows, x.shape)), rows.shape)
 
-    jacobians = widened(mechanics.jacobian(on_rows, xp.reshape(x, (count, size))))
+    jacobians = widened(xp, engine.jacobian(on_rows, xp.reshape(x, (count, size))))
     identity = xp.eye(size, dtype=jacobians.dtype, device=device_of(x))
     log_det = xp.linalg.slogdet(identity + jacobians)[1]
     return xp.where((change > _REPEATABLE) | (mixing > 0), math.nan, log_det)
@@ -243,7 +240,7 @@ def _mixing(f: Function, x: Array) -> Array:
         return xp.concat([xp.where(odd, 0.0, read), xp.where(odd, read, 0.0)], axis=1)
 
     zeros = xp.zeros((count, 2), dtype=x.dtype, device=device_of(x))
-    slopes = widened(detach(mechanics_of(x).jacobian(crossed, zeros)))
+    slopes = widened(xp, detach(engine_of(backend_of(x)).jacobian(crossed, zeros)))
     total = xp.sum(xp.abs(xp.linalg.diagonal(slopes)))
     # A shift that cancels, such as a softmax's by the overall maximum, leaves rounding.
     rounding = count * size * float(xp.finfo(total.dtype).eps)

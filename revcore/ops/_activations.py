@@ -4,11 +4,10 @@ import math
 from numbers import Real
 from typing import Any
 
-from revcore._base.backend import describe, framework_of
-from revcore._base.types import Array, Tree
-from revcore._rule.rule import Rule
-
-from ._pieces import backend_of, overwrite, total, wide
+from .._base.backend import describe, framework_of
+from .._base.types import Array, Tree
+from .._rule.rule import Rule
+from ._pieces import overwrite, rules_of, total, wide_of, xp_of
 
 
 def leaky_relu(x: Array, slope: float = 0.01) -> Array:
@@ -20,7 +19,7 @@ def leaky_relu(x: Array, slope: float = 0.01) -> Array:
         x: A floating array. On Torch it is overwritten, so it must not be a leaf.
         slope: Zero or more, so that the output's sign tells the input's.
     """
-    backend_of(x, "leaky_relu")
+    rules_of(x, "leaky_relu")
     return _LEAKY_RELU(x, slope=_number("leaky_relu", "slope", slope, zero=True))
 
 
@@ -55,7 +54,7 @@ def batch_norm_leaky_relu(
         have at least 32 bits, and are differentiable: detach them for a running average.
     """
     op = "batch_norm_leaky_relu"
-    xp = backend_of(x, op).xp
+    xp = rules_of(x, op).backend.xp
     slope, eps = _number(op, "slope", slope), _number(op, "eps", eps, zero=True)
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"{op}: `axis` is {axis}, but `x` has {x.ndim} axes.")
@@ -73,7 +72,7 @@ def batch_norm_leaky_relu(
                 f"array of shape ({x.shape[axis]},), as `x` has so many channels along "
                 f"axis {axis}. For channels last, pass `axis=-1`."
             )
-        return xp.reshape(xp.astype(vector, wide(x), copy=False), shape)
+        return xp.reshape(xp.astype(vector, wide_of(x), copy=False), shape)
 
     weight, bias = spread("weight", weight), spread("bias", bias)
     if statistics is not None:
@@ -96,7 +95,7 @@ def _number(op: str, name: str, value: Any, *, zero: bool = False) -> float:
 
 
 def _leak(x: Array, sign: Array, slope: float) -> Array:
-    return backend_of(x).xp.where(sign > 0, x, x * slope)
+    return xp_of(x).where(sign > 0, x, x * slope)
 
 
 def _leaky_relu(x: Array, *, slope: float) -> tuple[Array, Tree]:
@@ -134,8 +133,7 @@ def _batch_norm_backward(residuals: Tree, cotangent: Tree, needs: Tree) -> Tree:
     """With z the activation's input and h the normalised x, so z = weight * h + bias."""
     y, weight, bias, variance, count, slope, eps = residuals
     g, d_statistics = cotangent
-    backend, shape = backend_of(y), tuple(weight.shape)
-    xp = backend.xp
+    xp, shape = xp_of(y), tuple(weight.shape)
     deviation = xp.sqrt(variance + eps)
     scale = weight / deviation
 
@@ -157,7 +155,7 @@ def _batch_norm_backward(residuals: Tree, cotangent: Tree, needs: Tree) -> Tree:
     d_mean, d_variance = -scale * d_bias, -scale * d_weight / (2 * deviation)
     if count is None:
         # The sums read the cotangent, so they must end before it is overwritten.
-        scale = backend.after(scale, d_weight + d_bias)
+        scale = rules_of(y).after(scale, d_weight + d_bias)
         d_x = overwrite(direct, g, y, scale) if needs[0] else None
         return d_x, d_weight, d_bias, (d_mean, d_variance)
 
@@ -174,10 +172,9 @@ def _batch_norm_backward(residuals: Tree, cotangent: Tree, needs: Tree) -> Tree:
 
 def _reciprocal(weight: Array, bias: Array, y: Array) -> Array:
     """`1 / weight`, or NaN where `y` holds no trace of the input."""
-    backend = backend_of(y)
-    xp = backend.xp
+    xp = xp_of(y)
     lost = xp.abs(weight) <= xp.abs(bias) * float(xp.finfo(y.dtype).eps)
-    if backend.is_readable(lost) and xp.any(lost):
+    if rules_of(y).is_readable(lost) and xp.any(lost):
         channel = int(xp.nonzero(xp.reshape(lost, (-1,)))[0][0])
         raise ValueError(
             f"batch_norm_leaky_relu: the weight of channel {channel} is zero, or "

@@ -9,34 +9,36 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from revcore._base.backend import describe, framework_of
-from revcore._base.types import Array, Function
-from revcore._rule.call import Lowering
-from revcore._rule.dispatch import lowering
+from .._base.backend import describe, framework_of, wide
+from .._base.types import Array, Function
+from .._rule.call import Rules
+from .._rule.dispatch import rules_for
 
 # A formula has a handful of temporaries, each a piece long. Much smaller pieces than
 # this would spend their time in Python.
 _PIECES, _SMALLEST = 128, 2**16
 
 
-def backend_of(x: Array, op: str = "An op") -> Lowering:
-    """The backend of `x`, which must be a real floating array."""
-    framework = framework_of(x)
-    if framework is None or not lowering(framework).xp.isdtype(
-        x.dtype, "real floating"
-    ):
+def rules_of(x: Array, op: str = "An op") -> Rules:
+    """The rules of the framework of `x`, which must be a real floating array."""
+    rules = (framework := framework_of(x)) and rules_for(framework)
+    if not rules or not rules.backend.xp.isdtype(x.dtype, "real floating"):
         raise TypeError(
             f"{op}: `x` is {describe(x)}, but must be a torch.Tensor or a jax.Array of "
             "a real floating dtype. Convert or cast it first."
         )
-    return lowering(framework)
+    return rules
+
+
+def xp_of(x: Array) -> Any:
+    return rules_of(x).backend.xp
 
 
 def overwrite(formula: Function, x: Array, *others: Array) -> Array:
     """`formula(x, *others)`, in the dtype of `x` and if possible in its buffer."""
-    backend = backend_of(x)
-    if not backend.is_writable(x, *others):
-        return backend.xp.astype(formula(x, *others), x.dtype, copy=False)
+    rules = rules_of(x)
+    if not rules.is_writable(x, *others):
+        return xp_of(x).astype(formula(x, *others), x.dtype, copy=False)
     for piece in _pieces(x.shape):
         x[piece] = formula(x[piece], *[_cut(other, piece) for other in others])
     return x
@@ -44,9 +46,9 @@ def overwrite(formula: Function, x: Array, *others: Array) -> Array:
 
 def multiply(formula: Function, x: Array, *others: Array) -> Array:
     """`x * formula(*others)`, as `overwrite` would give it, but in one pass over `x`."""
-    backend = backend_of(x)
-    if not backend.is_writable(x, *others):
-        return backend.xp.astype(x * formula(*others), x.dtype, copy=False)
+    rules = rules_of(x)
+    if not rules.is_writable(x, *others):
+        return xp_of(x).astype(x * formula(*others), x.dtype, copy=False)
     for piece in _pieces(x.shape):
         part = x[piece]
         part *= formula(*[_cut(other, piece) for other in others])
@@ -54,20 +56,20 @@ def multiply(formula: Function, x: Array, *others: Array) -> Array:
 
 
 def total(formula: Function, shape: tuple[int, ...], x: Array, *others: Array) -> Array:
-    """`formula(x, *others)`, summed in `wide(x)` over the axes where `shape` has 1."""
-    backend = backend_of(x)
-    xp, dtype = backend.xp, wide(x)
+    """`formula(x, *others)`, summed in `wide_of(x)` over the axes where `shape` has 1."""
+    rules = rules_of(x)
+    xp, dtype = xp_of(x), wide_of(x)
     axes = tuple([axis for axis, size in enumerate(shape) if size == 1])
 
     def summed(*operands: Array) -> Array:
         terms = xp.astype(formula(*operands), dtype, copy=False)
         return xp.sum(terms, axis=axes, keepdims=True) if axes else terms
 
-    if not backend.is_writable(x, *others):
+    if not rules.is_writable(x, *others):
         if not axes or math.prod(x.shape) <= _SMALLEST * _PIECES:
             return summed(x, *others)
         longest = max([(x.shape[axis], -axis) for axis in axes])
-        return backend.sum_of_slices(summed, -longest[1], [x, *others])
+        return rules.sum_of_slices(summed, -longest[1], [x, *others])
     result = xp.zeros(shape, dtype=dtype, device=x.device)
     for piece in _pieces(x.shape):
         part = _cut(result, piece)
@@ -75,10 +77,9 @@ def total(formula: Function, shape: tuple[int, ...], x: Array, *others: Array) -
     return result
 
 
-def wide(x: Array) -> Any:
-    """The dtype in which to compute with `x`: its own, but at least float32."""
-    xp = backend_of(x).xp
-    return x.dtype if x.dtype == xp.float64 else xp.float32
+def wide_of(x: Array) -> Any:
+    """The dtype in which to compute with `x`."""
+    return wide(xp_of(x), x.dtype)
 
 
 def _pieces(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:

@@ -4,11 +4,10 @@ import math
 from numbers import Real
 from typing import Any
 
-from revcore._base.backend import describe, framework_of
-from revcore._base.types import Array, Tree
-from revcore._rule.rule import Rule
-
-from ._pieces import backend_of, multiply, total, wide
+from .._base.backend import describe, framework_of
+from .._base.types import Array, Tree
+from .._rule.rule import Rule
+from ._pieces import multiply, rules_of, total, wide_of, xp_of
 
 
 def scale_where(x: Array, condition: Array, factor: Array | float) -> Array:
@@ -24,17 +23,17 @@ def scale_where(x: Array, condition: Array, factor: Array | float) -> Array:
         condition: A boolean array that broadcasts to the shape of `x`.
         factor: A number, or a floating array that broadcasts to the shape of `x`.
     """
-    backend = backend_of(x, "scale_where")
+    rules = rules_of(x, "scale_where")
     condition = _aligned("condition", condition, x, "bool")
     if isinstance(factor, (int, float, Real)):
         return _RULE(x, condition, float(factor), learned=False)
     factor = _aligned("factor", factor, x, "real floating")
-    return _RULE(x, condition, factor, learned=backend.may_be_differentiated(factor))
+    return _RULE(x, condition, factor, learned=rules.may_be_differentiated(factor))
 
 
 def _aligned(name: str, operand: Any, x: Array, kind: str) -> Array:
     """`operand` with the rank of `x`."""
-    xp, framework = backend_of(x).xp, framework_of(x)
+    xp, framework = xp_of(x), framework_of(x)
     if framework_of(operand) != framework or not xp.isdtype(operand.dtype, kind):
         raise TypeError(
             f"scale_where: `{name}` is {describe(operand)}, but must be a {kind} "
@@ -52,7 +51,7 @@ def _aligned(name: str, operand: Any, x: Array, kind: str) -> Array:
 
 
 def _scaled(x: Array, condition: Array, factor: Any) -> Array:
-    xp, dtype = backend_of(x).xp, wide(x)
+    xp, dtype = xp_of(x), wide_of(x)
     if not isinstance(factor, float):
         return multiply(lambda c, f: xp.where(c, f, 1.0), x, condition, factor)
     return multiply(
@@ -71,7 +70,7 @@ def _backward(residuals: Tree, cotangent: Array, needs: Tree) -> Tree:
     condition, factor, y = residuals
     d_x = d_factor = None
     if needs[2]:
-        xp, dtype = backend_of(y).xp, wide(y)
+        xp, dtype = xp_of(y), wide_of(y)
         # Below this, an `x` of order one keeps under half of its digits in `y`.
         limits = xp.finfo(y.dtype)
         least = float(limits.smallest_normal) * float(limits.eps) ** 0.5
@@ -84,7 +83,7 @@ def _backward(residuals: Tree, cotangent: Array, needs: Tree) -> Tree:
         d_factor = total(term, tuple(factor.shape), cotangent, y, condition, divisor)
         d_factor = xp.astype(d_factor, factor.dtype)
         # The sum reads the cotangent, so it must end before that is overwritten.
-        factor = backend_of(y).after(factor, d_factor)
+        factor = rules_of(y).after(factor, d_factor)
     if needs[0]:
         d_x = _scaled(cotangent, condition, factor)
     return d_x, None, d_factor

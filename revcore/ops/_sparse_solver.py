@@ -7,11 +7,10 @@ from typing import Any, final
 
 import numpy as np
 
-from revcore._base.backend import describe, framework_of
-from revcore._base.types import Array, Tree
-from revcore._rule.dispatch import host, lowering
-from revcore._rule.host_rule import HostRule
-
+from .._base.backend import describe, framework_of, load
+from .._base.types import Array, Tree
+from .._rule.dispatch import rules_for
+from .._rule.host_rule import HostRule
 from ._superlu import Factors, scipy_sparse
 
 
@@ -73,7 +72,7 @@ class SparseSolver:
             framework is None
             or framework_of(values) != framework
             or not any(
-                all(lowering(framework).xp.isdtype(x.dtype, kind) for x in (values, b))
+                all(load(framework).xp.isdtype(x.dtype, kind) for x in (values, b))
                 for kind in ("real floating", "complex floating")
             )
         ):
@@ -92,7 +91,7 @@ class SparseSolver:
                 f"{tuple(b.shape)}, but this pattern needs {system.rows.shape}, and "
                 f"({system.size},) or ({system.size}, k). For a batch, use `vmap`."
             )
-        return lowering(framework).xp.astype(self._rule(values, b), b.dtype, copy=False)
+        return load(framework).xp.astype(self._rule(values, b), b.dtype, copy=False)
 
 
 @final
@@ -130,12 +129,12 @@ class _System:
 
 def _indices(name: str, given: Any, size: int) -> Any:
     framework = framework_of(given)
-    if framework and host(framework).is_staged([given]):
+    if framework and rules_for(framework).is_staged([given]):
         raise TypeError(
             f"SparseSolver: `{name}` is traced, but the pattern must be known. Build the "
             "solver outside `jit`, or from NumPy arrays."
         )
-    indices = host(framework).to_host(given) if framework else np.array(given)
+    indices = rules_for(framework).to_host(given) if framework else np.array(given)
     if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
         raise TypeError(
             f"SparseSolver: `{name}` is of {indices.dtype} and shape {indices.shape}, but "

@@ -4,8 +4,7 @@ from typing import Any, final
 
 import numpy as np
 
-from revcore._base.backend import require
-
+from .._base.backend import require
 from ._superlu_thread import LU
 
 

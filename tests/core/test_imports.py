@@ -37,6 +37,7 @@ def test_import_loads_no_framework():
     }
 
 
+@pytest.mark.slow
 def test_a_backend_works_with_the_other_absent(backend):
     code = f"""{ARRAY[backend.name]}
 import revcore as rc

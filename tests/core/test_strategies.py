@@ -10,7 +10,7 @@ import pytest
 import revcore as rc
 from revcore._strategies.binomial import Snapshots, first_sweep
 from revcore._strategies.costs import Profile
-from revcore._strategies.planner import best_blocks, least_budget
+from revcore._strategies.planner import best_spans, least_budget
 
 
 @functools.cache
@@ -52,25 +52,23 @@ def random_steps(rng, count):
     for state, end in itertools.pairwise(states):
         saved, cost = rng.randint(0, 100), rng.randint(1, 50)
         undo = rng.choice([None, cost, 2 * cost])
-        flags = rng.random() < 0.9, rng.random() < 0.9
+        follows = rng.random() < 0.9
         steps.append(
             Profile(
-                state, end, saved, saved + rng.randint(5, 60), cost, undo, None, *flags
+                state, end, saved, saved + rng.randint(5, 60), cost, undo, None, follows
             )
         )
     return tuple(steps)
 
 
-def simulate(steps, blocks):
+def simulate(steps, spans):
     """The peak and the extra cost, by playing the backward out; `None` if it cannot be."""
     alive, peak, cost = [], 0, 0
-    for mode, start, stop in blocks:
+    for mode, start, stop in spans:
         own = steps[start:stop]
         if mode != "keep" and not all(step.follows for step in own[1:]):
             return None
-        if mode == "invert" and (
-            any(s.undo is None for s in own) or not all(s.continues for s in own[1:])
-        ):
+        if mode == "invert" and any(s.undo is None for s in own):
             return None
         alive.append(
             {
@@ -79,7 +77,7 @@ def simulate(steps, blocks):
                 "recompute": [own[0].state],
             }[mode]
         )
-    for mode, start, stop in reversed(blocks):
+    for mode, start, stop in reversed(spans):
         own, held = steps[start:stop], alive.pop()
         below = sum(map(sum, alive)) + (held[0] if mode == "recompute" else 0)
         for k, step in enumerate(own):
@@ -105,15 +103,13 @@ def test_plans_are_as_good_as_brute_force(seed):
         filter(None, (simulate(steps, plan) for plan in all_plans(0, len(steps))))
     )
     for budget in sorted({peak for peak, _ in outcomes})[:: rng.randint(1, 4)]:
-        peak, cost = simulate(
-            steps, [block[:3] for block in best_blocks(steps, budget)]
-        )
+        peak, cost = simulate(steps, [span[:3] for span in best_spans(steps, budget)])
         assert peak <= budget
         assert cost == min(cost for peak, cost in outcomes if peak <= budget)
     least = least_budget(steps)
     assert least <= outcomes[0][0]
-    assert best_blocks(steps, least) is not None
-    assert best_blocks(steps, least - 1) is None
+    assert best_spans(steps, least) is not None
+    assert best_spans(steps, least - 1) is None
 
 
 @pytest.mark.parametrize("share", [0.1, 0.5])
@@ -127,7 +123,7 @@ def test_a_thousand_unequal_steps_come_close_to_a_bound(share):
     for step in sorted(steps, key=lambda step: step.saved / step.cost):
         kept = min(1, room / step.saved) if step.saved else 1
         room, bound = room - kept * step.saved, bound + (1 - kept) * step.cost
-    peak, cost = simulate(steps, [block[:3] for block in best_blocks(steps, budget)])
+    peak, cost = simulate(steps, [span[:3] for span in best_spans(steps, budget)])
     assert peak <= budget
     assert bound <= cost <= bound + 0.1 * sum(step.cost for step in steps)
 

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 import revcore as rc
-import revcore._strategies.planner
 import revcore_torch._budget.cache
-from revcore._program.spans import Block
+from revcore._program.spans import Span
+from revcore._strategies.costs import peak
+from revcore._strategies.planner import best_spans, least_budget
 from tests.conformance.models import plain_couplings
 
 WIDTH = 8
@@ -41,31 +42,35 @@ def as_layers(branches, state):
     )
 
 
-def within_a_budget(branches, state, measured=True):
-    """With a plan of every kind of block, from sizes just measured or remembered."""
+class EveryMode(rc.Budget):
+    """Plans spans of every kind, whatever their sizes."""
+
+    def spans(self, profiles):
+        modes, count = itertools.cycle(["invert", "keep", "recompute"]), len(profiles)
+        ends = sorted({*range(1, count, 2), 0, count - 1, count})
+        return [Span(next(modes), *pair) for pair in itertools.pairwise(ends)]
+
+
+class Halfway(rc.Budget):
+    """The planner's own choice, between the least memory and the most."""
+
+    def spans(self, profiles):
+        most = peak(profiles, [Span("keep", 0, len(profiles))])
+        return best_spans(profiles, (least_budget(profiles) + most + 1) // 2)
+
+
+def within_a_budget(kind, branches, state, measured=True):
+    """From sizes that were remembered, or that this call has to measure."""
     if not measured:
         revcore_torch._budget.cache._KNOWN.clear()
-    return couple(branches, state, memory=rc.Budget(MIXED))
+    return couple(branches, state, memory=kind("1TB"))
 
-
-def every_kind_of_block(
-    profiles, budget, *rest, real=revcore._strategies.planner.best_blocks
-):
-    if budget != MIXED:
-        return real(profiles, budget, *rest)
-    modes = itertools.cycle(["invert", "keep", "recompute"])
-    ends = sorted({*range(1, len(profiles), 2), 0, len(profiles) - 1, len(profiles)})
-    return tuple(Block(next(modes), *pair) for pair in itertools.pairwise(ends))
-
-
-# For good, and for one budget only: threads and other processes use these runs too.
-MIXED = 2**40 + 1
-revcore._strategies.planner.best_blocks = every_kind_of_block
 
 RUNS = {name: partial(couple, **options) for name, options in OPTIONS.items()}
 RUNS["layers"] = as_layers
-RUNS["budget"] = within_a_budget
-RUNS["measuring"] = partial(within_a_budget, measured=False)
+RUNS["budget"] = partial(within_a_budget, EveryMode)
+RUNS["measuring"] = partial(within_a_budget, EveryMode, measured=False)
+RUNS["planned"] = partial(within_a_budget, Halfway, measured=False)
 every_run = pytest.mark.parametrize("run", RUNS.values(), ids=RUNS)
 
 

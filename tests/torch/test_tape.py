@@ -259,7 +259,7 @@ def test_a_small_step_is_noticed_where_no_weight_is_saved(replay, fused):
     model, x = mlp(), torch.randn(2, 8)
     tape = rc.record(REPLAYS[replay], model, x)
     stepped(lr=1e-6, fused=fused)(model)
-    with pytest.raises(RuntimeError, match="before the optimizer's step"):
+    with pytest.raises(RuntimeError, match="before the optimiser's step"):
         tape.backward(x)
 
 
@@ -412,6 +412,7 @@ kept_open = revcore.record(chain, torch.ones(2), offload=sys.argv[1])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_resident_memory_stays_low_and_an_open_tape_is_removed_at_exit(tmp_path):
     result = python("-c", GIGABYTE, tmp_path)
@@ -441,7 +442,7 @@ def test_a_fully_sharded_model(mesh, tmp_path):
         assert torch.equal(ours.grad.to_local(), theirs.grad)
     tape = rc.record(model, x, offload=tmp_path)
     stepped(fused=True)(model[2])
-    with pytest.raises(RuntimeError, match="before the optimizer's step"):
+    with pytest.raises(RuntimeError, match="before the optimiser's step"):
         tape.backward(x)
 
 

@@ -18,9 +18,10 @@ from flax.core import Scope
 
 from revcore._base.errors import Label
 from revcore._base.types import Array, Tree
-from revcore_jax import _private
-from revcore_jax._trace.lift import Copies, hidden_module
-from revcore_jax._trace.variables import TraceScope
+
+from .. import _private
+from .._trace.lift import Copies, hidden_module
+from .._trace.variables import TraceScope
 
 KINDS = (nn.Module,)
 

@@ -5,14 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, final
 
+import jax
 from flax import errors, nnx
 
+from revcore._base.callables import find, substitute
 from revcore._base.errors import Label
-from revcore._base.types import Array, Tree
-from revcore_jax import _private
-from revcore_jax._arrays import is_array
-from revcore_jax._trace.lift import Copies, hidden_module
-from revcore_jax._trace.variables import TraceScope
+from revcore._base.types import Array, Function, Tree
+
+from .. import _private
+from .._arrays import is_array
+from .._trace.lift import Copies, hidden_module
+from .._trace.variables import TraceScope
 
 KINDS = (nnx.Pytree, nnx.Variable)
 
@@ -94,3 +97,30 @@ def refusing_hidden_state(label: Label) -> Iterator[None]:
         yield
     except errors.TraceContextError as error:
         raise hidden_module(label) from error
+
+
+def call_and_collect(fn: Function, args: Tree) -> tuple[Tree, dict[Any, Any]]:
+    """For a tape: `fn(*args)` on a copy of `fn`, and the variables that it changed."""
+    originals = find(fn, nnx.Module)
+    twins = dict(zip(map(id, originals), nnx.clone(originals), strict=True))
+    fn = substitute(fn, nnx.Module, lambda module: twins[id(module)])
+    modules = _modules(fn, args)
+    before = {path: x.get_raw_value() for path, x in _variables(modules).items()}
+    result, after = fn(*args), _variables(modules).items()
+    return result, {p: x for p, x in after if x.get_raw_value() is not before.get(p)}
+
+
+def commit(fn: Function, args: Tree, changes: dict[Any, Any]) -> None:
+    """Give the original modules what `call_and_collect` found."""
+    for index, module in enumerate(_modules(fn, args)):
+        if own := {path[1:]: x for path, x in changes.items() if path[0] == index}:
+            nnx.update(module, nnx.from_flat_state(own))
+
+
+def _modules(fn: Function, args: Tree) -> list[Any]:
+    leaves = jax.tree.leaves(args, is_leaf=lambda x: isinstance(x, nnx.Module))
+    return find(fn, nnx.Module) + [x for x in leaves if isinstance(x, nnx.Module)]
+
+
+def _variables(modules: list[Any]) -> dict[Any, Any]:
+    return {p: x for p, x in _contents(modules).items() if isinstance(x, nnx.Variable)}

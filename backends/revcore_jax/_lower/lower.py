@@ -1,6 +1,6 @@
 """From the core's spans to traced nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast, final
 
@@ -13,27 +13,20 @@ from revcore._base.types import Array, State, Tree
 from revcore._numerics.checks import DeferredCheck
 from revcore._numerics.grid import read
 from revcore._numerics.guard import how_rebuilt
-from revcore._program.program import BoundRepeat, Program, invertible
-from revcore._program.spans import Span, units_of
-from revcore._program.steps import BoundCoupling, BoundStep
-from revcore_jax import _private
-from revcore_jax._arrays import is_inexact
-from revcore_jax._replay.binomial_scan import schedule
-from revcore_jax._replay.modes import Inverted, Recomputed
-from revcore_jax._replay.scan import Carry, Scan
-from revcore_jax._replay.step import ReversibleNode, RunningSum, TracedNode, TracedStep
-from revcore_jax._trace import rounding
-from revcore_jax._trace.jaxpr import TracedFunction, assemble, trace
-from revcore_jax._trace.lift import Lift
-from revcore_jax._trace.variables import (
-    TraceScope,
-    Var,
-    VariableState,
-    differ,
-    look_up,
-    vars_in,
-)
+from revcore._program.program import Program
+from revcore._program.spans import Span
+from revcore._program.steps import BoundCoupling, BoundRepeat, BoundStep, Node, Update
 
+from .. import _arrays, _private
+from .._arrays import is_inexact
+from .._replay.binomial_scan import schedule
+from .._replay.modes import Inverted, Recomputed
+from .._replay.scan import Carry, Scan
+from .._replay.step import ReversibleNode, RunningSum, TracedNode, TracedStep
+from .._trace import rounding
+from .._trace.jaxpr import TracedFunction, assemble, trace
+from .._trace.lift import Lift
+from .._trace.variables import TraceScope, Var, VariableState, differ, look_up, vars_in
 from .repeat import Stack, parse_pass
 from .slices import as_loops
 
@@ -59,23 +52,56 @@ class SpanTracer:
         self.sides = SideOutputs()
         self._total: Var | None = None  # The log-determinant of the span so far.
 
-    def span(self, span: Span) -> list[TracedNode]:
-        self._total = None
-        nodes = self._each(span.nodes, span)
-        guard, to = self.program.guard, self.program.memory.destination
-        if span.mode == "invert":
-            tolerance = guard.limit("jax", how_rebuilt(self.state), self.sides.dtypes)
-            self.sides.dtypes.clear()
-            return [Inverted(nodes, to, guard, tolerance)]
-        if span.mode == "keep":
-            return list(nodes)
-        if span.passes is not None:
-            return schedule(cast(Scan, nodes[0]), span.passes, to)
-        rest = iter(nodes)
-        units = [[next(rest) for _ in unit] for unit in units_of(span.nodes)]
+    def spans(self, nodes: Sequence[Node], spans: Sequence[Span]) -> list[TracedNode]:
         return [
-            Recomputed(nodes, to, units if span.slots else [nodes], span.slots or 1)
+            traced
+            for span in spans
+            for traced in self._span(nodes[span.start : span.stop], span)
         ]
+
+    def _span(self, nodes: Sequence[Node], span: Span) -> list[TracedNode]:
+        self._total = None
+        guard, to = self.program.guard, self.program.memory.destination
+        if span.mode == "invert" or span.passes is not None:
+            # Entering and leaving the grid save nothing, and cannot be undone.
+            entry, traced = self.enter(nodes[0]), self._each(nodes, span)
+            if span.passes is not None:
+                body = schedule(cast(Scan, traced[0]), span.passes, to)
+            else:
+                tolerance = guard.limit(
+                    _arrays, how_rebuilt(self.state), self.sides.dtypes
+                )
+                self.sides.dtypes.clear()
+                body = [Inverted(traced, to, guard, tolerance)]
+            return [*entry, *body, *self.leave(nodes[-1])]
+        units = [self._with_ends(node, span) for node in nodes]
+        traced = [part for unit in units for part in unit]
+        if span.mode == "keep":
+            return list(traced)
+        return [
+            Recomputed(traced, to, units if span.slots else [traced], span.slots or 1)
+        ]
+
+    def _with_ends(self, node: Node, span: Span) -> list[ReversibleNode]:
+        return [*self.enter(node), *self._each([node], span), *self.leave(node)]
+
+    def enter(self, node: Node) -> list[TracedStep]:
+        return [self._cross(node.label, node.enter)] if node.enters else []
+
+    def leave(self, node: Node) -> list[TracedStep]:
+        return [self._cross(node.label, node.leave)] if node.leaves else []
+
+    def _cross(self, label: Label, end: Callable[[State], Update]) -> TracedStep:
+        """Trace one end of an exact segment."""
+
+        def cross(_: None, state: State, value: None) -> tuple[State, Tree]:
+            state, _, checks = end(state)
+            return state, checks
+
+        update, _ = trace(self.scope, label, cross, self.state, None)
+        self.state = update.result
+        self.sides.checks += update.side
+        return TracedStep(label, update)
 
     def _step(self, step: BoundStep, span: Span) -> TracedStep:
         scope, label, before = self.scope, step.label, self.state
@@ -93,7 +119,7 @@ class SpanTracer:
             value = branch.result
             if step.has_aux:
                 self.sides.aux.append((label, branch.side))
-            holder = replace(step, branch=_already_traced)
+            holder = replace(step, step=replace(step.step, branch=_already_traced))
         update, made = trace(scope, label, _update, before, value, holder=holder)
         self.state, (log_det, checks) = update.result, update.side
         if span.mode == "invert":
@@ -110,25 +136,13 @@ class SpanTracer:
         self.sides.has_log_det &= step.has_log_det
         self.sides.checks += checks
         rebuilt = how_rebuilt(before)
-        guarded_streams = step.guarded_streams(rebuilt, before)
+        guarded = step.guarded_streams(rebuilt, before)
         if span.mode == "invert":
-            seen = [
-                *jax.tree.leaves(value),
-                *(streams(before)[i] for i in guarded_streams),
-            ]
+            seen = [*jax.tree.leaves(value), *(streams(before)[i] for i in guarded)]
             self.sides.dtypes.update(x.dtype for x in seen if is_inexact(x))
         fence = rebuilt == "by inversion" and not scope.passes
-        return TracedStep(
-            label,
-            step.backwards,
-            reads,
-            guarded_streams,
-            branch,
-            update,
-            revert,
-            fence,
-            running,
-        )
+        parts = update, branch, revert, reads, guarded
+        return TracedStep(label, *parts, step.backwards, fence, running)
 
     def _add_log_det(self, term: Var | None, span: Span) -> RunningSum | None:
         """Note a step's term. Inverted steps outside a scan keep a running sum."""
@@ -210,17 +224,14 @@ class SpanTracer:
 
     def _pass(self, loop: BoundRepeat, span: Span, x: Tree) -> Sequence[TracedNode]:
         nodes = parse_pass(self.program, loop.label, loop.repeat, x)
-        if not invertible(loop):
+        if not loop.outline.invertible:
             nodes = self.program.mark_segments(nodes)
         if span.inner is not None:
-            return [
-                node for inner in span.inner.spans(nodes) for node in self.span(inner)
-            ]
-        return self._each(nodes, replace(span, stride=None))
+            return self.spans(nodes, span.inner.spans([node.outline for node in nodes]))
+        span = span._replace(stride=None)
+        return [part for node in nodes for part in self._with_ends(node, span)]
 
-    def _each(
-        self, nodes: Sequence[BoundStep | BoundRepeat], span: Span
-    ) -> list[ReversibleNode]:
+    def _each(self, nodes: Sequence[Node], span: Span) -> list[ReversibleNode]:
         traced: list[ReversibleNode] = []
         for node in nodes:
             if isinstance(node, BoundRepeat):
@@ -228,7 +239,7 @@ class SpanTracer:
             elif span.mode == "invert" and (loops := as_loops(node, self.state)):
                 traced += (self._loop(loop, span) for loop in loops)
             else:
-                traced.append(self._step(node, span))
+                traced.append(self._step(cast(BoundStep, node), span))
         return traced
 
 

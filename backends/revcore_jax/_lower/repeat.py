@@ -11,19 +11,15 @@ import jax.numpy as jnp
 from revcore._base.backend import describe, framework_of
 from revcore._base.errors import Label
 from revcore._base.types import Array, Tree
-from revcore._program.program import (
-    BoundRepeat,
-    Node,
-    Program,
-    build_pass,
-    count_passes,
-)
-from revcore._program.steps import Kind
+from revcore._program.program import Program, build_pass, count_passes
+from revcore._program.spans import Outline
+from revcore._program.steps import BoundRepeat, Node
 from revcore._steps.steps import Repeat, Steps
-from revcore_jax import _private
-from revcore_jax._arrays import is_array
-from revcore_jax._trace.lift import Copies, Lift, is_module, refusing_hidden_state
-from revcore_jax._trace.variables import TraceScope, Var, look_up, vars_in
+
+from .. import _private
+from .._arrays import is_array
+from .._trace.lift import Copies, Lift, is_module, refusing_hidden_state
+from .._trace.variables import TraceScope, Var, look_up, vars_in
 
 
 @final
@@ -67,22 +63,20 @@ def _flatten(label: Label, repeat: Repeat) -> tuple[list[Any], Any]:
 
 
 def rolled(program: Program, label: Label, repeat: Repeat) -> Iterable[Node]:
-    """`repeat` as one node. This calls its body once, to see what kind it is."""
-    stack = Stack(TraceScope(), label, repeat)
-    summary: list[tuple[Kind, int]] = []
+    """`repeat` as one node. This calls its body once, to see what steps it has."""
+    stack, body = Stack(TraceScope(), label, repeat), list[Outline]()
 
-    def summarise(slices: list[Array]) -> None:
+    def look(slices: list[Array]) -> None:
         nodes = parse_pass(program, label, repeat, stack.one_pass(slices)[0])
-        summary.extend((node.kind, node.size) for node in nodes)
+        body.extend(node.outline for node in nodes)
 
     if stack.length:
-        jax.make_jaxpr(summarise)([var.aval for var in stack.sliced])
-    if not summary:
-        return []
-    kinds, sizes = zip(*summary, strict=True)
-    return [
-        BoundRepeat(label, repeat, stack.length, max(kinds), stack.length * sum(sizes))
-    ]
+        jax.make_jaxpr(look)([var.aval for var in stack.sliced])
+    return (
+        [BoundRepeat(label, program.backend, repeat, stack.length, body)]
+        if body
+        else []
+    )
 
 
 def parse_pass(program: Program, label: Label, repeat: Repeat, x: Tree) -> list[Node]:

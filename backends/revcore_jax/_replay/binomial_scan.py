@@ -17,12 +17,12 @@ from revcore._base.types import Array, State, Tree
 from revcore._offload.destination import Destination
 from revcore._program.spans import Passes
 from revcore._strategies import binomial
-from revcore_jax import _private
-from revcore_jax._arrays import is_inexact
-from revcore_jax._offload import bring_back, put_away
-from revcore_jax._trace.jaxpr import add_cotangents
-from revcore_jax._trace.variables import Env, Var, pick
 
+from .. import _private
+from .._arrays import is_inexact, reread
+from .._offload import bring_back, put_away
+from .._trace.jaxpr import add_cotangents
+from .._trace.variables import Env, Var, pick
 from .modes import SpanRunner, replay
 from .scan import Scan, or_zeros
 from .step import TracedNode
@@ -234,7 +234,7 @@ class _Head(SpanRunner):
                 else lax.dynamic_slice_in_dim(x, start, self.group)
                 for var, x in of_sides.items()
             }
-            state = self.reread(working.state)
+            state = reread(working.state)
             of_state = replay(
                 [part], inner, {*wanted, *moving}, state, cotangent.state, found
             )
@@ -248,7 +248,7 @@ class _Head(SpanRunner):
                 var: lax.slice_in_dim(x, 0, self.group) if var in stacks else x
                 for var, x in or_zeros({}, wanted).items()
             }
-            working = working._replace(state=self.reread(working.state))
+            working = working._replace(state=reread(working.state))
             return self._advance(env, index, working)[0], cotangent, part
 
         def turn(now: _Machine, _: None) -> tuple[_Machine, None]:

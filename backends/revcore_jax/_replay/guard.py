@@ -12,9 +12,9 @@ import numpy as np
 from revcore._base.types import Array
 from revcore._numerics.checks import DeferredCheck
 from revcore._numerics.guard import Guard
-from revcore_jax import _private
-from revcore_jax._arrays import flatten
 
+from .. import _private
+from .._arrays import flatten
 from .step import Drift
 
 

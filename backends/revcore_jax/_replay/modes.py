@@ -10,23 +10,24 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from revcore._base.state import each
 from revcore._base.types import State, Tree
-from revcore._numerics.grid import Accumulator
 from revcore._numerics.guard import Guard, state_norm
 from revcore._offload.destination import Destination
 from revcore._strategies.binomial import Snapshots
-from revcore_jax import _private
-from revcore_jax._arrays import (
+
+from .. import _arrays
+from .._arrays import (
     barrier,
     batched_with,
+    dense,
     fence,
     is_inexact,
+    reread,
     views,
     with_views,
 )
-from revcore_jax._offload import bring_back, put_away
-from revcore_jax._trace.jaxpr import add_cotangents
-from revcore_jax._trace.variables import Env, Var, pick
-
+from .._offload import bring_back, put_away
+from .._trace.jaxpr import add_cotangents
+from .._trace.variables import Env, Var, pick
 from .guard import report_drifts
 from .step import (
     Backward,
@@ -76,11 +77,7 @@ class SpanRunner(TracedNode):
         return put_away(self.destination, state)
 
     def load(self, held: State) -> State:
-        return self.reread(bring_back(self.destination, held))
-
-    def reread(self, state: State) -> State:
-        """Accumulators' views from their planes, so that XLA need not keep both."""
-        return each(_reread, state)
+        return reread(bring_back(self.destination, held))
 
     @abc.abstractmethod
     def _sweep(self, env: Env, state: State, *, keep: bool) -> tuple[State, Tree]:
@@ -122,26 +119,12 @@ class SpanRunner(TracedNode):
         for node in self.nodes:
             node.mark_active(active)
         of_state = self._reverse(
-            env, active, kept, each(_dense, views(of_state)), cotangents
+            env, active, kept, each(dense, views(of_state)), cotangents
         )
         of_given = {
             var: cotangents.get(var) if var in given else None for var in self.inputs
         }
         return of_given, with_views(shell, of_state)
-
-
-def _dense(cotangent: Any) -> Any:
-    return (
-        _private.zeros(cotangent.aval)
-        if isinstance(cotangent, SymbolicZero)
-        else cotangent
-    )
-
-
-def _reread(stream: Any) -> Any:
-    if not isinstance(stream, Accumulator):
-        return stream
-    return Accumulator.of(stream.grid, stream.planes, stream.dtype, stream.view)
 
 
 @final
@@ -165,7 +148,7 @@ class Inverted(SpanRunner):
         # No replay may start before the backward has reached this span.
         state, of_state = barrier((self.load(held), of_state))
         guard = self.guard
-        scale = None if guard.on_drift == "ignore" else state_norm("jax", state)
+        scale = None if guard.on_drift == "ignore" else state_norm(_arrays, state)
         backward = Backward(env, active, guard, self.tolerance, scale, cotangents, [])
         _, of_state = undo(self.nodes, backward, state, of_state, saved)
         if guard.on_drift == "raise":

@@ -11,11 +11,11 @@ from jax import lax
 
 from revcore._base.types import Array, State, Tree
 from revcore._numerics.guard import Guard
-from revcore_jax import _private
-from revcore_jax._arrays import is_inexact
-from revcore_jax._trace.jaxpr import TracedFunction, add_cotangents
-from revcore_jax._trace.variables import Env, Var, pick
 
+from .. import _private
+from .._arrays import is_inexact
+from .._trace.jaxpr import TracedFunction, add_cotangents
+from .._trace.variables import Env, Var, pick
 from .step import (
     Backward,
     ReversibleNode,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, final
 import jax
 import jax.numpy as jnp
 
+from revcore._base.backend import Backend
 from revcore._base.errors import Label
 from revcore._base.types import Array, State, Tree
 from revcore._numerics.grid import read
@@ -20,9 +21,11 @@ from revcore._numerics.guard import (
     how_rebuilt,
     sketch,
 )
-from revcore_jax._arrays import barrier, fence, fuse, materialize, views, with_views
-from revcore_jax._trace.jaxpr import TracedFunction, add_cotangents, scaled
-from revcore_jax._trace.variables import Env, Var, pick
+
+from .. import _arrays
+from .._arrays import barrier, fence, fuse, materialize, views, with_views
+from .._trace.jaxpr import TracedFunction, add_cotangents, scaled
+from .._trace.variables import Env, Var, pick
 
 
 @jax.tree_util.register_dataclass
@@ -157,14 +160,14 @@ class TracedStep(ReversibleNode):
     """
 
     label: Label
-    backwards: bool
-    reads: tuple[int, ...]
-    guarded_streams: tuple[int, ...]
-    branch: TracedFunction | None
     update: TracedFunction
-    revert: TracedFunction | None
-    fence: bool
-    running_sum: RunningSum | None
+    branch: TracedFunction | None = None
+    revert: TracedFunction | None = None
+    reads: tuple[int, ...] = ()
+    guarded_streams: tuple[int, ...] = ()
+    backwards: bool = False
+    fence: bool = False
+    running_sum: RunningSum | None = None
 
     @property
     def _calls(self) -> list[TracedFunction]:
@@ -188,9 +191,9 @@ class TracedStep(ReversibleNode):
         after, value = self._apply(env, state, replayed=True)
         seen = []
         if guard.on_drift != "ignore":
-            seen = guarded_arrays("jax", value, state, self.guarded_streams)
+            seen = guarded_arrays(_arrays, value, state, self.guarded_streams)
         # Tying the sketches to the state keeps XLA from putting them off.
-        sketches = [fuse(forward_sketch)("jax", x) for x in seen]
+        sketches = [fuse(forward_sketch)(_arrays, x) for x in seen]
         total = {}
         if sums := self.running_sum:
             total[sums.after] = env[sums.before] + env[sums.term]
@@ -262,10 +265,10 @@ class TracedStep(ReversibleNode):
         """Note the replay's drift, and give NaN if it is too large, else 1."""
         if not saved:
             return None
-        seen = guarded_arrays("jax", value, before, self.guarded_streams)
+        seen = guarded_arrays(_arrays, value, before, self.guarded_streams)
         rebuilt = how_rebuilt(before)
         tolerance = backward.tolerance
-        error = fuse(_worst_drift)("jax", saved, seen, backward.scale)
+        error = fuse(_worst_drift)(_arrays, saved, seen, backward.scale)
         backward.drifts.append(
             Drift(error, self.label, rebuilt, tolerance, self.backwards)
         )
@@ -275,10 +278,10 @@ class TracedStep(ReversibleNode):
 
 
 def _worst_drift(
-    framework: str, kept: list[Array], seen: list[Array], scale: Array
+    backend: Backend, kept: list[Array], seen: list[Array], scale: Array
 ) -> Array:
     errors = [
-        drift(framework, before, sketch(framework, x), scale)
+        drift(backend, before, sketch(backend, x), scale)
         for before, x in zip(kept, seen, strict=True)
     ]
     return jnp.max(jnp.stack(errors)).astype(jnp.float32)

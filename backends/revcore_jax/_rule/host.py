@@ -1,4 +1,4 @@
-"""From JAX to NumPy and back. This module is a `revcore._rule.dispatch.Host`."""
+"""From JAX to NumPy and back."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,9 +11,9 @@ from jax import Array
 
 from revcore._base.state import Spec
 from revcore._rule import errors
-from revcore_jax import _private
 
-from .lowering import adjoint, varying_alike
+from .. import _private
+from .._arrays import adjoint, varying_alike
 
 
 def to_host(x: Array) -> Any:

@@ -1,20 +1,30 @@
-"""A rule as a `jax.custom_vjp`. This module is a `revcore._rule.dispatch.Lowering`."""
+"""A rule as a `jax.custom_vjp`. This module is a `Rules`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, final
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 
-from revcore._base.types import Function, Tree
+from revcore._base.types import Function
 from revcore._rule.call import ForwardRecord, RuleCall
-from revcore_jax import _private
-from revcore_jax._arrays import batched_with, is_inexact, xp
 
-__all__ = ["is_inexact", "xp"]
+from .. import _arrays as backend  # noqa: F401
+from .. import _private
+from .._arrays import adjoint, batched_with, dense, is_inexact, varying_alike
+from .host import (  # noqa: F401
+    constant_copy,
+    float64,
+    from_host,
+    host_dtype,
+    is_staged,
+    on_host,
+    pull_back,
+    to_host,
+    uncompiled,
+)
 
 _SLICES = 64
 
@@ -54,8 +64,8 @@ def apply(call: RuleCall, arrays: list[Array]) -> tuple[list[Array], ForwardReco
 
     def backward(residuals: Any, cotangents: list[Any]) -> tuple[Array | None, ...]:
         kept, opaque = residuals
-        dense = [adjoint(_dense(g)) if is_inexact(g) else None for g in cotangents]
-        found = call.backward(opaque.record, _as_arrays(kept), dense, opaque.needs)
+        given = [adjoint(dense(g)) if is_inexact(g) else None for g in cotangents]
+        found = call.backward(opaque.record, _as_arrays(kept), given, opaque.needs)
         return tuple(None if g is None else adjoint(g) for g in found)
 
     primal.defvjp(forward, backward, symbolic_zeros=True)
@@ -64,21 +74,6 @@ def apply(call: RuleCall, arrays: list[Array]) -> tuple[list[Array], ForwardReco
     assert first
     record, first = first[0], None
     return _as_arrays(outputs), record
-
-
-def adjoint(x: Array) -> Array:
-    """Between JAX's complex cotangents and a rule's, which are their conjugates."""
-    return jnp.conj(x) if jnp.iscomplexobj(x) else x
-
-
-def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
-    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_opaque_iterable)
-    return leaves, partial(jax.tree.unflatten, structure)
-
-
-def children(node: Tree) -> list[Tree] | None:
-    parts = jax.tree.leaves(node, is_leaf=lambda part: part is not node)
-    return None if len(parts) == 1 and parts[0] is node else parts
 
 
 def is_writable(*arrays: Array) -> bool:
@@ -121,27 +116,6 @@ def is_readable(x: Array) -> bool:
 def may_be_differentiated(x: Array) -> bool:
     """Even a constant may become an argument of the traced code."""
     return True
-
-
-def _is_opaque_iterable(node: object) -> bool:
-    """JAX objects to meeting one as a leaf, but a residual may be a set or a generator."""
-    return isinstance(node, Iterable) and not jax.tree_util.is_tree_node(type(node))
-
-
-def varying_alike(arrays: list[Array]) -> list[Array]:
-    """Each array, marked as varying over every `shard_map` axis that any of them does."""
-    axes = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    union = frozenset().union(*axes)
-    return [
-        jax.lax.pcast(x, tuple(union - own), to="varying") if union - own else x
-        for x, own in zip(arrays, axes, strict=True)
-    ]
-
-
-def _dense(cotangent: Any) -> Array:
-    if isinstance(cotangent, SymbolicZero):
-        return _private.zeros(cotangent.aval)  # type: ignore[no-any-return]
-    return jnp.asarray(cotangent)
 
 
 def _as_arrays(values: Sequence[Any]) -> list[Array]:

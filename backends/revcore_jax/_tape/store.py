@@ -13,8 +13,9 @@ from revcore._base.types import Array
 from revcore._offload.destination import Destination, no_folder
 from revcore._offload.files import File
 from revcore._offload.queue import finish, queue
-from revcore_jax import _private
-from revcore_jax._offload import bring_back, put_away
+
+from .. import _private
+from .._offload import bring_back, put_away
 
 
 @final

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 
 from revcore._base.errors import Label
 from revcore._base.types import Array, Function, Tree
-from revcore_jax import _private
-from revcore_jax._arrays import is_array, is_inexact
 
+from .. import _private
+from .._arrays import is_array, is_inexact
 from .lift import Lift, refusing_hidden_state
 from .variables import Env, TraceScope, Var, look_up, pick, vars_in
 
@@ -105,20 +105,16 @@ class TracedFunction:
         return result, pullback
 
 
-def scaled(cotangent: Tree, factor: Array | None) -> Tree:
+def scaled(cotangent: Tree, factor: Array) -> Tree:
     """`cotangent * factor`, wherever that leaves a leaf's type as it is."""
 
-    if factor is None:
-        return cotangent
-
     def scale(x: Array) -> Array:
-        if not is_inexact(x) or _private.varying_axes(factor) - _private.varying_axes(
+        fits = is_inexact(x) and _private.varying_axes(factor) <= _private.varying_axes(
             x
-        ):
-            return x
-        return x * jnp.astype(factor, x.dtype)
+        )
+        return x * jnp.astype(factor, x.dtype) if fits else x
 
-    return jax.tree.map(scale, cotangent)
+    return cotangent if factor is None else jax.tree.map(scale, cotangent)
 
 
 def add_cotangents(cotangents: Env, terms: Iterable[tuple[Var, Array]]) -> None:

@@ -31,7 +31,7 @@ class Copies(NamedTuple):
 
 
 class Adapter(Protocol):
-    """One family of modules. The modules `_nnx` and `_linen` are instances."""
+    """One family of modules. The modules of `_flax` are instances."""
 
     KINDS: tuple[type, ...]
 
@@ -52,13 +52,14 @@ class Adapter(Protocol):
         """Refuse any change to a module that was not copied."""
 
 
+def adapter(family: str) -> Any:
+    """The adapter for `"nnx"` or `"linen"`, or `None` if that is not in use."""
+    in_use = f"flax.{family}" in sys.modules
+    return importlib.import_module(f"revcore_jax._flax.{family}") if in_use else None
+
+
 def adapters() -> list[Adapter]:
-    """An adapter for each family of modules that is in use."""
-    return [
-        importlib.import_module(f"revcore_jax._flax.{family}")
-        for family in ("nnx", "linen")
-        if f"flax.{family}" in sys.modules
-    ]
+    return list(filter(None, map(adapter, ("nnx", "linen"))))
 
 
 def is_module(x: object) -> bool:

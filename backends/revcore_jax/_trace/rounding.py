@@ -18,7 +18,8 @@ from typing import Any
 import jax
 
 from revcore._base.types import Array
-from revcore_jax import _private
+
+from .. import _private
 
 _CHEAP = frozenset(
     """

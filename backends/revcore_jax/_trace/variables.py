@@ -13,8 +13,9 @@ from typing import Any, Protocol, TypeAlias, final
 import jax
 
 from revcore._base.types import Array, Tree
-from revcore_jax import _private
-from revcore_jax._arrays import is_array
+
+from .. import _private
+from .._arrays import is_array
 
 _NUMBERS = itertools.count()
 

@@ -11,9 +11,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from revcore._base.callables import find
-from revcore_torch import _private
-from revcore_torch._context.discovery import named_by
-from revcore_torch._replay.span import CallOptions
+
+from .. import _private
+from .._context.discovery import named_by
+from .._replay.span import CallOptions
 
 _MOST = 256
 _LOCK = threading.Lock()
@@ -23,7 +24,7 @@ _KNOWN: OrderedDict[Hashable, Any] = OrderedDict()
 def key_for(options: CallOptions, *holders: object) -> Hashable:
     """The shapes and the code in `holders`, as far as they can be seen from outside."""
     shapes = tuple(tuple(_shapes(holder, depth=3)) for holder in holders)
-    return shapes, tuple(options.settings.autocast_dtypes), options.destination
+    return shapes, tuple(options.settings.autocast.dtypes.items()), options.destination
 
 
 def _shapes(holder: object, depth: int) -> Iterator[Any]:

@@ -14,15 +14,15 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from revcore._strategies.costs import ELEMENT_COST
-from revcore_torch import _private
+
+from .. import _private
+from .._trees import flatten
 
 
 def storages(*trees: Any) -> Iterator[torch.UntypedStorage]:
-    """The storages of the plain tensors in nested tuples and lists."""
-    for x in trees:
-        if isinstance(x, tuple | list):
-            yield from storages(*x)
-        elif type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided:
+    """The storages of the plain tensors in pytrees."""
+    for x in flatten(trees)[0]:
+        if type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided:
             yield x.untyped_storage()
 
 
@@ -58,7 +58,7 @@ class Meter(_private.TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        given = set(map(id, storages(args, list((kwargs or {}).values()))))
+        given = set(map(id, storages(args, kwargs)))
         for storage in storages(result):
             if id(storage) not in given and id(storage) not in self.sizes:
                 self._note(storage)

@@ -8,7 +8,7 @@ the plan. Later forwards of that shape follow the plan from the start.
 
 import contextlib
 from collections.abc import Callable
-from typing import NamedTuple, final
+from typing import final
 
 import torch
 from torch import Tensor
@@ -16,29 +16,16 @@ from torch import Tensor
 from revcore._base.state import streams
 from revcore._base.types import State, Tree
 from revcore._numerics.grid import Accumulator, read
-from revcore._program.spans import is_step, spans_of, units_of
 from revcore._program.steps import BoundLayer, Update
 from revcore._strategies.costs import Profile, undo_cost
-from revcore._strategies.planner import blocks_within
-from revcore_torch._replay.checkpoint import SavedState
-from revcore_torch._replay.frame import Diverged, Frame, Residual
-from revcore_torch._replay.guard import PendingChecks, pending_checks
-from revcore_torch._replay.modes import new_span
-from revcore_torch._replay.span import CallOptions, SpanRunner
+from revcore._strategies.strategies import Budget
 
+from .._replay.checkpoint import SavedState
+from .._replay.frame import Diverged, Frame, Residual
+from .._replay.guard import PendingChecks, pending_checks
+from .._replay.modes import new_runner
+from .._replay.span import CallOptions, SpanRunner
 from .meter import Meter, storages
-
-
-class _Sizes(NamedTuple):
-    """One step's bytes, as in `Profile`. `views` is the size of a cotangent of its state."""
-
-    state: int
-    end: int
-    views: int
-    saved: int
-    work: int
-    cost: int
-    follows: bool
 
 
 @final
@@ -47,21 +34,21 @@ class Profiler(SpanRunner):
 
     Args:
         setting: For the spans of the plan.
-        budget: In bytes.
+        budget: What the plan must fit.
         learn: Called with the profiles once they are known.
     """
 
     def __init__(
         self,
         options: CallOptions,
-        budget: int,
+        budget: Budget,
         learn: Callable[[tuple[Profile, ...]], None],
     ) -> None:
         super().__init__(options)
         self._budget, self._learn = budget, learn
         self._starts: dict[int, SavedState] = {}
-        self._sizes: list[_Sizes] = []
-        self._held = self._besides = 0
+        self._sizes: list[Profile] = []
+        self._held = self._besides = self._cotangent = 0
         self._retaining = True
 
     @property
@@ -76,37 +63,18 @@ class Profiler(SpanRunner):
         self._held += self._kept_size(state)
 
     def profiles(self) -> tuple[Profile, ...]:
-        """One for each step so far."""
-        cotangent = max((sizes.views for sizes in self._sizes), default=0)
-        rest, profiles = iter(self._sizes), []
-        for unit in units_of([frame.step for frame in self._frames]):
-            own = [next(rest) for _ in unit]
-            main_step, main = next(
-                pair for pair in zip(unit, own, strict=True) if is_step(pair[0])
-            )
-            cost = float(sum(sizes.cost for sizes in own))
-            profiles.append(
-                Profile(
-                    state=own[0].state,
-                    end=main.end,
-                    saved=sum(sizes.saved for sizes in own),
-                    work=max(sizes.work for sizes in own) + cotangent,
-                    cost=cost,
-                    undo=undo_cost(main_step.kind, cost),
-                    follows=own[0].follows,
-                )
-            )
-        return tuple(profiles)
+        """One for each step so far. Each one's backward holds a cotangent too."""
+        return tuple(p._replace(work=p.work + self._cotangent) for p in self._sizes)
 
     def review(self) -> None:
         """Raise if the steps so far cannot fit, and otherwise pass on their profiles."""
         self._learn(profiles := self.profiles())
-        self._blocks = blocks_within(profiles, self._budget)
+        self._spans = self._budget.spans(profiles)
 
     def conclude(self) -> None:
         """End the forward. If all residuals were kept and fit, leave them to the graph."""
         self.review()
-        if self._retaining and all(block.mode == "keep" for block in self._blocks):
+        if self._retaining and all(span.mode == "keep" for span in self._spans):
             for frame in self._frames:
                 frame.belong_to(None)
             self._frames = []
@@ -139,7 +107,7 @@ class Profiler(SpanRunner):
         present = _bytes(state, views=True) + copied * _bytes(state)
 
         def watch(alive: int, size: int) -> None:
-            if self._held + present + alive + 2 * size > self._budget:
+            if self._held + present + alive + 2 * size > self._budget.nbytes:
                 self._drop()
 
         with Meter(watch) as meter:
@@ -160,15 +128,19 @@ class Profiler(SpanRunner):
         # An operation's backward holds its cotangent, its result and one intermediate.
         backward = made + 3 * max([meter.largest, *given.values()]) + weight
         after, besides, self._besides = result[0].state, self._besides, 0
-        sizes = _Sizes(
-            state=self._kept_size(state) + besides,
+        self._cotangent = max(
+            self._cotangent, _bytes(state, views=True), _bytes(after, views=True)
+        )
+        cost = meter.cost + 1.0
+        sizes = Profile(
+            state=self._kept_size(state, views=bool(frame.step.enters)) + besides,
             end=self._kept_size(after),
-            views=max(_bytes(state, views=True), _bytes(after, views=True)),
             saved=made
             + besides
             + sum(size for key, size in saved.items() if key in given),
             work=present + besides + max(meter.peak, backward),
-            cost=meter.cost + 1,
+            cost=cost,
+            undo=undo_cost(frame.step.kind, cost),
             follows=len(self._frames) not in self._starts,
         )
         self._sizes.append(sizes)
@@ -183,43 +155,37 @@ class Profiler(SpanRunner):
             for frame in self._frames:
                 frame.empty()
 
-    def _kept_size(self, state: State) -> int:
+    def _kept_size(self, state: State, *, views: bool = False) -> int:
         leaves = self._options.frees(read(streams(state)[0]).device)
-        return 0 if leaves else _bytes(state)
+        return 0 if leaves else _bytes(state, views=views)
 
     def _fill(self, index: int, pending: PendingChecks) -> None:
         """Replay every step, and hand it to the span that the plan has for it."""
         position, state, unfinished = 0, None, contextlib.ExitStack()
         try:
-            for planned in spans_of(
-                [frame.step for frame in self._frames], self._blocks
-            ):
-                span = None
-                for frame in self._frames[position : position + len(planned.nodes)]:
-                    before = (
-                        self._starts[position].load()
-                        if position in self._starts
-                        else state
-                    )
-                    if span is None and planned.mode != "keep":
-                        span = new_span(
-                            self._options, planned.mode, planned.slots, before
-                        )
+            for span in self._spans:
+                runner = None
+                for frame in self._frames[span.start : span.stop]:
+                    if position in self._starts:
+                        state = self._starts.pop(position).load()
+                    if runner is None and span.mode != "keep":
+                        runner = new_runner(self._options, span, state)
                         # Another thread's backward can reach it from its first step on.
-                        unfinished.enter_context(span._lock)
+                        unfinished.enter_context(runner._lock)
+                    before = frame.entered(state)
                     value, state = self._replay(
                         frame, before, pending, keep_sample=True
                     )
-                    if span is None:
+                    position += 1
+                    if runner is None:
                         frame.belong_to(None)
                         frame.drop_sample()
                     else:
                         frame.empty()
-                        span.adopt(frame, value, before, state)
-                    self._starts.pop(position, None)
-                    position, before, value = position + 1, None, None
-                if span is not None:
-                    span.finish(state)
+                        runner.adopt(frame, value, before, state)
+                        if position == span.stop:
+                            runner.finish(state)
+                    state, before, value = frame.left(state), None, None
         except Diverged as diverged:
             pending.verify()
             raise diverged.error from None

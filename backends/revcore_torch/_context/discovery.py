@@ -12,8 +12,9 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from revcore._base.callables import find
-from revcore_torch import _private
+from revcore._base.callables import find, parts_of
+
+from .. import _private
 
 _KEY = "revcore"
 _LOCK = threading.Lock()
@@ -95,9 +96,5 @@ def behind_compiled_functions(holder: object) -> list[nn.Module]:
 
 def named_by(fn: FunctionType) -> list[Any]:
     """What `fn` closes over, takes by default, or reads from its globals."""
-    named = [fn.__globals__.get(name) for name in fn.__code__.co_names]
-    for cell in fn.__closure__ or ():
-        with contextlib.suppress(ValueError):  # Not assigned yet.
-            named.append(cell.cell_contents)
-    named += fn.__defaults__ or ()
+    named = [*map(fn.__globals__.get, fn.__code__.co_names), *parts_of(fn)]
     return [x for x in named if not inspect.isclass(x)]

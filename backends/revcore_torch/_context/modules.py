@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from revcore._base.callables import find
-from revcore_torch import _private
 
+from .. import _private
 from . import discovery
 
 # A buffer with more elements is taken for a constant, such as a mask or a graph, and is
@@ -86,13 +86,13 @@ class ModuleStates:
             stack.callback(_reset_tensors, module, attributes := vars(module).copy())
             if Tensor in map(type, attributes.values()):  # Rare, and quick to rule out.
                 for x in attributes.values():
-                    if type(x) is Tensor and _is_small_state(x):
+                    if type(x) is Tensor and is_small_state(x):
                         restore_on_exit(stack, x)
             for x, flag in zip(parameters.values(), trainable, strict=True):
                 if x is not None and x.requires_grad != flag and x.is_leaf:
                     stack.callback(x.requires_grad_, not flag)
                     x.requires_grad_(flag)
-                if not flag and type(x) is nn.Parameter and _is_small_state(x):
+                if not flag and type(x) is nn.Parameter and is_small_state(x):
                     restore_on_exit(stack, x)
             if module.training != training:
                 stack.callback(setattr, module, "training", module.training)
@@ -163,7 +163,7 @@ class ModuleStates:
         # So does anything that goes through `.data`, which on the CPU we can see.
         visible = x.is_cpu and x.layout == torch.strided
         return (
-            (x.ndim <= 1 and _is_small_state(x))
+            (x.ndim <= 1 and is_small_state(x))
             or _private.version(x) != self._versions[id(x)]
             or (visible and not torch.equal(x, self._copies[id(x)]))
         )
@@ -182,10 +182,10 @@ def isolate_buffers(stack: contextlib.ExitStack, module: nn.Module) -> None:
     _rebind(stack, buffers, copies, always=True)
 
 
-def _is_small_state(x: Tensor) -> bool:
+def is_small_state(x: Tensor) -> bool:
     """Whether `x` could be a running average, or a count."""
     plain = x.layout == torch.strided and x.is_contiguous() and not x.is_inference()
-    return plain and not x.requires_grad and x.numel() <= 2**14
+    return plain and not x.requires_grad and x.numel() <= 2**16
 
 
 def _is_copied(x: Tensor | None) -> bool:

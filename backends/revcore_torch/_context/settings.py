@@ -21,6 +21,24 @@ _LOCKS: dict[torch.device, Any] = {}
 
 
 @final
+class Autocast:
+    """Autocast as it is now, on the CPU and on the devices of some tensors."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        kinds = sorted({"cpu", *[x.device.type for x in tensors]})
+        self._kinds = [k for k in kinds if torch.amp.is_autocast_available(k)]
+        enabled = [kind for kind in self._kinds if torch.is_autocast_enabled(kind)]
+        self.dtypes = {kind: torch.get_autocast_dtype(kind) for kind in enabled}
+
+    def restore(
+        self, stack: contextlib.ExitStack, *, cache: bool | None = None
+    ) -> None:
+        for kind in self._kinds:
+            if (dtype := self.dtypes.get(kind)) or torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, dtype, bool(dtype), cache))
+
+
+@final
 class Settings:
     """The settings that one call of `forward` ran under."""
 
@@ -28,39 +46,21 @@ class Settings:
         devices = dict.fromkeys(x.device for x in streams)
         self.accelerators = [d for d in devices if d.type not in ("cpu", "meta")]
         self._default_device = torch.get_default_device()
-        self._autocast = {
-            kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
-            for kind in {"cpu", *(device.type for device in devices)}
-            if torch.amp.is_autocast_available(kind)
-        }
+        self.device = next(iter(devices))
+        self.autocast = Autocast(streams)
         self._attention = _attention_kernels()
-        self._lock = _LOCKS.setdefault(next(iter(devices)), threading.RLock())
-
-    @property
-    def autocast_dtypes(self) -> list[torch.dtype]:
-        return [dtype for enabled, dtype in self._autocast.values() if enabled]
+        self._lock = _LOCKS.setdefault(self.device, threading.RLock())
 
     def restore(self, stack: contextlib.ExitStack) -> None:
         """Bring the settings back, and turn autograd on, until `stack` closes."""
         stack.enter_context(torch.enable_grad())
-        for kind, (enabled, dtype) in self._autocast.items():
-            if enabled or torch.is_autocast_enabled(kind):
-                # A cached cast would outlive the replay, and serve a later forward.
-                context = torch.autocast(kind, dtype, enabled, cache_enabled=False)
-                stack.enter_context(context)
+        # A cached cast would outlive the replay, and serve a later forward.
+        self.autocast.restore(stack, cache=False)
         if _attention_kernels() != self._attention:
             kernels = itertools.compress(_KERNELS, self._attention)
             stack.enter_context(sdpa_kernel(list(kernels)))
         if torch.get_default_device() != self._default_device:
             stack.enter_context(self._default_device)
-
-    def without_autocast(self) -> contextlib.ExitStack:
-        """A context in which operations compute in the dtypes given."""
-        stack = contextlib.ExitStack()
-        for kind in self._autocast:
-            if torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        return stack
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:

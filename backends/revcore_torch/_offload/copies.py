@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Protocol, final
+from typing import final
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -23,25 +23,31 @@ from revcore._offload.files import File
 from revcore._offload.queue import finish, queue
 
 
-class CopyStream(Protocol):
-    """The way between one device and the host."""
+class CopyStream:
+    """The way between an accelerator and the host: wait for all its work, and copy."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
 
     def host_buffer(self, nbytes: int) -> Tensor:
         """Host memory that the device can copy from and to."""
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
     def copier(self) -> Callable[[Tensor, Tensor], object]:
         """`copy(target, source)`, for any thread: it keeps rule 1, and waits."""
+        torch.accelerator.synchronize(self._device)
+        return Tensor.copy_
 
     def claim(self, buffer: Tensor) -> None:
         """Say that the running computation is about to read `buffer`."""
 
 
 @final
-class CudaCopyStream:
+class CudaCopyStream(CopyStream):
     """Pinned memory, and a side stream that copies while the others compute."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        super().__init__(device)
         self._home = torch.cuda.current_stream(device)
 
     def host_buffer(self, nbytes: int) -> Tensor:
@@ -71,31 +77,10 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-@final
-class BlockingCopyStream:
-    """Any other accelerator: wait for all its work, and copy."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
-    def host_buffer(self, nbytes: int) -> Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-
-    def copier(self) -> Callable[[Tensor, Tensor], object]:
-        torch.accelerator.synchronize(self._device)
-        return Tensor.copy_
-
-    def claim(self, buffer: Tensor) -> None:
-        pass
-
-
 def copy_stream_for(device: torch.device) -> CopyStream | None:
     """The way from `device` to the host, or `None` if it is the host."""
-    if device.type == "cpu":
-        return None
-    return (
-        CudaCopyStream(device) if device.type == "cuda" else BlockingCopyStream(device)
-    )
+    kind = CudaCopyStream if device.type == "cuda" else CopyStream
+    return None if device.type == "cpu" else kind(device)
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:

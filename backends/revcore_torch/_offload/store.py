@@ -29,8 +29,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from revcore._base.errors import warn
 from revcore._offload.destination import Destination, array_changed, weight_changed
 from revcore._offload.queue import SLACK, finish
-from revcore_torch import _private
 
+from .. import _private
 from . import copies
 from .copies import Copy
 
@@ -273,11 +273,6 @@ class OffloadStore:
         with self._lock:
             finish(self._arriving.values())
             self._arriving.clear()
-
-
-def offloading(destination: Destination) -> OffloadStore:
-    """The store for the states that one forward keeps."""
-    return OffloadStore(destination, immediately=True)
 
 
 def is_plain(x: Tensor) -> bool:

@@ -9,7 +9,8 @@ from torch import Tensor
 from revcore._base.state import each, streams
 from revcore._base.types import State
 from revcore._numerics.grid import Accumulator
-from revcore_torch._arrays import mark_read_only
+
+from .._arrays import anchor, mark_read_only
 
 
 def detached(state: State) -> State:
@@ -45,8 +46,7 @@ class SavedState:
             x for stream in streams(state) for x in getattr(stream, "planes", [stream])
         ]
         self._shell = each(_hollow, state)
-        anchor = torch.empty(0, device=tensors[0].device, requires_grad=True)
-        self._token = _Save.apply(anchor, *tensors)
+        self._token = _Save.apply(anchor(tensors[0].device), *tensors)
 
     def load(self) -> State:
         saved = iter(self._token.grad_fn.saved_tensors)

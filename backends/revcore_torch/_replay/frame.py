@@ -14,23 +14,25 @@ The rules:
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol, TypeAlias, final
+from typing import Any, TypeAlias, final
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from revcore._base.errors import ReconstructionError
-from revcore._base.state import Spec, each, spec_of, streams
+from revcore._base.state import each, spec_of, streams
 from revcore._base.types import State, Tree
 from revcore._numerics.grid import Accumulator, read
 from revcore._numerics.guard import diverged, overwritten
-from revcore._program.steps import BoundCoupling, BoundStep, Kind, Update
-from revcore_torch import _private
-from revcore_torch._context.modules import ModuleStates, restore_on_exit
-from revcore_torch._context.settings import RngState, Settings
+from revcore._program.spans import Kind
+from revcore._program.steps import BoundCoupling, BoundStep, Update
 
+from .. import _private
+from .._context.modules import ModuleStates, is_small_state, restore_on_exit
+from .._context.settings import RngState, Settings
 from .inputs import decoded, is_same, laid_out, layout_of, stand_in
 from .sample import spread, worth_sampling
 
@@ -38,24 +40,14 @@ from .sample import spread, worth_sampling
 _Description: TypeAlias = tuple[tuple[int, ...], torch.dtype, torch.device]
 
 
-class Source(Protocol):
-    """What fills empty residuals."""
-
-    def fetch(self, residual: "Residual") -> Tensor | None:
-        """The residual's tensor, or `None` if the residual now has another source."""
-
-    def nan_factor(self, index: int) -> Tensor | None:
-        """NaN if step `index`, or one that the backward has passed, drifted; else 1."""
-
-
 @final
 class Residual:
     """Stands in the graph for one saved tensor."""
 
-    __slots__ = ("__weakref__", "index", "remake", "source", "tensor", "version")
+    __slots__ = ("__weakref__", "index", "remake", "span", "tensor", "version")
 
     def __init__(self, tensor: Tensor) -> None:
-        self.source: Source | None = None
+        self.span: Any = None
         self.index = 0
         self.tensor: Tensor | None = tensor
         self.remake: Callable[[], Tensor] | None = None
@@ -65,8 +57,8 @@ class Residual:
 @_private.never_compiled
 def _unpack(residual: Residual) -> Tensor:
     tensor = None
-    while tensor is None and (source := residual.source) is not None:
-        tensor = source.fetch(residual)
+    while tensor is None and (span := residual.span) is not None:
+        tensor = span.fetch(residual)
     tensor = residual.tensor if tensor is None else tensor
     if tensor is None:
         raise RuntimeError(
@@ -92,16 +84,17 @@ class Frame:
         like: The shapes and dtypes of the step's input.
         sketches: The guard's record of the forward.
         guarded: Whether its replays are checked.
-        home: What fills its residuals, and `index` its place there.
+        span: What fills its residuals, and `index` its place there.
     """
 
     def __init__(self, step: BoundStep, settings: Settings, state: State) -> None:
         self.step, self.settings = step, settings
-        self.span: Callable[[], Source | None] = _no_span
+        self.span: weakref.ref[Any] | None = None
         self.index = 0
         self.like = spec_of(state)
         self.sketches: Sequence[Tensor] = ()
         self._layouts = tuple([layout_of(read(stream)) for stream in streams(state)])
+        self._shapes = {tuple(stream.shape) for stream in streams(state)}
         self._modules = ModuleStates()
         self.guarded = True
         self._sampled: list[tuple[int, bool]] | None = None
@@ -136,8 +129,16 @@ class Frame:
         self._outside = [pair for pair in self._outside if pair[0]() is not None]
         return result
 
+    def entered(self, state: State) -> State:
+        """What the step took, given the state that the one before it left."""
+        return self.step.enter(state).state if self.step.enters else state
+
+    def left(self, state: State) -> State:
+        """What the next step was left, given the state that this one gave."""
+        return each(read, state) if self.step.leaves else state
+
     def has_stepping_hooks(self) -> bool:
-        """Whether an optimizer may step its modules' weights during the backward."""
+        """Whether an optimiser may step its modules' weights during the backward."""
         return self._modules.has_stepping_hooks()
 
     def residuals(self) -> Iterator[Residual]:
@@ -148,12 +149,12 @@ class Frame:
             if (residual := reference()) is not None
         )
 
-    def belong_to(self, source: Source | None, index: int = 0) -> None:
+    def belong_to(self, span: object, index: int = 0) -> None:
         """Say what fills the residuals. With nothing, they must be full and stay so."""
-        self.span = weakref.ref(source) if source else _no_span
+        self.span = weakref.ref(span) if span else None
         self.index = index
         for residual in self.residuals():
-            residual.source, residual.index = source, index
+            residual.span, residual.index = span, index
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
@@ -168,7 +169,7 @@ class Frame:
                 if _private.version(x) != version:
                     what = f"a tensor of shape {tuple(x.shape)}"
                     raise overwritten(self.step.label, what)
-                if _may_be_statistics(x):
+                if x.ndim == 1 and x.is_floating_point() and is_small_state(x):
                     restore_on_exit(stack, x)
             self._modules.restore(stack)
             self._rng.restore(stack)
@@ -237,15 +238,11 @@ class Frame:
 
     def leaves(self, state: State, indices: tuple[int, ...]) -> State:
         """`state`, with the streams at `indices` as the forward saw them."""
-        counter = iter(range(len(self._layouts)))
-        return each(
-            lambda stream: (
-                _with_view(stream, self.leaf(i, read(stream)))
-                if (i := next(counter)) in indices
-                else stream
-            ),
-            state,
-        )
+        new = list(streams(state))
+        for i in indices:
+            view = self.leaf(i, read(new[i]))
+            new[i] = view if isinstance(new[i], Tensor) else replace(new[i], view=view)
+        return tuple(new) if type(state) is tuple else new[0]
 
     @contextlib.contextmanager
     def _collecting(self) -> Iterator[list[Residual]]:
@@ -268,9 +265,7 @@ class Frame:
             return
         tensors: list[Any] = [residual.tensor for residual in residuals]
         if self._sampled is None:
-            self._sampled = worth_sampling(
-                tensors, {spec.shape for spec in _specs(self.like)}
-            )
+            self._sampled = worth_sampling(tensors, self._shapes)
         self._sample = [(spread(tensors[i]), moving) for i, moving in self._sampled]
 
     def _note(self, residuals: list[Residual], own: tuple[Any, ...]) -> None:
@@ -293,37 +288,17 @@ class Diverged(Exception):
         self.error = error
 
 
-def _with_view(stream: Any, view: Tensor) -> Any:
-    if isinstance(stream, Tensor):
-        return view
-    return type(stream)(stream.planes, view, stream.grid, stream.dtype)
-
-
 def _functions(step: BoundStep) -> object:
     """What holds the user's code. Searching less is faster."""
     return (
-        step.branch
+        step.step.branch
         if isinstance(step, BoundCoupling) and step.kind is Kind.ADDS
         else step
     )
 
 
-def _specs(like: State) -> tuple[Spec, ...]:
-    return (like,) if isinstance(like, Spec) else like
-
-
-def _no_span() -> None:
-    return None
-
-
 def _describe(x: Tensor) -> _Description:
     return () if x.is_nested else tuple(x.shape), x.dtype, x.device
-
-
-def _may_be_statistics(x: Tensor) -> bool:
-    """Whether `x` could be running statistics that `F.batch_norm` was given."""
-    plain = x.layout == torch.strided and x.is_floating_point() and not x.requires_grad
-    return plain and x.ndim == 1 and x.stride() == (1,) and x.numel() <= 2**16
 
 
 def _differ(got: list[_Description], want: list[_Description]) -> str:

@@ -6,14 +6,17 @@ Sketches stay on the device until then, so the guard waits for it once per backw
 import contextlib
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol, final
+from typing import Any, NamedTuple, final
 
 import torch
 from torch import Tensor
 
 from revcore._base.errors import Label
+from revcore._numerics.checks import DeferredCheck
 from revcore._numerics.guard import Guard, Rebuilt, drift
-from revcore_torch import _private
+
+from .. import _arrays, _private
+from .._arrays import can_read
 
 
 class SketchPair(NamedTuple):
@@ -28,18 +31,13 @@ class SketchPair(NamedTuple):
     scale: Tensor
 
 
-class Releasable(Protocol):
-    def release(self) -> None:
-        """Free what only the backward that has just ended needed."""
-
-
 @final
 class PendingChecks:
     """The sketches to compare and the spans to free, at the end of one backward pass."""
 
     def __init__(self) -> None:
         self.pairs: list[SketchPair] = []
-        self.spans: weakref.WeakSet[Releasable] = weakref.WeakSet()
+        self.spans: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def close(self) -> None:
         for span in list(self.spans):
@@ -79,12 +77,16 @@ def errors(pairs: Sequence[SketchPair]) -> Tensor:
     device = pairs[0].kept.device
     columns = zip(*((c.kept, c.replayed, c.scale) for c in pairs), strict=True)
     stacked = (torch.stack([x.to(device) for x in column]) for column in columns)
-    error: Tensor = drift("torch", *stacked)
+    error: Tensor = drift(_arrays, *stacked)
     return error
 
 
-def can_read(x: Tensor) -> bool:
-    """Whether the host may look at `x` now."""
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
-        return False
-    return _private.holds_data(x) and not _private.in_func_transform()
+def report_checks(checks: Sequence[DeferredCheck], *, may_wait: bool) -> None:
+    """Fetch the checks, all at once, and report those that are off."""
+    if not checks or not can_read(first := checks[0].violation):
+        return
+    if may_wait or first.is_cpu:
+        values = torch.stack([check.violation.to(first.device) for check in checks])
+        for check, violation in zip(checks, values.tolist(), strict=True):
+            if violation > 0:
+                check.report(violation)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from revcore._numerics.grid import Accumulator, read
 
+from .._arrays import anchor
+
 
 class MemoryLayout(NamedTuple):
     """What, besides its values, decides how a function treats a tensor."""
@@ -43,8 +45,7 @@ def decoded(stream: Accumulator, layout: MemoryLayout) -> Tensor:
 
 def stand_in(x: Tensor) -> Tensor:
     """A detached `x` that requires grad, for a replay."""
-    anchor = torch.empty(0, device=x.device, requires_grad=True)
-    tensor: Tensor = _StandIn.apply(anchor, [x.detach()])
+    tensor: Tensor = _StandIn.apply(anchor(x.device), [x.detach()])
     return tensor
 
 

@@ -1,35 +1,33 @@
 """The kinds of span, which differ in where a step's input comes from."""
 
-import bisect
 from typing import final
 
 import torch
 from torch import Tensor
 
 from revcore._base.types import State, Tree
+from revcore._chunked import has_chunked_branch, sliced_call
 from revcore._numerics.grid import read
 from revcore._numerics.guard import how_rebuilt
-from revcore._program.spans import Mode
-from revcore._program.steps import BoundCoupling, BoundStep, Enter, Kind, Leave, Update
+from revcore._program.spans import Kind, Span
+from revcore._program.steps import BoundCoupling, BoundStep, Update
 from revcore._strategies.binomial import Snapshots
-from revcore_torch import _private
 
+from .. import _private
 from .checkpoint import SavedState, detached, read_only
 from .frame import Frame
 from .guard import PendingChecks
-from .slices import Slice, sliced_call, slices_of
+from .slices import Slice, slices_of
 from .span import CallOptions, SpanRunner
 
 
-def new_span(
-    options: CallOptions, mode: Mode, slots: int | None, state: State
-) -> SpanRunner:
-    """An empty span that starts at `state`."""
-    if mode == "invert":
-        return Inverted(options, state)
-    if slots is None:
+def new_runner(options: CallOptions, span: Span, state: State) -> SpanRunner:
+    """What will run `span` from `state`."""
+    if span.mode == "invert":
+        return Inverted(options)
+    if span.slots is None:
         return Recomputed(options, state)
-    return Binomial(options, state, slots)
+    return Binomial(options, state, span.slots)
 
 
 @final
@@ -40,20 +38,29 @@ class Inverted(SpanRunner):
     never both absent, and either leads to any step.
     """
 
-    def __init__(self, options: CallOptions, state: State) -> None:
+    def __init__(self, options: CallOptions) -> None:
         super().__init__(options)
-        self.rebuilt = how_rebuilt(state)
         self._kept: SavedState | None = None
         self._cursor: State = None
         self._position = 0
 
     def apply(self, step: BoundStep, state: State) -> tuple[Update, Tree, Tree]:
-        if (call := sliced_call(step, state)) is None:
+        self.rebuilt = how_rebuilt(state)
+        call = None
+        if has_chunked_branch(step):
+            inputs = [read(state[i]) for i in step.inputs(state)]
+            call = sliced_call(step, inputs, state[step.step.update].shape)
+        if call is None:
             return super().apply(step, state)
         assert isinstance(step, BoundCoupling)
         apply = super().apply
         value = call.join([apply(*pair)[1] for pair in slices_of(step, call, state)])
         return step.update(state, value), value, None
+
+    def adopt(self, frame: Frame, value: Tree, before: State, after: State) -> None:
+        if not isinstance(frame.step, Slice):
+            self.rebuilt = how_rebuilt(before)
+        super().adopt(frame, value, before, after)
 
     def finish(self, state: State) -> None:
         super().finish(state)
@@ -89,9 +96,9 @@ class Inverted(SpanRunner):
         """Replay the step at the cursor: for its output, or else to fill its residuals."""
         step = frame.step
         if not isinstance(step, Slice):
-            return self._redo(
-                [frame], read_only(self._cursor), pending, fill=not move_on
-            )
+            after = self._replay(frame, read_only(self._cursor), pending)[1]
+            self._filled.append(frame)
+            return after
         value = self._replay_slice(frame, step, pending)
         if not move_on:
             return None
@@ -154,14 +161,8 @@ class Binomial(SpanRunner):
     def __init__(self, options: CallOptions, state: State, slots: int) -> None:
         super().__init__(options)
         self._kept, self._slots = options.keep(state), slots
-        self._starts: list[int] = []  # Each step's first step, which may be an `Enter`.
-        self._snapshots: Snapshots[SavedState] | None = None
 
-    def adopt(self, frame: Frame, value: Tree, before: State, after: State) -> None:
-        entered = self._frames and isinstance(self._frames[-1].step, Enter)
-        if not entered and not isinstance(frame.step, Leave):
-            self._starts.append(len(self._frames))
-        super().adopt(frame, value, before, after)
+        self._snapshots: Snapshots[SavedState] | None = None
 
     def release(self) -> None:
         with self._lock:
@@ -170,20 +171,13 @@ class Binomial(SpanRunner):
 
     def _fill(self, index: int, pending: PendingChecks) -> None:
         self._empty()
-        starts, frames = self._starts, self._frames
 
-        def advance(position: int, state: State) -> State:
-            return self._redo(
-                frames[starts[position] : starts[position + 1]],
-                state,
-                pending,
-                fill=False,
-            )
+        def advance(index: int, state: State) -> State:
+            return self._redo([self._frames[index]], state, pending, fill=False)
 
         if self._snapshots is None:
-            self._snapshots = Snapshots(len(starts), self._slots, self._kept)
-        position = bisect.bisect_right(starts, index) - 1
+            self._snapshots = Snapshots(len(self._frames), self._slots, self._kept)
         state = self._snapshots.reach(
-            position, advance, self._options.keep, SavedState.load
+            index, advance, self._options.keep, SavedState.load
         )
-        self._redo(frames[starts[position] : index + 1], state, pending, fill=True)
+        self._redo([self._frames[index]], state, pending, fill=True)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from revcore_torch import _private
+from .. import _private
 
 _MOST = 24
 

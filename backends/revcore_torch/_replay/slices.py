@@ -12,28 +12,12 @@ from torch import Tensor
 
 from revcore._base.state import Spec, put
 from revcore._base.types import State, Tree
-from revcore._chunked import Piece, SlicedCall, call_of
 from revcore._numerics.grid import Accumulator, read
-from revcore._program.steps import BoundCoupling, BoundStep, Kind, Update
-from revcore_torch._arrays import is_read_only
+from revcore._program.slices import Piece, SlicedCall
+from revcore._program.spans import Kind
+from revcore._program.steps import BoundCoupling, BoundStep, Update
 
-
-def sliced_call(step: BoundStep, state: State) -> SlicedCall | None:
-    """The branch's call, if the step can be undone slice by slice."""
-    if (
-        not isinstance(step, BoundCoupling)
-        or step.kind is not Kind.ADDS
-        or step.has_aux
-    ):
-        return None
-    call = call_of(step.branch, [read(state[i]) for i in step.inputs(state)])
-    shape = state[step.target].shape
-    fits = (
-        call
-        and -len(shape) <= call.axis < len(shape)
-        and shape[call.axis] == sum(call.sizes)
-    )
-    return call if fits else None
+from .._arrays import is_read_only
 
 
 @final
@@ -78,7 +62,7 @@ class Slice(BoundStep):
 
     def shift(self, state: State, value: Tensor, *, undo: bool) -> State:
         """The coupling's state, which may be written, with this slice added or removed."""
-        target = self.whole.target
+        target = self.whole.step.update
         stream = state[target]
         # The target is pinned whenever a kept state shares it.
         if isinstance(stream, Accumulator):
@@ -120,11 +104,16 @@ def slices_of(
     step: BoundCoupling, call: SlicedCall, state: State
 ) -> list[tuple[Slice, tuple[Tensor, ...]]]:
     """A step for each slice, and its state."""
-    target, count, start, slices = state[step.target], len(step.inputs(state)), 0, []
+    target, count, start, slices = (
+        state[step.step.update],
+        len(step.inputs(state)),
+        0,
+        [],
+    )
     like = Spec(tuple(target.shape), target.dtype)
     columns = zip(*(x.split(call.sizes, call.axis) for x in call.arrays), strict=True)
     for index, (size, own) in enumerate(zip(call.sizes, columns, strict=True)):
         parts = step, like, call.piece, own[:-count], index, call.axis, start, size
-        slices.append((Slice(step.label, "torch", *parts), own[-count:]))
+        slices.append((Slice(step.label, step.backend, *parts), own[-count:]))
         start += size
     return slices

@@ -29,14 +29,14 @@ from revcore._numerics.guard import (
 )
 from revcore._offload.destination import Destination
 from revcore._program.steps import BoundCoupling, BoundLayer, BoundStep, Update
-from revcore_torch import _private
-from revcore_torch._arrays import flatten
-from revcore_torch._context.settings import Settings
-from revcore_torch._offload.store import OffloadStore
 
+from .. import _arrays, _private
+from .._arrays import can_read, flatten, without_autocast
+from .._context.settings import Settings
+from .._offload.store import OffloadStore
 from .checkpoint import SavedState, detached
 from .frame import Diverged, Frame, Residual
-from .guard import PendingChecks, SketchPair, can_read, errors, pending_checks
+from .guard import PendingChecks, SketchPair, errors, pending_checks
 
 
 class CallOptions(NamedTuple):
@@ -71,7 +71,7 @@ class SpanRunner(abc.ABC):
         self._lock = threading.RLock()
         self._nan_factor: Tensor | None = None
         self._nan_factors: list[Tensor] = []  # Hooks hold these after the span dies.
-        self._dtypes = set(options.settings.autocast_dtypes)
+        self._dtypes = set(options.settings.autocast.dtypes.values())
 
     def apply(self, step: BoundStep, state: State) -> tuple[Update, Tree, Tree]:
         """Run the next step of the forward."""
@@ -101,7 +101,7 @@ class SpanRunner(abc.ABC):
         """The forward has reached `state`, which may be the span's last."""
         if self._guard.on_drift != "ignore":
             self._scale = self._state_norm(state)
-            self._tolerance = self._guard.limit("torch", self.rebuilt, self._dtypes)
+            self._tolerance = self._guard.limit(_arrays, self.rebuilt, self._dtypes)
 
     def fetch(self, residual: Residual) -> Tensor | None:
         with self._lock:
@@ -139,12 +139,12 @@ class SpanRunner(abc.ABC):
     def _state_norm(self, state: State) -> Tensor:
         # The last step's sketches describe it already, unless that is a coupling.
         last = self._frames[-1]
-        with self._options.settings.without_autocast():
+        with without_autocast(last.settings.device):
             if self.rebuilt == "by recomputation" and not isinstance(
                 last.step, BoundCoupling
             ):
-                return cast(Tensor, largest("torch", last.sketches))
-            return cast(Tensor, state_norm("torch", state))
+                return cast(Tensor, largest(_arrays, last.sketches))
+            return cast(Tensor, state_norm(_arrays, state))
 
     def _refill(self, index: int) -> None:
         with pending_checks() as pending, torch.inference_mode(False), torch.no_grad():
@@ -204,7 +204,7 @@ class SpanRunner(abc.ABC):
     ) -> State:
         """Replay steps from the first one's input, and return the last one's output."""
         for frame in frames:
-            state = self._replay(frame, state, pending)[1]
+            state = frame.left(self._replay(frame, frame.entered(state), pending)[1])
             if fill:
                 self._filled.append(frame)
             else:
@@ -247,11 +247,11 @@ class SpanRunner(abc.ABC):
         """Sketch the value, the guarded streams and a sample of the residuals."""
         state = after if self.rebuilt == "by recomputation" else before
         indices = frame.step.guarded_streams(self.rebuilt, state)
-        with self._options.settings.without_autocast():
-            seen = guarded_arrays("torch", value, state, indices)
+        with without_autocast(frame.settings.device):
+            seen = guarded_arrays(_arrays, value, state, indices)
             seen += frame.sample(constants=self.rebuilt != "by inversion")
             self._dtypes.update(x.dtype for x in seen)
-            return [how("torch", x) for x in seen]
+            return [how(_arrays, x) for x in seen]
 
 
 @_private.never_compiled
@@ -265,7 +265,7 @@ def _on_arrival(
     span = None
     # A profiler hands its frames to the planned spans when it is first asked, so ask
     # until the owner stops changing.
-    while (frame := reference()) and frame.span() not in (None, span):
+    while (frame := reference()) and frame.span and frame.span() is not span:
         span = frame.span()
         nan_factor = span.nan_factor(frame.index) if span else None
     for factor in nan_factors if nan_factor is None else [*nan_factors, nan_factor]:

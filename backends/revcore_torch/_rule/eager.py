@@ -13,8 +13,9 @@ from torch import Tensor
 
 from revcore._rule import errors
 from revcore._rule.call import ForwardRecord, RuleCall
-from revcore_torch import _private
 
+from .. import _private
+from .._arrays import Watch
 from . import ownership
 from .node import FinishedForward, added, index_of
 from .objects import ResidualHolder, guarded_hooks
@@ -27,11 +28,12 @@ def apply(call: RuleCall, tensors: list[Tensor]) -> tuple[list[Tensor], ForwardR
         _require_writable(call, tensors, index)
     windows = {i: w for i in call.overwritten if (w := window_of(tensors[i]))}
     arguments = [x.detach() for x in tensors]
-    versions = list(map(_private.version, arguments))
+    watch = Watch(x for i, x in enumerate(arguments) if i not in call.overwritten)
     outputs, kept, record = call.forward(arguments)
-    for index, x in enumerate(arguments):
-        if index not in call.overwritten and _private.version(x) != versions[index]:
-            raise errors.undeclared_write(call.signature, index)
+    if written := watch.changed():
+        raise errors.undeclared_write(
+            call.signature, index_of(written[0], arguments) or 0
+        )
     if any(y.requires_grad for y in outputs):
         raise errors.captured(call.signature)
     node = FinishedForward(call, record, arguments, outputs, kept)

@@ -13,7 +13,8 @@ from torch import Tensor
 from revcore._rule import errors
 from revcore._rule.call import ForwardRecord, RuleCall
 
-from .node import FinishedForward, added, is_inexact, own_copies, writable_copy
+from .._arrays import is_inexact
+from .node import FinishedForward, added, own_copies, writable_copy
 
 
 def apply(call: RuleCall, tensors: list[Tensor]) -> tuple[list[Tensor], ForwardRecord]:

@@ -1,4 +1,4 @@
-"""From Torch to NumPy and back. This module is a `revcore._rule.dispatch.Host`."""
+"""From Torch to NumPy and back."""
 
 import contextlib
 from collections.abc import Callable
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from revcore._base.state import Spec
 from revcore._rule import errors
-from revcore_torch import _private
+
+from .. import _private
 
 float64 = contextlib.nullcontext
 

@@ -1,4 +1,4 @@
-"""A rule as an `autograd.Function`. This module is a `revcore._rule.dispatch.Lowering`."""
+"""A rule as an `autograd.Function`. This module is a `Rules`."""
 
 from typing import Any
 
@@ -8,14 +8,21 @@ from torch.autograd import forward_ad
 
 from revcore._base.types import Function
 from revcore._rule.call import ForwardRecord, RuleCall
-from revcore_torch import _private
-from revcore_torch._arrays import xp
-from revcore_torch._trees import children, flatten
 
+from .. import _arrays as backend  # noqa: F401
+from .. import _private
 from . import eager, functional
-from .node import is_inexact
-
-__all__ = ["children", "flatten", "is_inexact", "xp"]
+from .host import (  # noqa: F401
+    constant_copy,
+    float64,
+    from_host,
+    host_dtype,
+    is_staged,
+    on_host,
+    pull_back,
+    to_host,
+    uncompiled,
+)
 
 
 def apply(call: RuleCall, arrays: list[Tensor]) -> tuple[list[Tensor], ForwardRecord]:

@@ -12,20 +12,19 @@ The rules:
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, final
+from collections.abc import Sequence
+from typing import final
 
 import torch
 from torch import Tensor
 
+from revcore._base.callables import reachable
 from revcore._rule import errors
 from revcore._rule.call import ForwardRecord, RuleCall
-from revcore._rule.trees import hidden_arrays
-from revcore_torch import _private
 
-
-def is_inexact(x: Any) -> bool:
-    return bool(x.dtype.is_floating_point or x.dtype.is_complex)
+from .. import _private
+from .._arrays import Watch, is_inexact
+from .._context.settings import Autocast
 
 
 @final
@@ -48,11 +47,7 @@ class FinishedForward:
     ) -> None:
         self.call, self.record = call, record
         self._devices = [y.device for y in outputs]
-        self._autocast = [
-            (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
-            for kind in sorted({"cpu", *[x.device.type for x in arguments]})
-            if kind != "meta"
-        ]
+        self._autocast = Autocast(arguments)
         # An overwritten argument is gone: what is left in its buffer is a result.
         known = [None if i in call.overwritten else x for i, x in enumerate(arguments)]
         known += outputs
@@ -64,19 +59,17 @@ class FinishedForward:
                 known.append(x)
                 self.intermediates.append(position)
             self.sources.append(source)
-        self._watched: list[tuple[Tensor, int]] = []
+        self._hidden = Watch([])
 
     def watch(self, public: Sequence[Tensor]) -> None:
         """Have the backward notice a write to any of these that a residual hides.
 
         Autograd cannot, as it never saved them. Other hidden tensors are the rule's own.
         """
-        self._watched = [
-            (x, _private.version(x))
-            for x in hidden_arrays(self.record.residuals.objects())
-            if isinstance(x, Tensor)
-            and any(_private.share_storage(x, y) for y in public)
-        ]
+        hidden = reachable(self.record.residuals.objects(), Tensor)
+        self._hidden = Watch(
+            x for x in hidden if any(_private.share_storage(x, y) for y in public)
+        )
 
     def filled(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The outputs' cotangents, with zeros for a floating output that was not used."""
@@ -98,23 +91,22 @@ class FinishedForward:
         needs: Sequence[bool],
     ) -> list[Tensor | None]:
         """The user's backward, under the forward's autocast."""
-        call, cast = self.call, any(on for _, on, _ in self._autocast)
+        call, cast = self.call, bool(self._autocast.dtypes)
         if torch.compiler.is_compiling() and not cast:
             return call.backward(self.record, kept, cotangents, needs)
         if torch.compiler.is_compiling():
-            kind, _, dtype = next(state for state in self._autocast if state[1])
-            with torch.autocast(kind, dtype):
+            with torch.autocast(*next(iter(self._autocast.dtypes.items()))):
                 return call.backward(self.record, kept, cotangents, needs, cast=True)
-        if torch.is_grad_enabled() and hidden_arrays(self.record.residuals.objects()):
+        if torch.is_grad_enabled() and reachable(
+            self.record.residuals.objects(), Tensor
+        ):
             raise errors.hidden_residual(call.signature)
-        for x, version in self._watched:
-            if _private.version(x) != version:
-                raise errors.residual_written(tuple(x.shape))
-        lent = [] if call.overwritten else [g for g in cotangents if g is not None]
-        versions = list(map(_private.version, lent))
+        if written := self._hidden.changed():
+            raise errors.residual_written(tuple(written[0].shape))
+        lent = Watch(g for g in cotangents if g is not None and not call.overwritten)
         with self._as_in_forward():
             found = call.backward(self.record, kept, cotangents, needs, cast=cast)
-        if versions != list(map(_private.version, lent)):
+        if lent.changed():
             raise errors.cotangent_written(call.signature)
         return found
 
@@ -148,13 +140,9 @@ class FinishedForward:
         shares = dict(zip(wanted, found, strict=True))
         return [shares.get(i) for i in range(len(needs))]
 
-    @contextlib.contextmanager
-    def _as_in_forward(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for kind, enabled, dtype in self._autocast:
-                if enabled or torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, dtype, enabled))
-            yield
+    def _as_in_forward(self) -> contextlib.ExitStack:
+        self._autocast.restore(stack := contextlib.ExitStack())
+        return stack
 
 
 def index_of(x: Tensor, tensors: Sequence[Tensor | None]) -> int | None:

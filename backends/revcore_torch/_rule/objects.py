@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from revcore._rule import errors
-from revcore_torch import _private
-from revcore_torch._replay import frame
 
+from .. import _private
+from .._replay import frame
 from .node import FinishedForward
 
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.Size)
@@ -34,7 +34,7 @@ class ResidualHolder:
         objects = [
             *node.record.residuals.objects(),
             *node.record.output.objects(),
-            *node.call.signature.layout.objects(),
+            *node.call.signature.skeleton.objects(),
             *node.call.options.values(),
         ]
         self._has_token = not all(isinstance(item, _PLAIN) for item in objects)

@@ -17,8 +17,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from revcore_torch import _private
-
+from .. import _private
 from .views import is_dense
 
 RefCounts: TypeAlias = tuple[int, ...] | None

@@ -5,13 +5,12 @@ of the base and then that of the view. So a rule declares that it wrote the base
 and finds the view's part of the base's cotangent through a `Window`.
 """
 
-from collections.abc import Sequence
 from typing import final
 
 import torch
 from torch import Tensor
 
-from revcore_torch import _private
+from .. import _private
 
 
 @final
@@ -29,9 +28,8 @@ class Window:
 
     def of(self, whole: Tensor) -> Tensor:
         """The view's part of `whole`, which must fit."""
-        if (
-            self.covers
-        ):  # Unlike `as_strided`, these have a backward that copies nothing.
+        if self.covers:
+            # Unlike `as_strided`, these have a backward that copies nothing.
             return _relaid(whole, self._base, self._view)
         offset = whole.storage_offset() + self._offset
         return whole.as_strided(self._view.shape, self._view.strides, offset)
@@ -92,8 +90,4 @@ class _Geometry:
 def _relaid(x: Tensor, old: _Geometry, new: _Geometry) -> Tensor:
     """`x`, whose elements correspond to `old`'s, as they would be arranged in `new`."""
     flat = x.permute(old.order).reshape([new.shape[axis] for axis in new.order])
-    return flat.permute(_inverse(new.order))
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
+    return flat.permute(sorted(range(flat.ndim), key=new.order.__getitem__))

@@ -8,17 +8,17 @@ from torch import Tensor, nn
 
 from revcore._base.types import Function, Tree
 from revcore._offload.destination import Destination
-from revcore_torch import _private
-from revcore_torch._arrays import flatten
-from revcore_torch._context.discovery import listening
-from revcore_torch._offload.store import OffloadStore
 
-from .versions import WeightChecksums, weights_behind
+from .. import _private
+from .._arrays import anchor, flatten, graph_behind, is_inexact, leaves_of
+from .._context.discovery import listening
+from .._offload.store import OffloadStore
+from .versions import WeightChecksums
 
 
 @final
-class Recording:
-    """A `revcore._tape.Recording`."""
+class TorchRecording:
+    """A `revcore._engine.Recording`."""
 
     @_private.never_compiled
     def __init__(
@@ -45,7 +45,9 @@ class Recording:
         self.output = _private.tree_unflatten(leaves, self._structure)
         self.leaves = [x if _is_inexact(x) else None for x in leaves]
         self.nbytes = self._store.nbytes
-        weights = weights_behind(self._roots, called)
+        # Saved tensors would not do: a checkpoint saves no weight, and reads them again.
+        weights: list[Tensor] = [p for m in called for p in m.parameters(False)]
+        weights += leaves_of(graph_behind(filter(_is_inexact, self._roots)))
         # In training, a later forward may update statistics that no backward reads.
         buffers = [b for m in called if not m.training for b in m.buffers(False)]
         self._checksums = WeightChecksums(
@@ -99,8 +101,7 @@ class _InputNode:
             x = x.clone()
         elif not isinstance(x, nn.Parameter):
             x = x.detach()
-        anchor = torch.empty(0, device=x.device, requires_grad=True)
-        entered: Tensor = _Enter.apply(self, anchor, x)
+        entered: Tensor = _Enter.apply(self, anchor(x.device), x)
         return entered
 
     def collect(self) -> Tensor:
@@ -130,4 +131,4 @@ class _Enter(torch.autograd.Function):
 
 
 def _is_inexact(x: object) -> bool:
-    return isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
+    return isinstance(x, Tensor) and is_inexact(x)

@@ -1,6 +1,6 @@
 """Noticing, before a backward starts, that what it will read has changed.
 
-Version counters miss a write through `.data` or NumPy, and a fused optimizer's step. So
+Version counters miss a write through `.data` or NumPy, and a fused optimiser's step. So
 the weights, and the inputs that the backward reads, are also summed, as integers.
 """
 
@@ -10,13 +10,15 @@ from functools import partial
 from typing import Any, final
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, UntypedStorage
 
 from revcore._base.types import Function
 from revcore._offload.destination import array_changed, weight_changed
-from revcore_torch import _private
-from revcore_torch._offload.copies import as_bytes
-from revcore_torch._offload.store import SavedTensor, is_plain
+
+from .. import _private
+from .._arrays import Watch
+from .._offload.copies import as_bytes
+from .._offload.store import SavedTensor, is_plain
 
 # Words to sum at a time, since the CPU first widens them all.
 _CHUNK = 2**20
@@ -34,10 +36,11 @@ class WeightChecksums:
     ) -> None:
         # What the forward itself overwrote is an error only if the backward reads it.
         self._saved = [weakref.ref(one) for one in saved if one.is_intact()]
-        self._versions = {x: _private.version(x) for x in weights}
-        self._data = {x: data for x in self._versions if (data := _data(x)) is not None}
+        weights = dict.fromkeys(weights)
+        self._versions = Watch(weights)
+        self._data = {x: data for x in weights if (data := _data(x)) is not None}
         self._sums: dict[UntypedStorage, tuple[Tensor, Function]] = {}
-        for x in self._versions:
+        for x in weights:
             self._add(_storage_of(x), partial(weight_changed, tuple(x.shape)))
         given = set(map(_storage_of, inputs))
         for one in saved:
@@ -48,9 +51,8 @@ class WeightChecksums:
 
     def check(self) -> None:
         """Raise if any has changed. This waits for the device once."""
-        for weight, version in self._versions.items():
-            if _private.version(weight) != version:
-                raise weight_changed(tuple(weight.shape))
+        if written := self._versions.changed():
+            raise weight_changed(tuple(written[0].shape))
         for weight, data in self._data.items():
             if _is_replaced(data, _data(weight)):
                 raise weight_changed(tuple(weight.shape))
@@ -72,25 +74,6 @@ class WeightChecksums:
     def _add(self, storage: UntypedStorage | None, error: Function) -> None:
         if storage is not None and storage.nbytes() and storage not in self._sums:
             self._sums[storage] = _sum(storage), error
-
-
-def weights_behind(
-    outputs: Iterable[Any], modules: Iterable[nn.Module]
-) -> list[Tensor]:
-    """The leaves of the graph of `outputs`, and the parameters of the modules called.
-
-    Saved tensors would not do: a checkpoint saves no weight, and reads them all again.
-    """
-    weights: list[Tensor] = [p for m in modules for p in m.parameters(recurse=False)]
-    pending: list[Any] = [x.grad_fn for x in outputs if isinstance(x, Tensor)]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-            if (leaf := _private.leaf_of(node)) is not None:
-                weights.append(leaf)
-    return weights
 
 
 def _data(x: object) -> Tensor | None:

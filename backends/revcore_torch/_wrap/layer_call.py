@@ -7,7 +7,6 @@ other arguments are held detached.
 
 import inspect
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -15,16 +14,20 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from revcore._base.callables import Transparent
+from revcore._base.callables import Transparent, reachable
 from revcore._base.errors import Label
+from revcore._base.trees import Place, Skeleton
 from revcore._base.types import Function, State
 from revcore._numerics.guard import overwritten
 from revcore._program.steps import BoundLayer
-from revcore_torch import _private
-from revcore_torch._budget.meter import storages
-from revcore_torch._replay.inputs import stand_in
-from revcore_torch._replay.span import SpanRunner
-from revcore_torch._trees import flatten
+from revcore._steps.steps import Layer
+
+from .. import _arrays, _private
+from .._arrays import Watch
+from .._budget.meter import storages
+from .._replay.inputs import stand_in
+from .._replay.span import SpanRunner
+from .._trees import flatten
 
 Outputs = list[tuple[weakref.ref[Tensor], int]]
 
@@ -99,25 +102,31 @@ class LayerCall:
 
     def through(self, span: SpanRunner) -> tuple[Any, Outputs]:
         """Make the call under `span`. Gives its result, and the tensors to look for."""
-        places = {id(x): _Stream(i) for i, x in enumerate(self.state)}
-        held = {
-            id(x): _Held(x)
+        places = {id(x): Place(i) for i, x in enumerate(self.state)}
+        others = {
+            id(x): x
             for x in self.arguments
             if isinstance(x, Tensor) and id(x) not in places
         }
-        template = [places.get(id(x)) or held.get(id(x), x) for x in self.arguments]
+        every = places | {
+            key: Place(len(self.state) + i) for i, key in enumerate(others)
+        }
+        skeleton = Skeleton(
+            [every.get(id(x), x) for x in self.arguments], self._rebuild
+        )
+        held = list(map(_Held, others.values()))
         named = {
             k: x for k, x in self._named_arguments().items() if id(x) not in places
         }
-        before = {name: list(_contents([x])) for name, x in named.items()}
+        before = {name: _contents(x) for name, x in named.items()}
         first: list[Any] = [self.directly]
-        replay = _Replay(
-            self.label, self._module, self._inner, template, self._rebuild, first
+        replay = _Replay(self.label, self._module, self._inner, skeleton, held, first)
+        update, _, _ = span.apply(
+            BoundLayer(self.label, _arrays, Layer(replay)), self.state
         )
-        update, _, _ = span.apply(BoundLayer(self.label, "torch", replay), self.state)
         result = first.pop()
         for name, x in named.items():
-            if list(_contents([x])) != before[name]:
+            if _contents(x) != before[name]:
                 raise TypeError(
                     f"{self.label} changed its argument `{name}`, a {type(x).__name__}, "
                     "and its replay would change it again. If that is a key-value cache, "
@@ -140,31 +149,9 @@ class LayerCall:
         return dict(zip(names, self._args, strict=False)) | self._kwargs  # type: ignore[no-any-return]
 
 
-_PLAIN = (Tensor, int, float, str, type(None))
-
-
-def _contents(x: object, depth: int = 6) -> Iterator[tuple[int, int]]:
-    """Which tensors `x` holds, and their versions."""
-    if isinstance(x, _PLAIN) or callable(x) or not depth:
-        return
-    if isinstance(x, Mapping):
-        items: Sequence[Any] = list(x.values())
-    else:
-        items = (
-            x
-            if isinstance(x, tuple | list)
-            else list(getattr(x, "__dict__", {}).values())
-        )
-    for item in items:
-        if isinstance(item, Tensor):
-            yield id(item), _private.version(item)
-        yield from _contents(item, depth - 1)
-
-
-@final
-@dataclass(frozen=True)
-class _Stream:
-    index: int
+def _contents(x: object) -> list[tuple[int, int]]:
+    """Which tensors `x` holds, and their versions. A module may change its own."""
+    return [(id(t), _private.version(t)) for t in reachable(x, Tensor, 5, callable)]
 
 
 @final
@@ -173,10 +160,10 @@ class _Held:
 
     def __init__(self, x: Tensor) -> None:
         self._tensor, self._requires_grad = x.detach(), x.requires_grad
-        self._version = _private.version(x)
+        self._watch = Watch([self._tensor])
 
     def load(self, label: Label) -> Tensor:
-        if _private.version(self._tensor) != self._version:
+        if self._watch.changed():
             raise overwritten(
                 label, f"an argument of shape {tuple(self._tensor.shape)}"
             )
@@ -191,27 +178,16 @@ class _Replay(Transparent):
     label: Label
     module: Any
     inner: Function
-    template: list[Any]
-    rebuild: Function
+    skeleton: Skeleton
+    held: list[_Held]
     first: list[Any]
 
     def __call__(self, state: State) -> State:
         if self.first:
             self.first.append(result := self.first.pop()())
         else:
-            held = {
-                x: x.load(self.label) for x in self.template if isinstance(x, _Held)
-            }
-            args, kwargs = self.rebuild(
-                [
-                    state[x.index]
-                    if isinstance(x, _Stream)
-                    else held[x]
-                    if isinstance(x, _Held)
-                    else x
-                    for x in self.template
-                ]
-            )
+            held = [x.load(self.label) for x in self.held]
+            args, kwargs = self.skeleton.fill([*state, *held])
             result = self.inner(*args, **kwargs)
         return tuple(filter(_is_stream, flatten(result)[0])) or (
             state[0].new_zeros(()),

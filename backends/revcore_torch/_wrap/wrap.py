@@ -13,21 +13,18 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from revcore._base.backend import describe
 from revcore._base.callables import name_of
 from revcore._base.errors import Label, warn
-from revcore._program.program import Strategy
-from revcore._program.spans import Block, Schedule, blocks_of
-from revcore._program.steps import BoundLayer
+from revcore._program.spans import Kind, Outline, Schedule, Span, Strategy
 from revcore._run import check_strategy
 from revcore._strategies.costs import Profile
-from revcore._strategies.planner import blocks_within
 from revcore._strategies.strategies import Budget, Checkpoint
-from revcore_torch import _private
-from revcore_torch._budget import cache
-from revcore_torch._budget.profiling import Profiler
-from revcore_torch._context.settings import Settings, forget_casts
-from revcore_torch._execute import can_replay, new_options
-from revcore_torch._replay.modes import new_span
-from revcore_torch._replay.span import SpanRunner
 
+from .. import _private
+from .._budget import cache
+from .._budget.profiling import Profiler
+from .._context.settings import Settings, forget_casts
+from .._execute import can_replay, new_options
+from .._replay.modes import new_runner
+from .._replay.span import SpanRunner
 from .layer_call import LayerCall
 
 _CHECKPOINT = Checkpoint()
@@ -152,8 +149,8 @@ class _Forward:
         self._options = new_options(self._memory.guard, self._memory, first.state)
         self._seen: Counter[int] = Counter()
         self._visits: list[Visit] = []
-        self._span: Any = lambda: None
-        self._block: Block | None = None
+        self._runner: Any = lambda: None
+        self._span: Span | None = None
         self._key: Hashable = None
         self._learn: Callable[[tuple[Profile, ...]], None]
         self._held: dict[StorageWeakRef, int] = {}
@@ -163,66 +160,58 @@ class _Forward:
                 wrapping.token,
                 cache.key_for(self._options, wrapping.layers, first.arguments),
             )
-        self._blocks = self._plan()
+        self._spans = self._plan()
 
     def run(self, position: int, call: LayerCall) -> Any:
         visit = Visit(position, self._seen[position])
         self._seen[position] += 1
         self.position, self.outputs = position, []
-        span = (
+        runner = (
             self._profiler(visit, call)
-            if self._blocks is None
-            else self._span_for(visit, call)
+            if self._spans is None
+            else self._runner_for(visit, call)
         )
         self._held = call.held()
-        if span is None:
+        if runner is None:
             self.outputs = call.outputs_of(result := call.directly())
             return result
-        span.settings = Settings(call.state)
-        self._span = weakref.ref(span)
-        result, self.outputs = call.through(span)
+        runner.settings = Settings(call.state)
+        self._runner = weakref.ref(runner)
+        result, self.outputs = call.through(runner)
         forget_casts(call.state[0].device)
-        if isinstance(span, Profiler) and visit == self._wrapping.visits[-1]:
-            span.review()
+        if isinstance(runner, Profiler) and visit == self._wrapping.visits[-1]:
+            runner.review()
         return result
 
     def end(self) -> None:
         """Another forward starts, perhaps before this one's backward."""
-        if isinstance(span := self._span(), Profiler) and not span.is_over:
-            self._learn(span.profiles())
+        if isinstance(runner := self._runner(), Profiler) and not runner.is_over:
+            self._learn(runner.profiles())
 
-    def _plan(self) -> dict[Visit, Block] | None:
-        """Each expected call's block, or `None` if the layers must be measured first."""
+    def _plan(self) -> dict[Visit, Span] | None:
+        """Each expected call's span, or `None` if the layers must be measured first."""
         visits: Sequence[Visit] = self._wrapping.visits
-        blocks: Sequence[Block]
+        spans: Sequence[Span]
         if isinstance(self._memory, Schedule):
-            steps = [
-                BoundLayer(Label((i,), ""), "torch", abs) for i in range(len(visits))
-            ]
-            blocks = blocks_of(self._memory.spans(steps))
+            spans = self._memory.spans([Outline(Kind.OPAQUE)] * len(visits))
             # The loop may go round again, so only a lone last layer is safe to keep.
-            last = blocks[-1]
+            last = spans[-1]
             if last.mode == "keep" and not 0 < last.start == last.stop - 1:
-                blocks = [*blocks[:-1], last._replace(mode="recompute")]
+                spans = [*spans[:-1], last._replace(mode="recompute")]
         elif isinstance(self._memory, Budget) and (known := cache.recall(self._key)):
             self._expected = known
-            visits, blocks = (
-                list(known),
-                blocks_within(tuple(known.values()), self._memory.nbytes),
-            )
+            visits, spans = list(known), self._memory.spans(tuple(known.values()))
         else:
             return None
         return {
-            visit: block
-            for block in blocks
-            for visit in visits[block.start : block.stop]
+            visit: span for span in spans for visit in visits[span.start : span.stop]
         }
 
-    def _span_for(self, visit: Visit, call: LayerCall) -> SpanRunner | None:
-        assert self._blocks is not None
-        previous, self._block = self._block, self._blocks.get(visit)
+    def _runner_for(self, visit: Visit, call: LayerCall) -> SpanRunner | None:
+        assert self._spans is not None
+        previous, self._span = self._span, self._spans.get(visit)
         expected = self._expected.get(visit)
-        cut_short = self._block is previous and not call.follows
+        cut_short = self._span is previous and not call.follows
         if self._expected and (
             expected is None
             or (cut_short and expected.follows and previous and previous.mode != "keep")
@@ -233,23 +222,23 @@ class _Forward:
                 f"{call.label}: this forward takes another course than the one that its "
                 "Budget was planned for, and may exceed it. The next is planned afresh."
             )
-        block = self._block or Block("recompute", 0, 1)
-        if block.mode == "keep":
+        span = self._span or Span("recompute", 0, 1)
+        if span.mode == "keep":
             return None
-        if call.follows and block is previous and (span := self._span()):
-            return span  # type: ignore[no-any-return]
-        return new_span(self._options, block.mode, block.slots, call.restart())
+        if call.follows and span is previous and (runner := self._runner()):
+            return runner  # type: ignore[no-any-return]
+        return new_runner(self._options, span, call.restart())
 
     def _profiler(self, visit: Visit, call: LayerCall) -> Profiler:
         assert isinstance(self._memory, Budget)
-        profiler: Profiler | None = self._span()
+        profiler: Profiler | None = self._runner()
         fresh = profiler is None or profiler.is_over
         if profiler is None or fresh:
             self._visits = []
             self._learn = partial(
                 _learn, self._key, self._wrapping.visits, self._visits
             )
-            profiler = Profiler(self._options, self._memory.nbytes, self._learn)
+            profiler = Profiler(self._options, self._memory, self._learn)
         # An argument that the last call did not have is kept whatever the plan.
         new = sum(size for key, size in call.held().items() if key not in self._held)
         if fresh or new or not call.follows:

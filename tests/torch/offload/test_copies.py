@@ -14,7 +14,7 @@ from revcore._offload.destination import destination
 from revcore._offload.files import File
 from revcore._offload.queue import SLACK, queue
 from revcore_torch._offload import copies
-from revcore_torch._offload.store import offloading
+from revcore_torch._offload.store import OffloadStore
 from revcore_torch._replay.checkpoint import SavedState
 from tests.harness.stores import files, on_disk, slow_down
 
@@ -123,7 +123,7 @@ def keep(store, state):
 
 
 def test_states_are_read_at_once_in_any_order_and_again(slow_offload):
-    store = offloading(destination("test", slow_offload))
+    store = OffloadStore(destination("test", slow_offload), immediately=True)
     states = torch.randn(6, 5, 7)
     kept = [keep(store, x.clone().T) for x in states]
     for index in (5, 4, 0, 5, 2, 2):
@@ -133,7 +133,10 @@ def test_states_are_read_at_once_in_any_order_and_again(slow_offload):
 
 
 def test_a_state_is_written_once_unless_it_changed(tmp_path):
-    store, x = offloading(destination("test", tmp_path)), torch.zeros(8)
+    store, x = (
+        OffloadStore(destination("test", tmp_path), immediately=True),
+        torch.zeros(8),
+    )
     first, second = keep(store, x.chunk(2)), keep(store, x)
     store.settle()
     assert on_disk(tmp_path) == 32
@@ -146,7 +149,10 @@ def test_a_state_is_written_once_unless_it_changed(tmp_path):
 
 
 def test_a_state_that_is_dropped_before_it_is_written_leaves_nothing(tmp_path):
-    gate, store = threading.Event(), offloading(destination("test", tmp_path))
+    gate, store = (
+        threading.Event(),
+        OffloadStore(destination("test", tmp_path), immediately=True),
+    )
     queue().start(lambda: gate.wait(60))
     keep(store, torch.zeros(8))
     assert not files(tmp_path)

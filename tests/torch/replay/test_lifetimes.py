@@ -55,6 +55,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @every_run
 @pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
 def test_fifty_steps_leak_nothing(run, step):
@@ -117,6 +118,7 @@ def autocast(fs, state):
     loss.backward()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", [with_context, with_aux, twice, nested, autocast])
 def test_everyday_uses_stay_flat(work):
     assert peak(24, work) <= 1.05 * peak(4, work)
@@ -152,7 +154,9 @@ def test_autocast_keeps_no_copy_of_each_steps_weights():
 
 def test_a_spent_graph_holds_no_state():
     def held():
-        return sum(type(x).__name__ in ("Kept", "Frame") for x in gc.get_objects())
+        return sum(
+            type(x).__name__ in ("SavedState", "Frame") for x in gc.get_objects()
+        )
 
     gc.collect()
     before = held()

@@ -57,6 +57,7 @@ def test_they_do_for_tied_weights_under_autocast():
     assert all(map(torch.equal, got, want))
 
 
+@pytest.mark.slow
 def test_they_do_at_depth_1000():
     got, want = (
         gradients(1000, torch.float32, torch.bfloat16, memory=m)
@@ -123,7 +124,7 @@ def test_grad_scaler_skips_an_overflowed_step(options, where):
 def test_the_split_layout_gives_what_the_wide_one_does(monkeypatch):
     """It serves devices without float64, such as MPS."""
     wide = gradients(24, torch.float32, None)
-    monkeypatch.setattr("revcore_torch.prefers_float64", lambda x: False)
+    monkeypatch.setattr("revcore_torch._arrays.prefers_float64", lambda x: False)
     split = gradients(24, torch.float32, None)
     torch.testing.assert_close(
         split, gradients(24, torch.float32, None, memory=rc.Store()), rtol=0, atol=0

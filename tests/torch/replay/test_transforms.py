@@ -106,6 +106,7 @@ def test_compiled_branches(compile_, form):
     agrees_with_plain(scenario, couple, 1e-10)
 
 
+@pytest.mark.slow
 def test_a_whole_model_compiled(compile_):
     def scenario(run):
         stem, fs = stack(2), stack(extra=dropout)
@@ -130,6 +131,7 @@ def test_a_whole_model_compiled(compile_):
         agrees_with_plain(scenario, couple)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The .grad attribute")
 def test_a_compiled_model_stays_flat(compile_):
     def peak(depth):

@@ -1,0 +1,105 @@
+"""What the entry points ask of a backend, besides its arrays and its rules."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
+
+from ._base.backend import Backend
+from ._base.errors import Label
+from ._base.types import Array, Function, State, Tree
+from ._numerics.checks import DeferredCheck
+from ._offload.destination import Destination
+from ._program.program import Outcome, Program
+from ._program.slices import SlicedCall
+from ._program.spans import Span
+from ._strategies.costs import Profile
+
+Solver: TypeAlias = Callable[[Function, Array], Array]
+"""Takes `g` and `b`, and gives the `x` for which `x + g(x) = b`."""
+
+
+class StepProfiles(NamedTuple):
+    """A label and a profile for each step, the spans chosen, and the peak in bytes."""
+
+    labels: Sequence[Label]
+    profiles: Sequence[Profile]
+    spans: Sequence[Span]
+    peak: int
+
+
+class Measurement(NamedTuple):
+    """One forward and backward.
+
+    Attributes:
+        gradients: Of the state and of all else that has one, in an order that depends
+            on the steps alone.
+        peak: The most bytes alive at once, the weights and these gradients apart.
+    """
+
+    gradients: list[Array]
+    peak: int
+
+
+class Recording(Protocol):
+    """One forward on one framework.
+
+    Attributes:
+        output: What the function returned, cut off from any graph.
+        leaves: Those of `output`, with `None` for each that takes no cotangent.
+        nbytes: See `Tape.nbytes`.
+    """
+
+    output: Tree
+    leaves: list[Array | None]
+    nbytes: int
+
+    def match(self, cotangent: Tree) -> list[Any]:
+        """What `cotangent` has in the place of each leaf, or a `ValueError`."""
+
+    def backward(self, cotangents: Sequence[Array | None], keep: bool) -> Tree:
+        """From the cotangents of the leaves, those of the arguments."""
+
+    def close(self) -> None:
+        """Free all that was saved."""
+
+
+class Engine(Protocol):
+    """How one framework runs and differentiates. Each backend package is an instance."""
+
+    def execute(self, program: Program, state: State) -> Outcome:
+        """Run `program`, differentiably, keeping only what its strategy allows."""
+
+    def profile_steps(self, program: Program, state: State) -> StepProfiles:
+        """Size up the steps, and leave no trace of it."""
+
+    def measure_gradients(self, program: Program, state: State) -> Measurement:
+        """Differentiate `program` against `cotangent`s, and leave no trace of it."""
+
+    def over_slices(self, call: SlicedCall) -> Tree:
+        """The joined results, differentiable, with nothing kept but the arguments."""
+
+    @property
+    def record(self) -> Callable[[Function, Tree, Destination | None], Recording]:
+        """Runs a function on its arguments, for a tape."""
+
+    def while_loop(self, go_on: Function, step: Function, carry: Tree) -> Tree:
+        """Apply `step` for as long as `go_on` holds. It is not differentiated."""
+
+    def report(self, check: DeferredCheck) -> None:
+        """Report the check if it has failed."""
+
+    def freeze(self, f: Function, x: Array) -> tuple[Array, Function]:
+        """`f(x)`, and `f` as that call found it.
+
+        The latter repeats the call's random draws, and changes no module's state.
+        """
+
+    def root(self, f: Function, y: Array, solve: Solver) -> Array:
+        """`solve(f, y)` for a frozen `f`, differentiated implicitly."""
+
+    def jacobian(self, f: Function, x: Array) -> Array:
+        """The Jacobian of each row of `f(x)` by that row of `x`, differentiably."""
+
+
+def engine_of(backend: Backend) -> Engine:
+    return cast(Engine, importlib.import_module(f"revcore_{backend.name}"))
