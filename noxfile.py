@@ -115,6 +115,14 @@ def jax(session):
     suite(session, environment(session, "jax"), "--backend", "jax")
 
 
+@nox.session
+def quick(session):
+    """The suite on one framework, less its slow tests. `-- jax` picks JAX."""
+    name, *rest = session.posargs or ["torch"]
+    session.posargs[:] = rest
+    suite(session, environment(session, name), "--backend", name, "-m", "not slow")
+
+
 @nox.session(name="cross-backend")
 def cross_backend(session):
     """Torch against JAX, and the manual's code blocks."""

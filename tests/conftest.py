@@ -51,10 +51,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", requested(metafunc.config), indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Leave out what is marked for a backend that this run is not about."""
     absent = set(FRAMEWORKS) - set(requested(config))
     for item in items:
+        if item.nodeid.startswith("tests/examples/"):
+            item.add_marker("slow")
         if {"on_torch", "on_jax"} <= set(item.fixturenames):
             item.add_marker("across")
         for name in FRAMEWORKS:

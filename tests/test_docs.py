@@ -1,5 +1,6 @@
 """The manual's code runs, and its reference is complete."""
 
+import ast
 import importlib
 import re
 import sys
@@ -17,19 +18,63 @@ PAGES = [
 ]
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_the_code_on_a_page_runs_in_order(
-    on_torch, on_jax, page, monkeypatch, tmp_path
-):
-    text, module = (ROOT / page).read_text(encoding="utf-8"), ModuleType("page")
+def statements(page):
+    text = (ROOT / page).read_text(encoding="utf-8")
     blocks = list(BLOCK.finditer(text))
     assert len(blocks) == text.count("```python"), "A block is indented, or not closed."
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    monkeypatch.chdir(tmp_path)
     for block in blocks:
         # So that a traceback gives the page's own line numbers.
-        padding = "\n" * text.count("\n", 0, block.start(1))
-        exec(compile(padding + block[1], ROOT / page, "exec"), vars(module))
+        yield from ast.parse("\n" * text.count("\n", 0, block.start(1)) + block[1]).body
+
+
+def names(statement):
+    """The names that a statement reads or imports from, and those that it binds."""
+    read, bound = set(), {getattr(statement, "name", None)}
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Name):
+            (read if isinstance(node.ctx, ast.Load) else bound).add(node.id)
+        elif isinstance(node, ast.alias):
+            read.add((getattr(statement, "module", None) or node.name).split(".")[0])
+            bound.add(node.asname or node.name.split(".")[0])
+        elif isinstance(node, ast.Attribute):
+            read.add(node.attr)  # As in `rc.torch`.
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        local = bound | {n.arg for n in ast.walk(statement) if isinstance(n, ast.arg)}
+        return read - local, {statement.name}
+    return read, bound - {None}
+
+
+@pytest.fixture
+def run_page(monkeypatch, tmp_path):
+    """Runs a page's code in order, less all that depends on the packages `absent`."""
+    module = ModuleType("page")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.chdir(tmp_path)
+
+    def run(page, absent=()):
+        missing = set(absent)
+        for statement in statements(page):
+            read, bound = names(statement)
+            if read & missing:
+                missing |= bound
+            else:
+                missing -= bound
+                code = compile(ast.Module([statement], []), ROOT / page, "exec")
+                exec(code, vars(module))
+
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES)
+def test_the_code_on_a_page_runs_in_order(on_torch, on_jax, run_page, page):
+    run_page(page)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES)
+def test_the_torch_code_on_a_page_needs_no_jax(on_torch, run_page, page):
+    run_page(page, absent={"jax", "flax"})
 
 
 def public_names(package):

@@ -6,6 +6,7 @@ import revcore as rc
 from tests.conformance.models import ALTERNATE, branches, normal, score, weights
 
 
+@pytest.mark.slow
 def test_right_steps_pass(backend):
     w, state = ALTERNATE.inputs(backend, "float32")
     report = rc.check(ALTERNATE.steps(backend.xp, w), state)
@@ -16,6 +17,7 @@ def test_right_steps_pass(backend):
     assert "WRONG" not in str(report)
 
 
+@pytest.mark.slow
 def test_a_wrong_inverse_is_shown_with_its_size(backend):
     w, state = ALTERNATE.inputs(backend, "float32")
     f = branches(backend.xp, w)
@@ -30,6 +32,7 @@ def test_a_wrong_inverse_is_shown_with_its_size(backend):
     assert "WRONG" in str(report).splitlines()[3]
 
 
+@pytest.mark.slow
 def test_the_peaks_are_those_of_the_suites_own_meter(backend):
     xp = backend.xp
     w, state = backend.arrays(

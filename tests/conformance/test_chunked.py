@@ -22,6 +22,7 @@ def gated(xp, w, gate, x, *, gain):
     return gain * mlp(xp, w, x) * gate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"exact": False}, {"memory": rc.Store()}, {"memory": rc.Checkpoint()}],
@@ -50,6 +51,7 @@ def test_as_a_branch_with_uneven_slices(backend, options, chunks, axis):
     assert_close(got, want, ROUNDING["float64"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", [rc.forward, rc.inverse])
 def test_a_branch_stays_exact_and_each_slice_is_evaluated_twice(backend, entry):
     xp, log = backend.xp, []
@@ -102,6 +104,7 @@ def test_a_loss_head_never_holds_the_full_logits(backend):
     assert backend.peak(*head_loss(backend, 1001, 2048, None, "float32")) > logits
 
 
+@pytest.mark.slow
 def test_a_wide_branch_no_longer_sets_the_peak(backend):
     xp = backend.xp
 

@@ -10,6 +10,7 @@ from tests.conformance.models import CASES, case_name
 from tests.harness import ROUNDING, assert_close
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy",
     [partial(rc.Reverse, every=2), partial(rc.Checkpoint, 3)],

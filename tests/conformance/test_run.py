@@ -119,12 +119,14 @@ def check_gradients(backend, form, loss, inverse, **options):
     assert_close(got, want, TOLERANCE["float64"])
 
 
+@pytest.mark.slow
 @forms
 @directions
 def test_gradients_flow_through_all_three(backend, form, inverse):
     check_gradients(backend, form, of_everything, inverse)
 
 
+@pytest.mark.slow
 @directions
 @pytest.mark.parametrize(
     "memory", [rc.Store(), rc.Reverse(every=4)], ids=["store", "every"]
@@ -145,6 +147,7 @@ def test_a_loss_may_ignore_the_state(backend, loss):
     check_gradients(backend, under_repeat, loss, inverse=False)
 
 
+@pytest.mark.slow
 @directions
 def test_side_outputs_of_an_exact_segment_stack_under_nested_repeats(backend, inverse):
     ws = WEIGHTS.reshape(PASSES, 2, 1, WIDTH, WIDTH) * np.array([1, -2])[:, None, None]
@@ -294,6 +297,7 @@ def test_a_branch_that_returns_no_pair_is_refused(backend, options, match):
         rc.run(rc.Coupling(abs, update=0, **options), backend.arrays(STATE))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rolled", [False, True], ids=["list", "repeat"])
 def test_the_log_det_is_not_kept_per_step(backend, rolled):
     """With one element per example, each step's log-determinant is a whole activation."""

@@ -63,6 +63,7 @@ def recorded(backend, offload, seed=0):
     return rc.record(partial(loss, backend.xp), *inputs(backend, seed), offload=offload)
 
 
+@pytest.mark.slow
 def test_gradients_are_the_undeferred_ones(backend, offload, tmp_path):
     tape = recorded(backend, offload)
     assert isinstance(tape, rc.Tape)
@@ -71,6 +72,7 @@ def test_gradients_are_the_undeferred_ones(backend, offload, tmp_path):
     assert not files(tmp_path)
 
 
+@pytest.mark.slow
 def test_gradients_match_finite_differences(backend, tmp_path):
     args, rng = backend.numpy(inputs(backend)), np.random.default_rng(1)
     direction = optree.tree_map(lambda x: rng.normal(size=x.shape), args)
@@ -117,6 +119,7 @@ def test_half_precision_comes_back_bit_for_bit(backend, dtype, tmp_path):
     assert_close(*(backend.numpy(tape.backward(x)) for tape in tapes), 0)
 
 
+@pytest.mark.slow
 def test_a_function_that_uses_revcore(backend, tmp_path):
     case, xp = models.ALTERNATE, backend.xp
     args = backend.arrays((case.weights[:2], case.state))

@@ -17,6 +17,7 @@ A harness has:
 
 import numpy as np
 import optree
+import pytest
 
 # Relative error that rounding alone explains, for the small models of this suite: a few
 # hundred operations, each good to one unit in the last place.
@@ -54,3 +55,8 @@ def finite_difference(loss, args, direction, step=1e-6):
         )
 
     return (at(1) - at(-1)) / (2 * step)
+
+
+def gap(reason, raises=AssertionError):
+    """Marks the test of a known limit, which must fail, and in this way."""
+    return pytest.mark.xfail(reason=reason, raises=raises, strict=True)

@@ -62,12 +62,14 @@ def test_device_residuals_are_flat_in_depth(form):
         assert residual_states(form, rc.Reverse(offload="host"), depth) == (depth, 0)
 
 
+@pytest.mark.slow
 @forms
 @strategies
 def test_every_strategy_honours_the_option(form, strategy):
     assert residual_states(form, strategy(offload="host"), 9)[0] > 0
 
 
+@pytest.mark.slow
 def test_eager_gradients_match_the_plain_loop():
     def loss(ws, x):
         return rc.forward(listed(ws), x, memory=rc.Reverse(offload="host")).sum()

@@ -51,6 +51,7 @@ def activations(kind):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fn", [loss, jax.jit(loss)], ids=["eager", "jitted"])
 def test_residuals_leave_the_device(fn, offload):
     gc.collect()
@@ -147,6 +148,7 @@ def test_sharded_and_uncommitted_residuals_come_back_as_they_were(offload):
     assert_right((of_w, of_x), (want[0] * np.cos(np.asarray(w)), want[1]))
 
 
+@pytest.mark.slow
 def test_keys_masks_and_python_control_flow(offload):
     def fn(x, key):
         noisy = jax.checkpoint(
@@ -162,6 +164,7 @@ def test_keys_masks_and_python_control_flow(offload):
     )
 
 
+@pytest.mark.slow
 def test_an_equinox_module_with_leaves_that_are_no_arrays(offload):
     def fn(model, x):
         return model(x).sum()
@@ -180,6 +183,7 @@ class Stateful(nnx.Module):
         return jnp.sin(self.drop(self.norm(x))).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("passed", [True, False], ids=["as an argument", "as fn"])
 def test_an_nnx_module_keeps_its_statistics_and_draws_afresh(passed, tmp_path):
     model, twin, (_, x) = Stateful(), Stateful(), inputs()

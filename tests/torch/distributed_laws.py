@@ -1,6 +1,11 @@
 """Run by `test_distributed.py` under `torchrun`, as two gloo processes."""
 
 import contextlib
+import datetime
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -91,23 +96,42 @@ def peak(wrap, depth):
     return peak_bytes(lambda: model(x).backward())
 
 
-def main():
+def fsdp_gathers_no_more_than_checkpointing(run):
+    assert 0 < fsdp(run) <= fsdp(checkpointed)
+
+
+def memory_is_flat(wrap):
+    assert peak(wrap, 24) <= 1.05 * peak(wrap, 4)
+
+
+LAWS = {
+    **{f"ddp-{name}": partial(ddp, run, False) for name, run in RUNS.items()},
+    **{f"ddp-unused-{name}": partial(ddp, run, True) for name, run in RUNS.items()},
+    **{
+        f"fsdp2-{name}": partial(fsdp_gathers_no_more_than_checkpointing, run)
+        for name, run in RUNS.items()
+    },
+    "ddp-memory": partial(
+        memory_is_flat,
+        lambda depth: DistributedDataParallel(Model(RUNS["exact"], depth)),
+    ),
+    "fsdp2-memory": partial(memory_is_flat, partial(sharded, RUNS["exact"])),
+}
+
+
+def main(folder):
+    """Write a file for each law and rank: empty if it held, or else its traceback."""
     torch.set_num_threads(1)
-    dist.init_process_group("gloo")
-    needed = fsdp(checkpointed)
-    for name, run in RUNS.items():
-        ddp(run, unused=False)
-        ddp(run, unused=True)
-        assert 0 < fsdp(run) <= needed, name
-    exact = RUNS["exact"]
-    for wrap in (
-        lambda n: DistributedDataParallel(Model(exact, n)),
-        lambda n: sharded(exact, n),
-    ):
-        assert peak(wrap, 24) <= 1.05 * peak(wrap, 4)
-    print(f"rank {dist.get_rank()} passed")
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    for name, law in LAWS.items():
+        try:
+            law()
+            failure = ""
+        except Exception:
+            failure = traceback.format_exc()
+        (folder / f"{name}.{dist.get_rank()}").write_text(failure)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]))

@@ -4,10 +4,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+from filelock import FileLock
+
+from tests.torch.distributed_laws import LAWS
+
 ROOT = Path(__file__).parents[2]
 
 
-def test_ddp_and_fsdp2_on_two_processes():
+def run_on_two_processes(folder):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
@@ -19,12 +24,31 @@ def test_ddp_and_fsdp2_on_two_processes():
         "--local-addr=127.0.0.1",
     ]
     result = subprocess.run(
-        [*torchrun, *where, "-m", "tests.torch.distributed_laws"],
+        [*torchrun, *where, "-m", "tests.torch.distributed_laws", folder],
         env=os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": loopback},
         capture_output=True,
         text=True,
         timeout=400,
         check=False,
     )
-    assert result.returncode == 0, result.stderr[-4000:]
-    assert result.stdout.count("passed") == 2
+    (folder / "stderr").write_text(result.stderr[-4000:])
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """The laws' verdicts. All of pytest's workers share one run."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "laws"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            folder.mkdir()
+            run_on_two_processes(folder)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("law", LAWS)
+def test_on_two_processes(results, law):
+    for verdict in (results / f"{law}.{rank}" for rank in range(2)):
+        assert verdict.exists(), (results / "stderr").read_text()
+        assert verdict.read_text() == ""

@@ -120,6 +120,7 @@ def train(model, lengths=(50, 60, 50, 50)):
     return grads(model), model.state_dict(), torch.rand(2)
 
 
+@pytest.mark.slow
 @strategies
 @pytest.mark.parametrize("loop", LOOPS)
 def test_dynamic_graphs_bit_for_bit(loop, name):
@@ -145,6 +146,7 @@ def test_memory():
             assert peak(model, x) < most * stored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", [chained, skipping_layers, with_code_between])
 @pytest.mark.parametrize("share", [0.2, 0.6])
 def test_a_budget_holds_from_the_first_call(loop, share):
@@ -336,6 +338,7 @@ def hugging_face(name):
     )
 
 
+@pytest.mark.slow
 @strategies
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "vit"])
 def test_hugging_face_models_with_dropout(architecture, name):

@@ -29,6 +29,7 @@ every_block = pytest.mark.parametrize("block", REARRANGEMENTS + TRAINED, ids=cas
 trained = pytest.mark.parametrize("block", TRAINED, ids=case_name)
 
 
+@pytest.mark.slow
 @every_block
 def test_values_round_trip_and_log_det(backend, block):
     w, x = block.data()
@@ -43,6 +44,7 @@ def test_values_round_trip_and_log_det(backend, block):
     np.testing.assert_allclose([there[1], -back[1]], [log_det] * 2, atol=1e-10)
 
 
+@pytest.mark.slow
 @every_block
 def test_gradients_match_the_plain_loop(backend, block):
     xp, inputs = backend.xp, backend.arrays(block.data())
@@ -53,6 +55,7 @@ def test_gradients_match_the_plain_loop(backend, block):
     assert_close(got, want, TOLERANCE["float64"])
 
 
+@pytest.mark.slow
 @trained
 def test_gradients_through_the_inverse_and_its_log_det(backend, block):
     """The inverse undoes the plain loop, so NumPy knows this loss without inverting."""
@@ -69,6 +72,7 @@ def test_gradients_through_the_inverse_and_its_log_det(backend, block):
     assert_slope(backend.gradients(loss, *backend.arrays(args)), known, args)
 
 
+@pytest.mark.slow
 @every_block
 def test_torch_and_jax_agree_in_float32_and_match_finite_differences(
     on_torch, on_jax, block
@@ -97,6 +101,7 @@ def test_torch_and_jax_agree_in_float32_and_match_finite_differences(
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "block", [SANDWICH, *(b for b in TRAINED if hasattr(blocks, b.name))], ids=case_name
 )

@@ -76,6 +76,7 @@ def test_small_moves_are_not_taken_for_a_small_error(backend):
     assert relative_error(got, X / 0.05) < 1e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mix",
     [lambda xp, x: x - xp.mean(x, axis=0), lambda xp, x: xp.cumulative_sum(x, axis=0)],

@@ -170,6 +170,7 @@ def error_of(got, want):
     return relative_error(*(np.concatenate([g[0], *g[1]]) for g in (got, want)))
 
 
+@pytest.mark.slow
 @chains
 def test_the_gradient_is_right_or_refused(backend, chain):
     gradients = gradients_by_factor(backend, chain, rc.Reverse(on_drift="nan"))
@@ -179,6 +180,7 @@ def test_the_gradient_is_right_or_refused(backend, chain):
     assert np.nanmax(errors) < RIGHT
 
 
+@pytest.mark.slow
 @chains
 def test_the_error_suggests_every_which_mends_it(backend, chain):
     with backend.raises_drift(r"(?s)pass \d+ of the Repeat.*`Reverse\(every=k\)`"):
@@ -187,6 +189,7 @@ def test_the_error_suggests_every_which_mends_it(backend, chain):
     assert error_of(got, chain.reference(chain.hard)) < RIGHT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chain", CHAINS[1:3], ids=case_name)
 def test_every_mends_a_list_too(backend, chain):
     inputs = backend.arrays((W, STATE), "float32")

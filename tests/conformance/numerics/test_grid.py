@@ -40,6 +40,7 @@ def branch_inputs(backend, dtype, depth, **options):
     return seen[:depth], seen[depth:][::-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_rebuilt_inputs_are_bit_identical_at_depth_1000(backend, dtype):
     forward, replayed = branch_inputs(backend, dtype, 1000)
@@ -74,6 +75,7 @@ def test_sums_are_exact_up_to_two_to_the_twenty(backend, dtype, bits):
     np.testing.assert_array_max_ulp(got, want, maxulp=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_nan_and_infinity_propagate(backend, dtype):
     special = np.array([np.nan, np.inf, -np.inf, 1.0])
@@ -99,6 +101,7 @@ def test_a_stream_that_does_not_fit_the_grid_warns_with_one_that_fits(
     assert_close(backend.numpy(got), backend.numpy(want), ROUNDING["float32"])
 
 
+@pytest.mark.slow
 def test_a_stream_of_zeros_fits_any_grid(backend):
     (w, (x, _)), xp = ALTERNATE.inputs(backend), backend.xp
     state = x, xp.zeros_like(x)

@@ -109,6 +109,7 @@ def disturbed(backend, disturbance, dtype="float32", shape=TOKENS, **options):
     return backend.gradients(loss, ws, x, disturbance, optimised=True)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("exact", "dtype"), [(True, "float32"), (False, "float32"), (True, "bfloat16")]
 )
@@ -119,6 +120,7 @@ def test_one_token_in_sixteen_thousand_is_noticed(backend, exact, dtype):
         disturbed(backend, one_token, dtype, exact=exact)
 
 
+@pytest.mark.slow
 def test_float32_noise_passes(backend):
     noise = normal(2, TOKENS, scale=1e-6)[0]
     error = relative_error(disturbed(backend, noise), disturbed(backend, 0 * noise))
@@ -131,6 +133,7 @@ def test_the_tolerance_can_be_set(backend):
         disturbed(backend, noise, shape=(4, 8), memory=rc.Reverse(tolerance=1e-8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape", [(), (7,), (100_003,), (3, 5000), (4000, 3), (2, 3, 4, 5), (2, 300, 4, 4)]
 )

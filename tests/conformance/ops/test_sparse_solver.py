@@ -64,6 +64,7 @@ def test_complex_gradients_match_a_dense_solve(backend, solver):
     assert_close(backend.gradients(loss(solver), *args), want, ROUNDING["float64"])
 
 
+@pytest.mark.slow
 def test_one_factorisation_serves_a_thousand_solves(backend, factorisations):
     """The matrix is 1.001 times a cyclic shift, so the gradient is known."""
     solver = SparseSolver(_NODES, (_NODES + 1) % SIZE, SIZE)

@@ -10,6 +10,7 @@ from tests.conformance.models import ALTERNATE, branches, score
 from tests.harness import assert_close
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exact", [True, False])
 def test_each_branch_is_evaluated_twice(backend, exact):
     (w, state), xp = ALTERNATE.inputs(backend), backend.xp
@@ -25,6 +26,7 @@ def test_each_branch_is_evaluated_twice(backend, exact):
     assert list(map(len, logs)) == [2] * len(w)
 
 
+@pytest.mark.slow
 def test_depth_10000(backend):
     """A rotation in 10,000 shears, whose derivative is a matrix power."""
     h, state = backend.arrays((1e-3, (np.array([1.0]), np.array([0.5]))))

@@ -173,6 +173,7 @@ def test_a_float64_value_does_not_fit_a_float32_grid(backend):
         rc.forward(rc.Coupling(lambda x: x * wide, update=0), state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exact", [True, False])
 def test_the_callers_arrays_are_left_alone(backend, exact):
     w, state = ALTERNATE.inputs(backend)

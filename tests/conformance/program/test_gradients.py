@@ -23,6 +23,7 @@ OPTIONS = [
 ]
 
 
+@pytest.mark.slow
 @cases
 def test_gradients_match_the_plain_loop(backend, case):
     inputs, xp = case.inputs(backend), backend.xp
@@ -32,6 +33,7 @@ def test_gradients_match_the_plain_loop(backend, case):
         assert_close(got, want, ROUNDING["float64"])
 
 
+@pytest.mark.slow
 @cases
 def test_float32_matches_the_plain_loop(backend, case):
     inputs, xp = case.inputs(backend, "float32"), backend.xp
@@ -41,6 +43,7 @@ def test_float32_matches_the_plain_loop(backend, case):
     )
 
 
+@pytest.mark.slow
 @cases
 def test_values_match_the_plain_loop(backend, case):
     w, state = case.inputs(backend)
@@ -49,6 +52,7 @@ def test_values_match_the_plain_loop(backend, case):
     assert_close(backend.numpy(got), backend.numpy(want), ROUNDING["float64"])
 
 
+@pytest.mark.slow
 @cases
 def test_gradients_match_finite_differences(backend, case):
     args, rng = (case.weights, case.state), np.random.default_rng(5)
@@ -61,6 +65,7 @@ def test_gradients_match_finite_differences(backend, case):
     )
 
 
+@pytest.mark.slow
 @cases
 @pytest.mark.parametrize("dtype", ROUNDING)
 def test_torch_and_jax_agree(on_torch, on_jax, case, dtype):
@@ -78,6 +83,7 @@ def test_inverse_undoes_the_plain_loop(backend, case):
     assert_close(backend.numpy(back), case.state, ROUNDING["float64"])
 
 
+@pytest.mark.slow
 @invertible
 def test_gradients_through_the_inverse_cancel_those_of_the_plain_loop(backend, case):
     xp = backend.xp

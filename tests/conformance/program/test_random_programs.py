@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -112,6 +113,7 @@ def step(xp, ws, kind, *args):
     )
 
 
+@pytest.mark.slow
 def test_random_programs_match_the_interpreter(backend):
     xp = backend.xp
     inputs = backend.arrays((weights(WEIGHTS), tuple(normal(3, *[(2, 6)] * STREAMS))))

@@ -71,6 +71,7 @@ def assert_fits(backend, model, budget):
         assert backend.peak(planned, *inputs(backend, model)) <= 1.05 * budget
 
 
+@pytest.mark.slow
 @models
 def test_a_budget_is_kept_and_its_gradients_are_right(backend, model):
     xp, args = backend.xp, inputs(backend, model)
@@ -82,6 +83,7 @@ def test_a_budget_is_kept_and_its_gradients_are_right(backend, model):
     assert_close(got, want, ROUNDING["float32"])
 
 
+@pytest.mark.slow
 @models
 def test_an_impossible_budget_states_the_least_possible(backend, model):
     def least(budget):
@@ -97,6 +99,7 @@ def test_an_impossible_budget_states_the_least_possible(backend, model):
         assert least(budget - 1) == budget
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [Unequal, Rolled])
 def test_with_room_for_everything_nothing_is_recomputed(backend, model):
     log = []
@@ -108,6 +111,7 @@ def test_with_room_for_everything_nothing_is_recomputed(backend, model):
         assert len(log) == calls * (len(HIDDEN) if model is Unequal else 40)
 
 
+@pytest.mark.slow
 def test_plan_says_what_each_step_keeps_and_predicts_the_peak(backend):
     xp, (ws, x) = backend.xp, inputs(backend, Unequal)
     ws = backend.trainable(ws)
@@ -128,6 +132,7 @@ def test_plan_says_what_each_step_keeps_and_predicts_the_peak(backend):
     assert "Extra compute: 1.00 forwards" in text
 
 
+@pytest.mark.slow
 def test_a_plan_plots_memory_against_time(backend):
     from matplotlib.figure import Figure
 

@@ -46,6 +46,7 @@ def binomial_evaluations(length, slots):
     return r * length - math.comb(slots + r, slots + 1) + length
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("length", "slots", "rolled"),
     [
@@ -87,11 +88,13 @@ def peak(backend, depth, memory, **options):
     return backend.peak(partial(loss, backend.xp, memory, **options), ws, x) / x.nbytes
 
 
+@pytest.mark.slow
 def test_a_thousand_layers_take_the_memory_of_a_hundred(backend):
     """32 states, and 32 layers' activations."""
     assert peak(backend, 1000, rc.Checkpoint()) < peak(backend, 100, rc.Store())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rolled", [True, False])
 def test_slots_bound_the_memory(backend, rolled):
     shallow, deep = (
@@ -106,6 +109,7 @@ def test_layers_under_reverse_keep_one_state_each(backend):
     assert 6 <= deep - shallow <= 8.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "memory", [rc.Checkpoint(), rc.Checkpoint(2)], ids=["sqrt", "slots"]
 )
@@ -136,6 +140,7 @@ def test_side_outputs_and_log_det_in_either_direction(backend, memory, inverse):
     assert_close(got, want, ROUNDING["float64"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "memory",
     [rc.Checkpoint(), rc.Checkpoint(2), rc.Store(), rc.Reverse()],
@@ -152,6 +157,7 @@ def test_second_order(backend, memory):
     assert_close(*(backend.gradients(partial(penalty, f), xs) for f in losses), 1e-10)
 
 
+@pytest.mark.slow
 def test_no_strategy_changes_the_forward(backend):
     w, state = ALTERNATE.inputs(backend, "float32")
     steps = ALTERNATE.steps(backend.xp, w)

@@ -34,10 +34,12 @@ def assert_flat(shallow, deep):
     assert deep <= 1.05 * shallow, f"grew from {shallow:.1f} to {deep:.1f} streams"
 
 
+@pytest.mark.slow
 def test_memory_is_flat_from_4_to_256_layers(backend):
     assert_flat(peak(backend, 4), peak(backend, 256))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exact", [True, False])
 def test_memory_is_flat_when_unrolled(backend, exact):
     deep = 32 if exact else 12

@@ -36,7 +36,7 @@ def test_a_bias_is_not_stepped_before_its_own_replay(run):
     agrees_with_plain(scenario, run)
 
 
-def test_nor_is_one_that_is_a_buffer():
+def test_a_trained_buffer_is_not_stepped_before_its_own_replay():
     def scenario(run):
         fs = nn.ModuleList(EndsInABias(8, 8).double() for _ in range(4))
         for f in fs:

@@ -66,6 +66,7 @@ class WithSetup(nn.Module):
         return self.block(x)
 
 
+@pytest.mark.slow
 def test_a_list_draws_the_keys_of_the_plain_loop():
     def code(run, state):
         shared, chain = WithSetup(), nn.Sequential([Block(), nn.Dense(4)])
@@ -76,6 +77,7 @@ def test_a_list_draws_the_keys_of_the_plain_loop():
     assert_close(got, want, ROUNDING["float32"])
 
 
+@pytest.mark.slow
 def test_tied_under_repeat():
     def code(state):
         f, g = Block(0.0), Block(0.0)
@@ -87,6 +89,7 @@ def test_tied_under_repeat():
     assert_close(step(Host(code)), want, ROUNDING["float32"])
 
 
+@pytest.mark.slow
 def test_stacked_under_repeat():
     def code(state):
         return rc.forward(
@@ -181,6 +184,7 @@ def call(block, x, train=True):
     return block(x, train)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train", [True, False])
 def test_sequential_adopts_its_modules_under_stable_names(train):
     def plain(state):

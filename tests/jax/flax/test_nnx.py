@@ -62,6 +62,7 @@ def doubled(block, x):
     return 2 * block(x)
 
 
+@pytest.mark.slow
 @strategies
 def test_in_a_list(memory):
     def branches(m):
@@ -84,6 +85,7 @@ def test_in_a_list(memory):
     agree(blocks(2), run, plain)
 
 
+@pytest.mark.slow
 @strategies
 def test_tied_under_repeat(memory):
     def run(m):
@@ -101,6 +103,7 @@ def stacked(*modules):
     return jax.tree.map(lambda *xs: jnp.stack(xs), *modules)
 
 
+@pytest.mark.slow
 @strategies
 def test_stacked_under_repeat(memory):
     def run(m):
@@ -203,6 +206,7 @@ def test_sequential_state_paths_are_a_stored_format():
     ]
 
 
+@pytest.mark.slow
 def test_check_leaves_the_modules_alone():
     fs = blocks(2)
     before = jax.tree.leaves(nnx.state(fs, nnx.Not(nnx.RngKey)))

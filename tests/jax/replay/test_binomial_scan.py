@@ -33,6 +33,7 @@ def test_a_hundred_thousand_steps_in_twenty_slots(on_jax):
     assert_close(on_jax.numpy(compiled(x)), want, 1e-11)  # 100,000 roundings each.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "memory", [rc.Checkpoint(), rc.Checkpoint(2), rc.Budget("1MB")], ids=str
 )

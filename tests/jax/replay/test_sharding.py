@@ -83,6 +83,7 @@ def placed(args, layout, kind=AxisType.Auto):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_named_sharding(on_jax, layout):
     args = placed(whole := inputs(on_jax), layout)
@@ -113,6 +114,7 @@ def mapped(f):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"exact": False, "memory": rc.Reverse(every=4)}],
@@ -127,6 +129,7 @@ def test_shard_map(on_jax, options):
     assert "all-gather" not in ours.as_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap", [lambda f: f, mapped], ids=["NamedSharding", "shard_map"]
 )
@@ -141,6 +144,7 @@ def test_memory_stays_flat(on_jax, wrap):
     assert deep <= 1.05 * shallow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize(
     ("shape", "axis"),

@@ -88,6 +88,7 @@ NESTINGS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nesting", NESTINGS, ids="-".join)
 def test_nestings(on_jax, nesting):
     w, ids = on_jax.arrays((normal(0, 4)[0], np.array([2, 0, 3, 1])))
@@ -101,6 +102,7 @@ def test_nestings(on_jax, nesting):
     assert_close(*on_jax.numpy(results), 1e-11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "grad of jit"])
 def test_without_an_outer_jit(on_jax, outer):
     w, ids = on_jax.arrays((normal(0, 4)[0], np.array([2, 0, 3, 1])))
@@ -111,6 +113,7 @@ def test_without_an_outer_jit(on_jax, outer):
     assert_close(*on_jax.numpy((got, want)), ROUNDING["float64"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exact", [True, False])
 def test_hessians_forward_over_reverse(on_jax, exact):
     (w, (a, b)), loss = REPEAT.inputs(on_jax), REPEAT.loss(jnp, exact=exact)
@@ -192,6 +195,7 @@ def test_the_program_does_not_grow_with_the_length_of_a_repeat():
     assert size(10_000) == size(10)
 
 
+@pytest.mark.slow
 def test_a_list_longer_than_the_recursion_limit():
     steps, limit = rc.alternate([jnp.sin] * 250), sys.getrecursionlimit()
     sys.setrecursionlimit(len(steps))
@@ -218,6 +222,7 @@ def test_numpy_randomness_is_traced_once_and_so_is_right(on_jax):
     assert_close(got, want, ROUNDING["float64"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_randomness_from_the_host_raises(on_jax, transform):
     rng, x = np.random.default_rng(0), jnp.ones(4)
@@ -295,6 +300,7 @@ def attention(w, x):
     return jax.nn.softmax(q @ k.mT / 8) @ v
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_xla_gives_a_transformers_replay_the_same_bits(on_jax, dtype):
     """With no spy in the branch, which would itself change how XLA fuses it."""

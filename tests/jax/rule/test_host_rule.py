@@ -18,6 +18,7 @@ from tests.jax.rule.test_rule import TRANSFORMS, assert_same_under
 WRAPPED = (jax.errors.JaxRuntimeError, ValueError)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in TRANSFORMS if name != "hessian"])
 def test_transforms(on_jax, name):
     ours, plain = (

@@ -49,6 +49,7 @@ def assert_same_under(transform, ours, plain, args):
     assert_close(got, want, ROUNDING["float64"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms(on_jax, name):
     ours, plain = (
@@ -136,6 +137,7 @@ IN_PLACE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", IN_PLACE)
 def test_xla_reuses_both_buffers_at_one_gibibyte(name):
     def forward(x, w):

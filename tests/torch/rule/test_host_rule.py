@@ -27,6 +27,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.slow
 @compiles
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms(on_torch, name):

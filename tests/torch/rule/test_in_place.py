@@ -264,6 +264,7 @@ def peaks(op, shape, view=lambda h: h):
     return forward / x.nbytes, peak_bytes(losses[0].backward) / x.nbytes - 1
 
 
+@pytest.mark.slow
 def test_scale_where_takes_a_tenth_at_one_gibibyte():
     condition = torch.arange(256)[:, None] % 2 == 0
     assert (
@@ -279,6 +280,7 @@ def learned(x):
     return torch.ones(x.shape[1], requires_grad=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "view", [lambda h: h, lambda h: h.transpose(0, 3), lambda h: h.flatten(2)]
 )

@@ -94,6 +94,7 @@ def test_objects_go_with_a_dropped_graph_even_if_they_hold_the_output(
     assert not alive
 
 
+@pytest.mark.slow
 def test_a_long_chain_leaks_nothing(no_collector):
     alive, x = weakref.WeakSet(), leaf(1)
     rule, counts = amplifier(alive), {}
@@ -266,6 +267,7 @@ models = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @forward_mode
 @models
 @pytest.mark.parametrize("name", TRANSFORMS)
@@ -286,6 +288,7 @@ def test_dual_tensors_keep_their_tangent():
     assert_close(got, want)
 
 
+@pytest.mark.slow
 @compiles
 @models
 def test_compile_gives_one_graph(ours, plain):
@@ -295,6 +298,7 @@ def test_compile_gives_one_graph(ours, plain):
     assert_close(torch.autograd.grad(compiled(*args), args), want)
 
 
+@pytest.mark.slow
 @compiles
 def test_compile_falls_back_for_code_that_it_cannot_trace():
     def backward(gain, g, needs):

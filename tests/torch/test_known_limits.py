@@ -1,0 +1,127 @@
+"""Each gap in `docs/limits.md`, as the test that passes once it is closed."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import revcore as rc
+from tests.harness import gap
+from tests.harness.on_torch import peak_bytes
+from tests.torch.models import couple, data, score, stack
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+
+
+def assert_flat(work):
+    state = data(2**10)
+    few, many = (peak_bytes(partial(work, stack(n), state)) for n in (4, 24))
+    assert many <= 1.5 * few
+
+
+@gap("Only a sample of the residuals is guarded", pytest.fail.Exception)
+def test_a_sparse_private_mask_before_a_zero_weight():
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
+    x, gain = torch.ones(1000), torch.zeros((), requires_grad=True)
+
+    def branch(x):
+        return gain * x.index_fill(0, torch.randint(1000, (1,), generator=generator), 0)
+
+    with pytest.raises(rc.ReconstructionError):
+        couple([branch], (x, x))[0].sum().backward()
+
+
+@gap("A large buffer is not copied", rc.ReconstructionError)
+def test_a_step_that_writes_a_large_buffer():
+    (f,) = stack(1)
+    f.register_buffer("counts", torch.zeros(2**22 + 1, dtype=torch.uint8))
+    f.register_forward_hook(lambda f, *_: (f.counts.add_(1), None)[1])
+    score(couple([f], data())).backward()
+    assert f.counts[0] == 1
+
+
+@gap("The graph of a backward holds its residuals")
+def test_second_derivatives_in_constant_memory():
+    def work(fs, state):
+        x = state[0].detach().requires_grad_()
+        (slope,) = torch.autograd.grad(score(couple(fs, (x, x))), x, create_graph=True)
+        slope.square().sum().backward()
+
+    assert_flat(work)
+
+
+@gap("torch.func refuses saved-tensor hooks")
+@pytest.mark.filterwarnings("ignore:torch.func transforms:RuntimeWarning")
+def test_torch_func_in_constant_memory():
+    assert_flat(
+        lambda fs, state: torch.func.grad(lambda s: score(couple(fs, s)))(state)
+    )
+
+
+@pytest.mark.slow
+@gap("The engine cannot be traced", RuntimeError)
+def test_fullgraph():
+    model, state = rc.torch.Sequential(rc.alternate(stack(2))), data()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(state), model(state))
+
+
+class Widening(nn.Module):
+    copies = 1
+
+    def forward(self, x):
+        return x.expand(self.copies, *x.shape).clone().sin().mean(0)
+
+
+@gap("A plain attribute is not part of a plan's key")
+def test_a_budget_follows_a_plain_attribute():
+    layers, x = [Widening() for _ in range(16)], torch.ones(2**12, requires_grad=True)
+    memory = rc.Budget(64 * x.nbytes)
+
+    def work():
+        rc.forward(list(map(rc.Layer, layers)), x, memory=memory).sum().backward()
+
+    work()
+    for layer in layers:
+        layer.copies = 8
+    assert peak_bytes(work) <= 1.05 * memory.nbytes
+
+
+def calls_in_a_step(model):
+    calls = []
+    model[0][1].register_forward_hook(lambda *_: calls.append(None))
+    model(data()[0]).sum().backward()
+    return len(calls)
+
+
+@gap("The wrapping is not copied")
+def test_a_copy_of_a_wrapped_model_is_wrapped():
+    rc.torch.wrap(model := nn.Sequential(*stack()), memory=rc.Reverse())
+    assert calls_in_a_step(copy.deepcopy(model)) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+@gap("`wrap` and `compile` override the same call")
+def test_a_layer_that_is_compiled_after_wrap_stays_wrapped():
+    rc.torch.wrap(model := nn.Sequential(*stack()), memory=rc.Reverse())
+    model[0].compile(backend="eager")
+    assert calls_in_a_step(model) == 2
+
+
+@gap("A running method's module is taken for the container's parent")
+def test_a_container_that_is_built_by_its_branch_owns_it():
+    class Block(nn.Linear):
+        def reversible(self):
+            return rc.torch.Sequential(rc.alternate([self, self]))
+
+    assert list(Block(4, 4).reversible().parameters())
+
+
+@gap("The implicit backward builds no graph", NotImplementedError)
+def test_second_derivatives_of_an_inverted_residual():
+    y = torch.randn(2, 2, dtype=torch.float64, requires_grad=True)
+    step = rc.blocks.residual(lambda x: 0.5 * x.sin())
+    assert torch.autograd.gradgradcheck(partial(rc.inverse, step), y)
