@@ -17,6 +17,7 @@ nav:
   - Offloading: offload.md
   - Distributed training: distributed.md
   - Moving over: migration.md
+  - Known limits: limits.md
   - Benchmarks: benchmarks.md
   - Reference: reference.md
   - Architecture: architecture.md
@@ -45,8 +46,9 @@ plugins:
             docstring_section_style: list
             docstring_options:
               warn_missing_types: false
-            filters: ["!^_", "^__call__$", "!^(guard|spans|blocks|destination|extra_repr|setup)$"]
+            filters: ["!^_", "^__call__$", "!^(guard|spans|destination|extra_repr|setup)$"]
             heading_level: 3
+            inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true
