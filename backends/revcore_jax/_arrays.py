@@ -34,7 +34,7 @@ def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
 
 
 def _is_opaque_iterable(node: object) -> bool:
-    """JAX objects to meeting one as a leaf, but a residual may be a set or a generator."""
+    """A residual may be a set or a generator. JAX complains unless told it is a leaf."""
     return isinstance(node, Iterable) and not jax.tree_util.is_tree_node(type(node))
 
 

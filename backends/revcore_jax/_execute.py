@@ -14,7 +14,7 @@ from revcore._program.steps import BoundStep, Node
 
 from ._lower.lower import SpanTracer
 from ._lower.repeat import initializing, rolled, unrolled
-from ._offload import check
+from ._offload import check_destination
 from ._plan import spans_for
 from ._replay.guard import report_checks
 from ._replay.step import run
@@ -22,7 +22,7 @@ from ._trace.variables import TraceScope, look_up
 
 
 def execute(program: Program, state: State) -> Outcome:
-    check(program.memory.destination)
+    check_destination(program.memory.destination)
     outcome = Outcome(state)
     if initializing():
         with contextlib.ExitStack() as stack:

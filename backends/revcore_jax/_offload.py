@@ -9,7 +9,7 @@ from revcore._base.types import Array, Tree
 from revcore._offload.destination import Destination, no_folder
 
 
-def check(destination: Destination | None) -> None:
+def check_destination(destination: Destination | None) -> None:
     """Refuse a destination that a strategy cannot use on JAX."""
     if destination is not None and destination.folder is not None:
         raise no_folder(
@@ -43,7 +43,7 @@ def is_movable(x: object) -> bool:
 def _moved(
     destination: Destination | None, tree: Tree, source: Any, target: Any
 ) -> Tree:
-    check(destination)
+    check_destination(destination)
     if destination is None:
         return tree
 

@@ -38,7 +38,7 @@ def execute(program: Program, state: State) -> Outcome:
     outcome = Outcome(state)
     if isinstance(memory, Budget):
         outcome.state = each(torch.clone, state)
-        key = cache.key_for(options, [state, program.batch_dims], *steps)
+        key = cache.cache_key(options, [state, program.batch_dims], *steps)
         if profiles := cache.recall(key):
             _run(steps, memory.spans(profiles), options, outcome)
         else:

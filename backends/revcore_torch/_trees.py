@@ -15,8 +15,8 @@ def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
         leaves, structure = _private.tree_flatten(tree)
         return leaves, lambda new: _private.tree_unflatten(new, structure)
     leaves = []
-    outline = _outline(tree, leaves)
-    return leaves, lambda new: _built(outline, iter(new))
+    nesting = _nesting(tree, leaves)
+    return leaves, lambda new: _built(nesting, iter(new))
 
 
 def children(node: Tree) -> list[Tree] | None:
@@ -24,18 +24,18 @@ def children(node: Tree) -> list[Tree] | None:
     return None if opened is None else opened[0]
 
 
-def _outline(node: Tree, leaves: list[Any]) -> Any:
-    """`None` for a leaf, else how to rebuild the node and the outlines of its parts."""
+def _nesting(node: Tree, leaves: list[Any]) -> Any:
+    """`None` for a leaf, else how to rebuild the node and how its parts nest."""
     if type(node) is tuple:  # Most nodes and leaves are spared the registry.
-        return tuple, [_outline(part, leaves) for part in node]
+        return tuple, [_nesting(part, leaves) for part in node]
     if type(node) is torch.Tensor or (opened := _private.open_node(node)) is None:
         leaves.append(node)
         return None
-    return opened[1], [_outline(part, leaves) for part in opened[0]]
+    return opened[1], [_nesting(part, leaves) for part in opened[0]]
 
 
-def _built(outline: Any, leaves: Iterator[Any]) -> Tree:
-    if outline is None:
+def _built(nesting: Any, leaves: Iterator[Any]) -> Tree:
+    if nesting is None:
         return next(leaves)
-    rebuild, parts = outline
+    rebuild, parts = nesting
     return rebuild([_built(part, leaves) for part in parts])

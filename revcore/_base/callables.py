@@ -106,5 +106,6 @@ def parts_of(holder: Any) -> list[Any]:
             with contextlib.suppress(ValueError):  # The cell is empty.
                 parts.append(cell.cell_contents)
         return parts
-    slots = [getattr(holder, name, None) for name in getattr(holder, "__slots__", ())]
+    names = getattr(type(holder), "__slots__", ())
+    slots = [getattr(holder, name, None) for name in names]
     return [*slots, *getattr(holder, "__dict__", {}).values()]

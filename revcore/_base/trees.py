@@ -9,7 +9,7 @@ from .types import Array, Tree
 
 @final
 class Place:
-    """Stands for the array of that index in `Layout.template`."""
+    """Stands for the array of that index in `Skeleton.template`."""
 
     def __init__(self, index: int) -> None:
         self.index = index

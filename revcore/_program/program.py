@@ -179,7 +179,7 @@ class Outcome:
         log_det: The sum of the steps' log-determinants; `None` while it is zero.
         has_log_det: Whether every step's is known.
         aux: The side outputs, by path and then by pass.
-        readings: The checks still to be made.
+        checks: The checks still to be made.
     """
 
     state: State

@@ -34,7 +34,7 @@ class Store(Schedule):
         return Guard("ignore")
 
     def spans(self, steps: Sequence[Outline]) -> list[Span]:
-        return [Span("keep", 0, len(steps))]
+        return [Span("keep", 0, len(steps))] if steps else []
 
 
 @dataclass(frozen=True, kw_only=True)

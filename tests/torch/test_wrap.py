@@ -369,3 +369,17 @@ def test_a_key_value_cache_is_refused_by_name_but_generation_works(architecture)
             ).past_key_values.get_seq_length()
             == 12
         )
+
+
+def test_an_argument_that_has_every_attribute():
+    class Config:
+        def __getattr__(self, name):
+            return None
+
+    class Layer(nn.Linear):
+        def forward(self, x, config):
+            return super().forward(x)
+
+    rc.torch.wrap([layer := Layer(2, 2)], memory=rc.Reverse())
+    layer(torch.ones(2), Config()).sum().backward()
+    assert torch.equal(layer.bias.grad, torch.ones(2))

@@ -197,7 +197,7 @@ class TracedStep(ReversibleNode):
         total = {}
         if sums := self.running_sum:
             total[sums.after] = env[sums.before] + env[sums.term]
-        after, sketches, total = self._sealed(after, sketches, total)
+        after, sketches, total = self._fenced_off(after, sketches, total)
         env.update(total)
         return after, sketches
 
@@ -237,13 +237,13 @@ class TracedStep(ReversibleNode):
                 cotangent[i] += term
             cotangent = tuple(cotangent)
         # Finish this step's gradients before the next step's replay starts.
-        before, cotangent, own = self._sealed(
+        before, cotangent, own = self._fenced_off(
             before, cotangent, pick(cotangents, self.inputs)
         )
         cotangents.update(own)
         return before, cotangent
 
-    def _sealed(self, *parts: Tree) -> Any:
+    def _fenced_off(self, *parts: Tree) -> Any:
         return fence(parts) if self.fence else barrier(parts)
 
     def _apply(self, env: Env, state: State, *, replayed: bool) -> tuple[State, Tree]:

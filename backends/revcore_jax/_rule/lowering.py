@@ -1,4 +1,4 @@
-"""A rule as a `jax.custom_vjp`. This module is a `Rules`."""
+"""A rule as a `jax.custom_vjp`. This module meets the `Rules` protocol."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -88,7 +88,7 @@ class TraceScope:
     Attributes:
         given: The arrays that come from outside the steps.
         passes: The counters of the enclosing loops.
-        entries: The variables that have been read, shared with the enclosing scopes.
+        states: The variables that have been read, shared with the enclosing scopes.
         trial: Whether the steps will never be committed, and must leave no trace.
     """
 

@@ -21,7 +21,7 @@ _LOCK = threading.Lock()
 _KNOWN: OrderedDict[Hashable, Any] = OrderedDict()
 
 
-def key_for(options: CallOptions, *holders: object) -> Hashable:
+def cache_key(options: CallOptions, *holders: object) -> Hashable:
     """The shapes and the code in `holders`, as far as they can be seen from outside."""
     shapes = tuple(tuple(_shapes(holder, depth=3)) for holder in holders)
     return shapes, tuple(options.settings.autocast.dtypes.items()), options.destination

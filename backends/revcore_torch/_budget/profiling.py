@@ -33,7 +33,7 @@ class Profiler(SpanRunner):
     """Runs steps under a meter.
 
     Args:
-        setting: For the spans of the plan.
+        options: For the spans of the plan.
         budget: What the plan must fit.
         learn: Called with the profiles once they are known.
     """
@@ -156,8 +156,8 @@ class Profiler(SpanRunner):
                 frame.empty()
 
     def _kept_size(self, state: State, *, views: bool = False) -> int:
-        leaves = self._options.frees(read(streams(state)[0]).device)
-        return 0 if leaves else _bytes(state, views=views)
+        offloaded = self._options.frees(read(streams(state)[0]).device)
+        return 0 if offloaded else _bytes(state, views=views)
 
     def _fill(self, index: int, pending: PendingChecks) -> None:
         """Replay every step, and hand it to the span that the plan has for it."""

@@ -93,7 +93,7 @@ class OffloadStore:
 
     Args:
         destination: Where blocks go. With none, they are only counted and checked.
-        at_once: Offload each tensor when it is saved (rule 3), and do not wait
+        immediately: Offload each tensor when it is saved (rule 3), and do not wait
             until it is unused (rule 2).
 
     Attributes:

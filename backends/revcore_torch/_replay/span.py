@@ -265,7 +265,7 @@ def _on_arrival(
     span = None
     # A profiler hands its frames to the planned spans when it is first asked, so ask
     # until the owner stops changing.
-    while (frame := reference()) and frame.span and frame.span() is not span:
+    while (frame := reference()) and frame.span and frame.span() not in (None, span):
         span = frame.span()
         nan_factor = span.nan_factor(frame.index) if span else None
     for factor in nan_factors if nan_factor is None else [*nan_factors, nan_factor]:

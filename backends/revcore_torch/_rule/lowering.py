@@ -1,4 +1,4 @@
-"""A rule as an `autograd.Function`. This module is a `Rules`."""
+"""A rule as an `autograd.Function`. This module meets the `Rules` protocol."""
 
 from typing import Any
 

@@ -47,7 +47,9 @@ class TorchRecording:
         self.nbytes = self._store.nbytes
         # Saved tensors would not do: a checkpoint saves no weight, and reads them again.
         weights: list[Tensor] = [p for m in called for p in m.parameters(False)]
-        weights += leaves_of(graph_behind(filter(_is_inexact, self._roots)))
+        weights += leaves_of(
+            graph_behind(x for x in self._roots if getattr(x, "grad_fn", None))
+        )
         # In training, a later forward may update statistics that no backward reads.
         buffers = [b for m in called if not m.training for b in m.buffers(False)]
         self._checksums = WeightChecksums(
@@ -113,7 +115,7 @@ class _InputNode:
 
 
 class _Enter(torch.autograd.Function):
-    """The identity. It hands the cotangent to an inlet, and on only to a parameter."""
+    """The identity. It hands the cotangent to its node, and on only to a parameter."""
 
     @staticmethod
     def forward(ctx: Any, node: _InputNode, anchor: Tensor, x: Tensor) -> Any:

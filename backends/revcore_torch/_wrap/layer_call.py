@@ -100,8 +100,8 @@ class LayerCall:
     def directly(self) -> Any:
         return self._inner(*self._args, **self._kwargs)
 
-    def through(self, span: SpanRunner) -> tuple[Any, Outputs]:
-        """Make the call under `span`. Gives its result, and the tensors to look for."""
+    def through(self, runner: SpanRunner) -> tuple[Any, Outputs]:
+        """Make the call under `runner`. Gives its result, and the tensors to look for."""
         places = {id(x): Place(i) for i, x in enumerate(self.state)}
         others = {
             id(x): x
@@ -121,7 +121,7 @@ class LayerCall:
         before = {name: _contents(x) for name, x in named.items()}
         first: list[Any] = [self.directly]
         replay = _Replay(self.label, self._module, self._inner, skeleton, held, first)
-        update, _, _ = span.apply(
+        update, _, _ = runner.apply(
             BoundLayer(self.label, _arrays, Layer(replay)), self.state
         )
         result = first.pop()
@@ -132,7 +132,7 @@ class LayerCall:
                     "and its replay would change it again. If that is a key-value cache, "
                     "pass `use_cache=False` to the model while it trains."
                 )
-        span.finish(update.state)
+        runner.finish(update.state)
         return result, self.outputs_of(result)
 
     def _named_arguments(self) -> dict[str, Any]:

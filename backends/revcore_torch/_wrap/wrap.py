@@ -158,7 +158,7 @@ class _Forward:
         if isinstance(self._memory, Budget):
             self._key = (
                 wrapping.token,
-                cache.key_for(self._options, wrapping.layers, first.arguments),
+                cache.cache_key(self._options, wrapping.layers, first.arguments),
             )
         self._spans = self._plan()
 

@@ -143,3 +143,8 @@ def test_a_plan_plots_memory_against_time(backend):
     assert times[-1] == pytest.approx(3 + plan.extra_compute)
     assert sizes[0] == sizes[-1] == 0
     assert max(sizes) == pytest.approx(plan.peak / 2**20, rel=0.5)
+
+
+@pytest.mark.parametrize("memory", [rc.Store(), rc.Reverse(), rc.Checkpoint()])
+def test_no_steps_have_an_empty_plan(backend, memory):
+    assert rc.plan([], backend.xp.ones(2), memory=memory).steps == ()
