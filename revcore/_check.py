@@ -1,30 +1,25 @@
 """`check`: are the gradients right, and what memory do they take?"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, final
+from functools import partial
+from typing import NamedTuple, final
 
-from ._base.backend import Backend, widened
+import numpy as np
+
+from ._base.backend import Backend
 from ._base.errors import Label
 from ._base.sizes import format_size
-from ._base.state import streams
 from ._base.types import Array, State
-from ._engine import engine_of
+from ._engine import Measurement, engine_of
 from ._numerics.guard import Guard
+from ._numerics.sketch import size_of
 from ._program.program import flatten_steps
 from ._program.spans import Strategy
 from ._run import REVERSE, prepare
 from ._steps.steps import Steps
 from ._strategies.strategies import Store
-
-
-def cotangent(backend: Backend, like: Array) -> Array:
-    """Fixed numbers with no pattern that a layer could cancel."""
-    xp = backend.xp
-    count = xp.arange(math.prod(like.shape), device=backend.device_of(like))
-    waves = xp.sin(xp.astype(count % 10007, xp.float32) ** 2)
-    return xp.astype(xp.reshape(waves, like.shape), like.dtype)
 
 
 class StepError(NamedTuple):
@@ -46,6 +41,9 @@ class Report:
         gradient_tolerance: What rounding can explain of that.
         peak: The bytes of activations alive at once under the strategy.
         stored_peak: The same under `Store()`.
+        plain_error: The worst relative error of an output or a gradient against the
+            plain loop, which has no grid. `Store()` shares the grid, and cannot see it.
+        plain_tolerance: What the plain loop's own rounding can explain of that.
     """
 
     steps: tuple[StepError, ...]
@@ -53,19 +51,27 @@ class Report:
     gradient_tolerance: float
     peak: int
     stored_peak: int
+    plain_error: float | None = None
+    plain_tolerance: float = 0.0
 
     @property
     def ok(self) -> bool:
         """Whether every step and the gradients are within their tolerances."""
-        return self.gradient_error <= self.gradient_tolerance and all(
-            step.error <= step.tolerance for step in self.steps
-        )
+        return all(row.error <= row.tolerance for row in self._rows())
+
+    def _rows(self) -> list[StepError]:
+        errors = self.gradient_error, self.gradient_tolerance
+        rows = [*self.steps, StepError("Gradients against Store()", *errors)]
+        if self.plain_error is not None:
+            rows.append(
+                StepError(
+                    "Against the plain loop", self.plain_error, self.plain_tolerance
+                )
+            )
+        return rows
 
     def __repr__(self) -> str:
-        rows = [
-            *self.steps,
-            ("Gradients against Store()", self.gradient_error, self.gradient_tolerance),
-        ]
+        rows = self._rows()
         width = max(len(name) for name, _, _ in rows)
         lines = [f"{'':{width}}  relative error"]
         for name, error, tolerance in rows:
@@ -84,7 +90,7 @@ def check(
     memory: Strategy = REVERSE,
     exact: bool | float = True,
 ) -> Report:
-    """Try the steps under `memory` and under `Store()`, and compare.
+    """Try the steps under `memory`, under `Store()` and as a plain loop, and compare.
 
     It takes the arguments of `forward`. Weights, gradients, buffers and the default
     random generators are left as they were. `Store()` keeps everything, so give it a
@@ -93,8 +99,8 @@ def check(
     Returns:
         A report to print. Its `ok` says whether all is well.
     """
-    program, state = prepare(list(flatten_steps(steps)), state, memory, exact)  # type: ignore[arg-type]
-    measure = engine_of(program.backend).measure_gradients
+    program, streams = prepare(list(flatten_steps(steps)), state, memory, exact)  # type: ignore[arg-type]
+    backend, measure = program.backend, engine_of(program.backend).measure_gradients
     worst: dict[tuple[int, ...], StepError] = {}
 
     def observe(label: Label, error: float, tolerance: float) -> None:
@@ -103,29 +109,71 @@ def check(
                 str(replace(label, passes=())), error, tolerance
             )
 
-    guard = Guard("raise", memory.guard.tolerance, observe)
-    stored = measure(replace(program, memory=Store(), guard=Store().guard), state)
-    tried = measure(replace(program, guard=guard), state)
+    storing = replace(program, memory=Store(), guard=Store().guard)
+    stored = measure(storing, streams)
+    tried = measure(
+        replace(program, guard=Guard("raise", memory.guard.tolerance, observe)), streams
+    )
+    tolerance = plain_tolerance = Guard().limit(backend, "by inversion", streams)
+    plain = measure(replace(storing, exact=False), streams) if exact else stored
+    plain_error = _distance(backend, stored, plain)
+    if plain_error > tolerance:
+        # Chaos, or 16 bits, can make the plain loop itself that uncertain.
+        nudged = measure(
+            replace(storing, exact=False), streams.map(partial(_nudged, backend))
+        )
+        plain_tolerance = max(tolerance, _MARGIN * _distance(backend, nudged, plain))
     return Report(
         tuple(worst[path] for path in sorted(worst)),
-        _gradient_error(program.backend.xp, tried.gradients, stored.gradients),
-        Guard().limit(
-            program.backend, "by inversion", (x.dtype for x in streams(state))
-        ),
+        _gradient_error(backend, tried.gradients, stored.gradients),
+        tolerance,
         tried.peak,
         stored.peak,
+        plain_error,
+        plain_tolerance,
     )
 
 
-def _gradient_error(xp: Any, got: Sequence[Array], want: Sequence[Array]) -> float:
-    def norm(x: Array) -> float:
-        return float(xp.linalg.vector_norm(widened(xp, xp.abs(x))))
+# A loop rounds at every step, where `_nudged` does so once.
+_MARGIN = 30
 
-    sizes = list(map(norm, want))
+
+def cotangent(backend: Backend, like: Array) -> Array:
+    """Fixed numbers with no pattern that a layer could cancel."""
+    xp = backend.xp
+    count = xp.arange(math.prod(like.shape), device=backend.device_of(like))
+    angles = xp.reshape(xp.astype(count % 10007 + 1, xp.float32) ** 2, like.shape)
+    if backend.number(like) == "complex":
+        return xp.astype(backend.complex(xp.sin(angles), xp.cos(angles)), like.dtype)
+    return xp.astype(xp.sin(angles), like.dtype)
+
+
+def _nudged(backend: Backend, x: Array) -> Array:
+    """`x`, changed in its last bits."""
+    if not backend.is_inexact(x):
+        return x
+    return x + x * (2 * float(backend.xp.finfo(x.dtype).eps) * cotangent(backend, x))
+
+
+def _distance(backend: Backend, got: Measurement, want: Measurement) -> float:
+    """The worst relative error of an output or a gradient."""
+    pairs = zip(got.outputs, want.outputs, strict=True)
+    errors = [_gradient_error(backend, [a], [b]) for a, b in pairs]
+    return _worst([*errors, _gradient_error(backend, got.gradients, want.gradients)])
+
+
+def _gradient_error(
+    backend: Backend, got: Sequence[Array], want: Sequence[Array]
+) -> float:
+    xp = backend.xp
+    sizes = [float(size_of(backend, xp.where(xp.isfinite(x), x, 0))) for x in want]
     # A gradient that is zero in theory, such as a bias's before a norm, is all rounding.
-    floor = 1e-3 * max(sizes) or 1.0
-    errors = [
-        norm(a - b) / max(size, floor)
+    floor = 1e-3 * max(sizes, default=0) or 1.0
+    return _worst(
+        float(size_of(backend, xp.where(a == b, 0, a - b))) / max(size, floor)
         for a, b, size in zip(got, want, sizes, strict=True)
-    ]
-    return math.nan if any(map(math.isnan, errors)) else max(errors)
+    )
+
+
+def _worst(errors: Iterable[float]) -> float:
+    return float(np.max([0.0, *errors]))  # Unlike `max`, this keeps a NaN.

@@ -10,12 +10,14 @@ import numpy as np
 from ._base.arguments import natural, require_callable
 from ._base.backend import backend_of, describe, framework_of, load
 from ._base.callables import Transparent, name_of, substitute
+from ._base.state import ONE_ARRAY, Streams
 from ._base.trees import Place
 from ._base.types import Array, Function, Tree
 from ._engine import engine_of
+from ._program.coupling import BoundCoupling
 from ._program.slices import Piece, SlicedCall
 from ._program.spans import Kind
-from ._program.steps import BoundCoupling, Node
+from ._program.steps import Node
 
 
 def chunked(
@@ -161,9 +163,12 @@ def has_chunked_branch(step: Node) -> TypeGuard[BoundCoupling]:
 
 
 def sliced_call(
-    step: BoundCoupling, inputs: Sequence[Array], shape: Sequence[int]
+    step: BoundCoupling, state: Streams, inputs: Sequence[Array]
 ) -> SlicedCall | None:
-    """The branch's call, if a stream of `shape` can be undone slice by slice."""
+    """The branch's call on `inputs`, if the step can be undone slice by slice."""
+    wiring = step.wiring(state.structure)
+    if wiring.arguments or wiring.target.rebuild or not all(x.ndim for x in inputs):
+        return None
     branch: Any = step.step.branch
     args, kwargs = tuple(inputs), dict[str, Any]()
     while isinstance(branch, partial):
@@ -173,5 +178,17 @@ def sliced_call(
     if not inputs or {*branch.whole, *branch.keys}.intersection(own):
         return None
     call: SlicedCall = branch.bind(args, kwargs)
+    shape = state[wiring.targets[0]].shape
     fits = -len(shape) <= call.axis < len(shape) and shape[call.axis] == sum(call.sizes)
     return call if fits else None
+
+
+def checked_slice(
+    step: BoundCoupling, value: Tree, shape: Sequence[int], axis: int, length: int
+) -> Array:
+    """`value`, if it is so long a slice of a stream of this shape."""
+    want = list(shape)
+    want[axis] = length
+    (term,) = step.terms(value, ONE_ARRAY)
+    step.check_shape("a slice of the branch returned", term, want)
+    return term

@@ -201,7 +201,9 @@ class Invocation:
         return x[(*before, slice(half))], x[(*before, slice(half, None))]
 
     def _join(self, state: State) -> State:
-        if (axis := self.container.split_axis) is None or type(state) is not tuple:
+        if (axis := self.container.split_axis) is None or not isinstance(
+            state, tuple | list
+        ):
             return state
         return backend_of(state[0]).xp.concat(state, axis=axis)
 

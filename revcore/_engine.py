@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 from ._base.backend import Backend
 from ._base.errors import Label
-from ._base.types import Array, Function, State, Tree
+from ._base.state import Streams
+from ._base.types import Array, Function, Tree
 from ._numerics.checks import DeferredCheck
 from ._offload.destination import Destination
 from ._program.program import Outcome, Program
@@ -34,10 +35,12 @@ class Measurement(NamedTuple):
         gradients: Of the state and of all else that has one, in an order that depends
             on the steps alone.
         peak: The most bytes alive at once, the weights and these gradients apart.
+        outputs: The floating streams of the last state.
     """
 
     gradients: list[Array]
     peak: int
+    outputs: Sequence[Array]
 
 
 class Recording(Protocol):
@@ -66,13 +69,13 @@ class Recording(Protocol):
 class Engine(Protocol):
     """How one framework runs and differentiates. Each backend package is an instance."""
 
-    def execute(self, program: Program, state: State) -> Outcome:
+    def execute(self, program: Program, state: Streams) -> Outcome:
         """Run `program`, differentiably, keeping only what its strategy allows."""
 
-    def profile_steps(self, program: Program, state: State) -> StepProfiles:
+    def profile_steps(self, program: Program, state: Streams) -> StepProfiles:
         """Size up the steps, and leave no trace of it."""
 
-    def measure_gradients(self, program: Program, state: State) -> Measurement:
+    def measure_gradients(self, program: Program, state: Streams) -> Measurement:
         """Differentiate `program` against `cotangent`s, and leave no trace of it."""
 
     def over_slices(self, call: SlicedCall) -> Tree:

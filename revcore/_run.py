@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from ._base.arguments import natural
-from ._base.backend import backend_of, describe
-from ._base.state import checked, streams
+from ._base.backend import describe, frameworks_in, load
+from ._base.state import Streams, checked, no_streams
 from ._base.types import Array, State, Tree
 from ._engine import engine_of
 from ._program.program import Program
 from ._program.spans import Strategy
-from ._program.steps import constant_log_det
+from ._program.steps import batched_stream, constant_log_det
 from ._steps.steps import Steps
 from ._strategies.strategies import Reverse
 
@@ -43,22 +43,22 @@ def forward(
 
     Args:
         steps: A step, or a nested sequence of steps.
-        state: A `torch.Tensor` or a `jax.Array`, or a tuple of them: the streams. They
-            are never written.
+        state: Any pytree of `torch.Tensor` or of `jax.Array`: the streams. They may be
+            real, complex, integer, boolean or JAX keys, and are never written.
         memory: What the backward keeps, and what it rebuilds.
-        exact: Whether segments that only add and rearrange keep their streams on a
-            fixed grid, where they reverse bit for bit. A number sets the grid's
-            resolution, rounded down to a power of two; the default is 2^-32, or 2^-64
-            for float64.
+        exact: Whether segments that only add and rearrange keep their streams in wide
+            accumulators, where they reverse bit for bit. By default each stream's grid
+            suits the size that it enters with. A number sets one resolution for all,
+            rounded down to a power of two.
 
     Returns:
-        The state after the last step.
+        The state after the last step, in its own structure.
 
     Raises:
         ReconstructionError: In the backward, if a replay differs from the forward.
     """
-    program, state = prepare(steps, state, memory, exact)
-    return engine_of(program.backend).execute(program, state).state
+    program, streams = prepare(steps, state, memory, exact)
+    return engine_of(program.backend).execute(program, streams).state.tree()
 
 
 def inverse(
@@ -73,8 +73,8 @@ def inverse(
     `inverse(steps, forward(steps, x))` starts from rounded outputs, so it gives `x`
     back only to rounding, and poorly in half precision. A `Layer` is refused.
     """
-    program, state = prepare(steps, state, memory, exact, backwards=True)
-    return engine_of(program.backend).execute(program, state).state
+    program, streams = prepare(steps, state, memory, exact, backwards=True)
+    return engine_of(program.backend).execute(program, streams).state.tree()
 
 
 def run(
@@ -95,12 +95,12 @@ def run(
         batch_dims: How many leading axes of each stream count examples.
     """
     batch_dims = natural("run", "batch_dims", batch_dims)
-    program, state = prepare(steps, state, memory, exact, bool(inverse), batch_dims)
-    outcome = engine_of(program.backend).execute(program, state)
+    program, streams = prepare(steps, state, memory, exact, bool(inverse), batch_dims)
+    outcome = engine_of(program.backend).execute(program, streams)
     log_det = outcome.log_det if outcome.has_log_det else None
     if outcome.has_log_det and log_det is None:
         log_det = constant_log_det(program.backend, outcome.state, batch_dims, 0.0)
-    return Result(outcome.state, log_det, outcome.stacked_aux(program.backend))
+    return Result(outcome.state.tree(), log_det, outcome.stacked_aux(program.backend))
 
 
 def prepare(
@@ -110,9 +110,12 @@ def prepare(
     exact: bool | float,
     backwards: bool = False,
     batch_dims: int | None = None,
-) -> tuple[Program, State]:
+) -> tuple[Program, Streams]:
     """Check a call's arguments, and bundle them for a backend."""
-    state = checked(state, "The state")
+    if not (frameworks := frameworks_in(state)):
+        raise no_streams("The state", state)
+    backend = load(frameworks[0])
+    streams = checked(backend, state, lambda: "The state")
     check_strategy(memory)
     if not isinstance(exact, bool) and not (
         isinstance(exact, int | float) and 2.0**-120 <= exact <= 2.0**90
@@ -121,14 +124,14 @@ def prepare(
             "`exact` must be True, False or a resolution from 2.0**-120 to 2.0**90, "
             f"but got {exact!r}."
         )
-    first = streams(state)[0]
+    first = batched_stream(backend, streams, batch_dims or 0)
     if batch_dims is not None and batch_dims > first.ndim:
         raise ValueError(
             f"`batch_dims` is {batch_dims}, but the first stream is {describe(first)}. "
             "Pass the number of leading axes that count examples, or 0 for none."
         )
     options = memory, exact, backwards, batch_dims, memory.guard
-    return Program(steps, backend_of(first), *options), state
+    return Program(steps, backend, *options), streams
 
 
 def check_strategy(memory: object) -> None:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import jax
@@ -12,8 +12,10 @@ import jax.scipy.linalg
 import numpy as np
 from jax import Array
 
-from revcore._base.state import each
-from revcore._base.types import Function, State, Tree
+from revcore._base.backend import Number, Opened
+from revcore._base.state import Streams
+from revcore._base.types import Function, Tree
+from revcore._numerics import grid
 from revcore._numerics.checks import DeferredCheck
 from revcore._numerics.grid import Accumulator, Grid, Planes, read
 
@@ -22,10 +24,24 @@ from . import _private
 name = "jax"
 array_type: Any = Array
 
-jax.tree_util.register_dataclass(Accumulator, ["planes", "view"], ["grid", "dtype"])
+jax.tree_util.register_dataclass(
+    Accumulator,
+    ["planes", "view", "resolution"],
+    ["grid", "dtype"],
+    drop_fields=["owned"],
+)
+jax.tree_util.register_pytree_node(
+    Streams,
+    lambda state: (tuple(state), state.structure),
+    lambda structure, streams: Streams.of(streams, structure),
+)
 jax.tree_util.register_dataclass(DeferredCheck, ["violation"], ["report"])
 
 detach = jax.lax.stop_gradient
+complex = jax.lax.complex
+key_data = jax.random.key_data
+norm = xp.linalg.vector_norm
+update_stream = grid.update_stream  # XLA fuses it.
 
 
 def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
@@ -38,26 +54,35 @@ def _is_opaque_iterable(node: object) -> bool:
     return isinstance(node, Iterable) and not jax.tree_util.is_tree_node(type(node))
 
 
-def children(node: Tree) -> list[Tree] | None:
-    parts = jax.tree.leaves(node, is_leaf=lambda part: part is not node)
-    return None if len(parts) == 1 and parts[0] is node else parts
+def open_node(node: Tree) -> Opened | None:
+    pairs, structure = jax.tree.flatten_with_path(
+        node, lambda x: x is not node or _is_opaque_iterable(x)
+    )
+    if pairs and not pairs[0][0]:
+        return None
+    keys = [
+        next(
+            getattr(key, name) for name in ("key", "name", "idx") if hasattr(key, name)
+        )
+        for (key,), _ in pairs
+    ]
+    return Opened(keys, [child for _, child in pairs], _Unflatten(structure))
+
+
+@dataclass(frozen=True)
+class _Unflatten:
+    """Unlike a bound method, it is equal to another for an equal structure."""
+
+    structure: Any
+
+    def __call__(self, children: list[Any]) -> Tree:
+        return self.structure.unflatten(children)
 
 
 def attach(decode: Function, planes: Sequence[Array], terms: Sequence[Array]) -> Array:
     view = decode(detach(tuple(planes)))
     rounded = sum(terms[1:], terms[0]).astype(view.dtype)
     return cast(Array, _private.standing_for(view, rounded))
-
-
-def add_into(scratch: Array, other: Array) -> Array:
-    return scratch + other
-
-
-round_into = xp.round
-
-
-def accumulate(plane: Array, steps: Array, size: float) -> Array:
-    return plane + size * steps.astype(plane.dtype)
 
 
 @functools.cache
@@ -69,17 +94,22 @@ def most_shards() -> int:
     return jax.device_count()
 
 
-def project(x: Array, axis: int, probes: Function) -> Array:
+def projector(
+    shape: tuple[int, ...], axis: int, dtype: Any, device: Any, probes: Function
+) -> Function:
     def make(shape: tuple[int, ...], side: int) -> Any:
         # A literal compiles and runs faster, but every device holds all of it.
         count = math.prod(shape)
-        made = probes(np if count <= 2**16 else xp, count, side, x.dtype, None)
+        made = probes(np if count <= 2**16 else xp, count, side, dtype, None)
         return made.T.reshape(*shape, len(made))
 
-    products = xp.tensordot(x, make(x.shape[axis:], 1), x.ndim - axis)
-    if not axis:
-        return products
-    return xp.sum(products * make(x.shape[:axis], 0), tuple(range(axis)))
+    def project(x: Array) -> Array:
+        products = xp.tensordot(x, make(shape[axis:], 1), len(shape) - axis)
+        if not axis:
+            return products
+        return xp.sum(products * make(shape[:axis], 0), tuple(range(axis)))
+
+    return project
 
 
 def device_of(x: Array) -> None:
@@ -96,23 +126,44 @@ def is_array(x: object) -> bool:
 
 
 def is_inexact(x: Any) -> bool:
-    """Whether an array, or a type, has derivatives."""
-    return bool(xp.issubdtype(x.dtype, np.inexact))
+    """Whether an array, a type or a Python scalar has derivatives."""
+    return bool(xp.issubdtype(getattr(x, "dtype", type(x)), np.inexact))
 
 
-def views(state: State) -> State:
-    """The differentiable part of `state`."""
-    return each(read, state)
+def number(x: Any) -> Number:
+    kinds: dict[Number, Any] = {
+        "real": np.floating,
+        "complex": np.complexfloating,
+        "integer": np.integer,
+        "bool": np.bool,
+    }
+    return next(
+        (name for name, kind in kinds.items() if xp.issubdtype(x.dtype, kind)), "key"
+    )
 
 
-def with_views(state: State, new: State) -> State:
+def views(state: Streams) -> Streams:
+    """The differentiable part of `state`, with `None` for each stream that has none."""
+    return state.map(lambda stream: read(stream) if is_inexact(stream) else None)
+
+
+def with_views(state: Streams, new: Streams) -> Streams:
     """`state` with another differentiable part."""
-    return each(
-        lambda old, view: (
-            replace(old, view=view) if isinstance(old, Accumulator) else view
-        ),
-        state,
-        new,
+
+    def swap(old: Any, view: Array | None) -> Any:
+        if isinstance(old, Accumulator):
+            return replace(old, view=view)
+        return old if view is None else view
+
+    return state.map(swap, new)
+
+
+def reread(state: Streams) -> Streams:
+    """Accumulators' views from their planes, so that XLA need not keep both."""
+    return state.map(
+        lambda s: (
+            s.holding(s.planes, s.dtype, s.view) if isinstance(s, Accumulator) else s
+        )
     )
 
 
@@ -195,8 +246,8 @@ def materialize(stream: Accumulator | Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _fenced_decode(grid: Grid, dtype: Any, planes: Planes) -> Any:
-    return fenced(functools.partial(grid.decode, dtype), planes)
+def _fenced_decode(layout: Grid, dtype: Any, planes: Planes) -> Any:
+    return fenced(functools.partial(layout.decode, dtype), planes)
 
 
 def known(x: Array) -> Any:
@@ -237,13 +288,3 @@ def varying_alike(arrays: list[Array]) -> list[Array]:
         jax.lax.pcast(x, tuple(union - own), to="varying") if union - own else x
         for x, own in zip(arrays, axes, strict=True)
     ]
-
-
-def reread(state: State) -> State:
-    """Accumulators' views from their planes, so that XLA need not keep both."""
-    return each(
-        lambda s: (
-            s.of(s.grid, s.planes, s.dtype, s.view) if isinstance(s, Accumulator) else s
-        ),
-        state,
-    )

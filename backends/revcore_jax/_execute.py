@@ -7,7 +7,7 @@ from typing import cast
 
 import jax
 
-from revcore._base.types import State
+from revcore._base.state import Streams
 from revcore._program.program import Outcome, Program
 from revcore._program.spans import Span
 from revcore._program.steps import BoundStep, Node
@@ -21,7 +21,7 @@ from ._replay.step import run
 from ._trace.variables import TraceScope, look_up
 
 
-def execute(program: Program, state: State) -> Outcome:
+def execute(program: Program, state: Streams) -> Outcome:
     check_destination(program.memory.destination)
     outcome = Outcome(state)
     if initializing():

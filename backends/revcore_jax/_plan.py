@@ -13,8 +13,8 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 
-from revcore._base.state import each, streams
-from revcore._base.types import State, Tree
+from revcore._base.state import Streams
+from revcore._base.types import Tree
 from revcore._engine import StepProfiles
 from revcore._numerics.guard import Guard
 from revcore._program.program import Program
@@ -36,7 +36,9 @@ _MOST_REPETITIONS = 4
 _CHOSEN: OrderedDict[Any, Sequence[Span]] = OrderedDict()
 
 
-def spans_for(program: Program, nodes: Sequence[Node], state: State) -> Sequence[Span]:
+def spans_for(
+    program: Program, nodes: Sequence[Node], state: Streams
+) -> Sequence[Span]:
     """The program's nodes, cut into spans by its strategy."""
     if isinstance(program.memory, Budget) and nodes:
         return _choose(program, nodes, jax.tree.map(jax.typeof, state))
@@ -44,14 +46,14 @@ def spans_for(program: Program, nodes: Sequence[Node], state: State) -> Sequence
     return cast(Schedule, program.memory).spans(outlines) if nodes else []
 
 
-def profile_steps(program: Program, state: State) -> StepProfiles:
+def profile_steps(program: Program, state: Streams) -> StepProfiles:
     nodes, types = program.nodes(rolled), jax.tree.map(jax.typeof, state)
     spans, profiles = spans_for(program, nodes, state), _profiles(program, nodes, types)
     most = _compiled_peak(program, nodes, spans, types) or peak(profiles, spans)
     return StepProfiles([node.label for node in nodes], profiles, spans, most)
 
 
-def _choose(program: Program, nodes: Sequence[Node], state: State) -> Sequence[Span]:
+def _choose(program: Program, nodes: Sequence[Node], state: Streams) -> Sequence[Span]:
     profiles = _profiles(program, nodes, state)
     budget = cast(Budget, program.memory).nbytes
     key = profiles, program.memory
@@ -78,7 +80,7 @@ def _choose(program: Program, nodes: Sequence[Node], state: State) -> Sequence[S
 
 
 def _compiled_peak(
-    program: Program, nodes: Sequence[Node], spans: Sequence[Span], state: State
+    program: Program, nodes: Sequence[Node], spans: Sequence[Span], state: Streams
 ) -> int | None:
     """The temporaries of a gradient, or `None` under a named axis, which it would lack."""
     if _private.under_named_axes():
@@ -89,16 +91,21 @@ def _compiled_peak(
     )
     traced = tracer.spans(nodes, spans)
 
-    def loss(weights: Env, state: State, others: Env) -> Any:
+    def loss(weights: Env, state: Streams, others: Env) -> Any:
         last = run(traced, weights | others, state)
-        return sum(jnp.sum(jnp.sin(x)) for x in streams(last))
+        return sum(
+            jnp.sum(jnp.sin(x)).real.astype(float) for x in filter(is_inexact, last)
+        )
 
     weights, others = _types_by_kind(list(scope.given))
     arguments = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (weights, state, others)
     )
     analysis = (
-        jax.jit(jax.grad(loss, (0, 1))).lower(*arguments).compile().memory_analysis()
+        jax.jit(jax.grad(loss, (0, 1), allow_int=True))
+        .lower(*arguments)
+        .compile()
+        .memory_analysis()
     )
     # The state's cotangent is a result here, but a temporary in a larger program.
     return (
@@ -113,7 +120,7 @@ def _types_by_kind(vars_: Sequence[Any]) -> tuple[Env, Env]:
 
 
 def _profiles(
-    program: Program, nodes: Sequence[Node], state: State
+    program: Program, nodes: Sequence[Node], state: Streams
 ) -> tuple[Profile, ...]:
     tracer = SpanTracer(
         replace(program, guard=Guard("ignore")), TraceScope(trial=True), state
@@ -122,13 +129,13 @@ def _profiles(
 
 
 def _profile(tracer: SpanTracer, node: Node) -> Profile:
-    before, (kind, _, passes) = tracer.state, node.outline
+    before, (kind, _, passes, _) = tracer.state, node.outline
     traced = tracer.spans([replace(node, leaves=False)], [Span("keep", 0, 1)])
     end = _bytes(_kept(tracer.state))
     traced += tracer.leave(node)
 
-    def residuals(weights: Env, others: Env, state: State) -> Any:
-        def function(weights: Env, streams: State) -> State:
+    def residuals(weights: Env, others: Env, state: Streams) -> Any:
+        def function(weights: Env, streams: Streams) -> Streams:
             return views(run(traced, weights | others, with_views(state, streams)))
 
         return jax.vjp(function, weights, views(state))
@@ -137,7 +144,7 @@ def _profile(tracer: SpanTracer, node: Node) -> Profile:
     closed, (output, _) = jax.make_jaxpr(residuals, return_shape=True)(*given, before)
 
     saved = _private.new_results(
-        closed, skip=len(streams(output)), given=sum(map(len, given))
+        closed, skip=len(jax.tree.leaves(output)), given=sum(map(len, given))
     )
     cost, largest = _private.effort(closed, ELEMENT_COST)
     saved_bytes, cost = _bytes(saved) // (passes or 1), cost / (passes or 1) + 1
@@ -153,8 +160,8 @@ def _profile(tracer: SpanTracer, node: Node) -> Profile:
     )
 
 
-def _kept(state: State) -> Tree:
-    return each(lambda stream: getattr(stream, "planes", stream), state)
+def _kept(state: Streams) -> Tree:
+    return [getattr(stream, "planes", stream) for stream in state]
 
 
 def _bytes(types: Tree) -> int:

@@ -2,14 +2,16 @@
 
 import math
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
-from revcore._base.types import Array
+from revcore._base.types import Array, Function, Tree
 
 
 def current_trace() -> Any:
@@ -224,3 +226,140 @@ ad.primitive_jvps[_STANDING_FOR] = lambda primals, tangents: (
     tangents[1],
 )
 batching.primitive_batchers[_STANDING_FOR] = _batch
+
+
+class _Linear(NamedTuple):
+    """`linear_map`'s functions, over flat lists, and the sizes of its first two groups."""
+
+    push: Callable[[Sequence[Array], Sequence[Array]], list[Array]] | None
+    pull: Callable[[Sequence[Array], Sequence[Any]], list[Array | None]]
+    primals: int
+    residuals: int
+    avals: tuple[Any, ...]
+
+    def groups(self, operands: Sequence[Any]) -> tuple[Any, Any, Any]:
+        middle = self.primals + self.residuals
+        return (
+            operands[: self.primals],
+            operands[self.primals : middle],
+            operands[middle:],
+        )
+
+
+def linear_map(
+    push: Function,
+    primals: Tree,
+    pull: Function,
+    residuals: Tree,
+    tangents: Tree,
+    like: Tree,
+) -> Tree:
+    """`push(primals, tangents)`, whose transpose is `pull(residuals, cotangents)`.
+
+    The result is a tangent of arrays `like` these. `pull` is given symbolic zeros, and
+    may return `None`. Under `grad`, the primals are dropped and only the residuals kept.
+    `jax.custom_derivatives.linear_call` has no rule for `vmap`, and would keep both.
+    """
+    flat, trees = zip(
+        *map(jax.tree.flatten, (primals, residuals, tangents, like)), strict=True
+    )
+
+    def flat_push(primals: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
+        return jax.tree.leaves(
+            push(trees[0].unflatten(primals), trees[2].unflatten(tangents))
+        )
+
+    def flat_pull(residuals: Sequence[Array], cotangents: Sequence[Any]) -> list[Any]:
+        found = pull(trees[1].unflatten(residuals), trees[3].unflatten(cotangents))
+        return list(trees[2].flatten_up_to(found))
+
+    avals = tuple(aval.to_tangent_aval() for aval in flat[3])
+    how = _Linear(flat_push, flat_pull, len(flat[0]), len(flat[1]), avals)
+    return trees[3].unflatten(_LINEAR.bind(*flat[0], *flat[1], *flat[2], how=how))
+
+
+def _push(*operands: Array, how: _Linear) -> list[Array]:
+    if how.push is None:
+        raise TypeError(
+            "`jax.linearize` would have to keep the steps' activations. Use `jax.jvp`, "
+            "or pass `memory=Store()`."
+        )
+    primals, _, tangents = how.groups(operands)
+    return how.push(primals, tangents)
+
+
+def _push_jvp(operands: Any, tangents: Any, *, how: _Linear) -> Any:
+    moving = {i: t for i, t in enumerate(tangents) if type(t) is not ad.Zero}
+
+    def push(own: dict[int, Array]) -> list[Array]:
+        return _push(*(own.get(i, x) for i, x in enumerate(operands)), how=how)
+
+    return jax.jvp(push, ({i: operands[i] for i in moving},), (moving,))
+
+
+def _drop_primals(trace: Any, *operands: Any, how: _Linear) -> Any:
+    """Once the tangents are split off to be transposed, `push` will never run."""
+    primals, residuals, tangents = how.groups(
+        [trace.to_jaxpr_tracer(x) for x in operands]
+    )
+    if all(x.is_known() for x in (*primals, *residuals)) and not all(
+        x.is_known() for x in tangents
+    ):
+        operands, how = (*residuals, *tangents), how._replace(push=None, primals=0)
+    return trace.default_process_primitive(_LINEAR, operands, {"how": how})
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, how: _Linear) -> list[Any]:
+    _, residuals, tangents = how.groups(operands)
+    found = how.pull(
+        residuals,
+        [SymbolicZero(x.aval) if type(x) is ad.Zero else x for x in cotangents],
+    )
+    found = [
+        x if ad.is_undefined_primal(t) else None
+        for x, t in zip(found, tangents, strict=True)
+    ]
+    return [None] * (how.primals + how.residuals) + found
+
+
+def _batch_linear(axis: Any, operands: Any, axes: Any, *, how: _Linear) -> Any:
+    mapped = partial(
+        jax.vmap,
+        axis_name=axis.name,
+        axis_size=axis.size,
+        spmd_axis_name=axis.spmd_name,
+    )
+    (primals, residuals, tangents), along = how.groups(operands), how.groups(list(axes))
+    # JAX sums the cotangent of a broadcast tangent itself.
+    tangents = [
+        batching.bdim_at_front(x, at, axis.size, axis.explicit_mesh_axis)
+        for x, at in zip(tangents, along[2], strict=True)
+    ]
+
+    def push(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
+        return mapped(cast(Any, how.push), (along[0], 0))(list(primals), list(tangents))
+
+    def pull(residuals: Sequence[Array], cotangents: Sequence[Any]) -> Any:
+        zeros = {i: SymbolicZero(aval) for i, aval in enumerate(how.avals)}
+        given = {i: x for i, x in enumerate(cotangents) if type(x) is not SymbolicZero}
+        return mapped(
+            lambda r, g: how.pull(r, list((zeros | g).values())), (along[1], 0)
+        )(list(residuals), given)
+
+    avals = tuple(
+        core.unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis)
+        for aval in how.avals
+    )
+    batched = how._replace(push=how.push and push, pull=pull, avals=avals)
+    return _LINEAR.bind(*primals, *residuals, *tangents, how=batched), [0] * len(avals)
+
+
+_LINEAR = core.Primitive("linear_map")
+_LINEAR.multiple_results = True
+_LINEAR.def_impl(_push)
+_LINEAR.def_abstract_eval(lambda *_, how: how.avals)
+mlir.register_lowering(_LINEAR, mlir.lower_fun(_push, multiple_results=True))
+ad.primitive_jvps[_LINEAR] = _push_jvp
+ad.primitive_transposes[_LINEAR] = _transpose
+batching.fancy_primitive_batchers[_LINEAR] = _batch_linear
+partial_eval.custom_partial_eval_rules[_LINEAR] = _drop_primals

@@ -3,120 +3,47 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any, final
+from typing import Any, cast, final
 
 import array_api_compat.torch as xp
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.functional import linear
 
+from revcore._base.backend import Number
 from revcore._base.types import Function
 
 from . import _private
-from ._trees import children, flatten  # noqa: F401
+from ._trees import flatten, open_node  # noqa: F401
+from ._update import attach, update_stream  # noqa: F401
 
 name = "torch"
 array_type: Any = Tensor
-
-_BLOCK = 2**16
 
 
 def is_inexact(x: Any) -> bool:
     return bool(x.dtype.is_floating_point or x.dtype.is_complex)
 
 
-def detach(x: Tensor) -> Tensor:
-    return x.detach()
+def number(x: Any) -> Number:
+    dtype = x.dtype
+    if dtype.is_floating_point:
+        return "real"
+    return (
+        "complex" if dtype.is_complex else "bool" if dtype == torch.bool else "integer"
+    )
 
 
-def attach(
-    decode: Function, planes: Sequence[Tensor], terms: Sequence[Tensor]
-) -> Tensor:
-    node = _TransformableSum if _private.in_func_transform() else _Sum
-    view: Tensor = node.apply(decode, len(planes), *planes, *terms)
-    return view
+def key_data(x: Tensor) -> Tensor:
+    raise AssertionError("Torch has no keys")
 
 
-class _Sum(torch.autograd.Function):
-    """An exact sum: its value comes from the planes, its derivative from the terms."""
-
-    @staticmethod
-    def forward(ctx: Any, decode: Function, count: int, *tensors: Tensor) -> Any:
-        view = decode(tensors[:count])
-        ctx.count, ctx.dtype = count, view.dtype
-        ctx.set_materialize_grads(False)
-        return view
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        # The engine casts each cotangent to its term's dtype.
-        return tuple(cotangents[0] if need else None for need in ctx.needs_input_grad)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        terms = [t.to(ctx.dtype) for t in tangents[2 + ctx.count :] if t is not None]
-        return sum(terms[1:], terms[0].clone())
-
-
-class _TransformableSum(torch.autograd.Function):
-    """`_Sum` in the form that `torch.func` demands, which is slower to call."""
-
-    generate_vmap_rule = True
-    backward = staticmethod(_Sum.backward)
-    jvp = staticmethod(_Sum.jvp)
-
-    @staticmethod
-    def forward(decode: Function, count: int, *tensors: Tensor) -> Any:
-        return decode(tensors[:count])
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.count, ctx.dtype = inputs[1], output.dtype
-
-
-def add_into(scratch: Tensor, other: Tensor) -> Tensor:
-    # Under vmap, `other` may have a batch axis that `scratch` has no room for.
-    return scratch + other if _private.in_func_transform() else scratch.add_(other)
-
-
-def round_into(scratch: Tensor) -> Tensor:
-    return scratch.round_()
-
-
-def mark_read_only(x: Tensor) -> Tensor:
-    """Keep `accumulate` from writing `x`, which someone else holds."""
-    x.__dict__["_revcore_read_only"] = True
-    return x
-
-
-def is_read_only(x: Tensor) -> bool:
-    return "_revcore_read_only" in x.__dict__ or _private.base(x) is not x
-
-
-def accumulate(plane: Tensor, steps: Tensor, size: float) -> Tensor:
-    if _private.in_func_transform():
-        return plane.add(steps, alpha=size)
-    if is_read_only(plane):
-        # Keep the plane's strides: dropout draws in memory order, so other strides
-        # would give another mask.
-        widened = torch.empty_like(plane).copy_(steps)
-        return torch.add(plane, widened, alpha=size, out=widened)
-    if (
-        plane.is_cpu
-        and plane.numel() > _BLOCK
-        and plane.is_contiguous()
-        and steps.is_contiguous()
-    ):
-        # The CPU kernel would first widen all of `steps`. A block stays in the cache.
-        for into, block in zip(
-            plane.view(-1).split(_BLOCK), steps.view(-1).split(_BLOCK), strict=True
-        ):
-            into.add_(block, alpha=size)
-        return plane
-    return plane.add_(steps, alpha=size)
+detach = Tensor.detach
+complex = torch.complex
+norm = torch.linalg.vector_norm
 
 
 def fuse(formula: Function) -> Function:
@@ -127,26 +54,36 @@ def most_shards() -> int:
     return 1
 
 
-def project(x: Tensor, axis: int, probes: Function) -> Tensor:
-    make = _cached if _private.holds_data(x) else _cached.__wrapped__
-    rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
-    columns = make(probes, width, 1, x.dtype, x.device)
-    if not axis:
-        return columns.mv(x.flatten())
-    # With the thin matrix on the left, the CPU's product is twice as fast.
-    products = linear(columns, x.reshape(rows, width))
-    weights = make(probes, rows, 0, x.dtype, x.device)
-    return products.mul_(weights).sum(1)
+def projector(
+    shape: tuple[int, ...], axis: int, dtype: Any, device: Any, probes: Function
+) -> Function:
+    rows, width = math.prod(shape[:axis]), math.prod(shape[axis:])
+    autocasts = torch.amp.is_autocast_available(kind := device.type)
+
+    @functools.cache
+    def matrices() -> tuple[Any, Tensor]:
+        weights = probes(xp, rows, 0, dtype, device) if axis else None
+        return weights, probes(xp, width, 1, dtype, device).T
+
+    def project(x: Tensor) -> Tensor:
+        if autocasts and torch.is_autocast_enabled(kind):
+            with without_autocast(device):
+                return project(x)
+        # What a compiler traces with must not get into the cache.
+        weights, columns = matrices() if type(x) is Tensor else matrices.__wrapped__()
+        if weights is None:
+            return x.reshape(width) @ columns
+        return cast(
+            Tensor,
+            weights.mm(x if len(shape) == 2 else x.reshape(rows, width))
+            .mm(columns)
+            .diagonal(),
+        )
+
+    return project
 
 
-@functools.lru_cache(maxsize=64)
-def _cached(probes: Function, *arguments: Any) -> Tensor:
-    made: Tensor = probes(xp, *arguments)
-    return made
-
-
-def device_of(x: Tensor) -> torch.device:
-    return x.device
+device_of = operator.attrgetter("device")
 
 
 def prefers_float64(x: Tensor) -> bool:
@@ -223,3 +160,8 @@ def graph_behind(outputs: Iterable[Tensor]) -> list[Any]:
 
 def leaves_of(nodes: Iterable[Any]) -> list[Tensor]:
     return [leaf for leaf in map(_private.leaf_of, nodes) if leaf is not None]
+
+
+def trainable(x: Tensor) -> Tensor:
+    """`x` as a leaf, which requires grad if it can."""
+    return x.detach().requires_grad_(is_inexact(x))

@@ -1,18 +1,22 @@
 """The part of the `Engine` that serves the residual block."""
 
 import contextlib
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from revcore._base.callables import name_of
+from revcore._base.errors import Label
 from revcore._base.types import Function, Tree
 from revcore._engine import Solver
 from revcore._numerics.checks import DeferredCheck
 
 from . import _private
-from ._context.modules import ModuleStates
-from ._context.settings import RngState, Settings
+from ._context.discovery import listening
+from ._context.forward import ForwardContext
+from ._context.settings import Settings
+from ._context.tracker import ModuleTracker
 from ._replay.guard import report_checks
 
 
@@ -32,27 +36,19 @@ def freeze(f: Function, x: Tensor) -> tuple[Tensor, Function]:
             "residual: neither its inverse nor `log_det=True` runs under torch.func "
             "transforms. Use `torch.autograd.grad`, and batch along the first axis."
         )
-    settings, modules = Settings([x]), ModuleStates()
-    rng = RngState(settings)
+    context, settings, tracker = ForwardContext(), Settings([x]), ModuleTracker()
+    label = cast(Label, f"residual({name_of(f)})")  # It only opens error messages.
 
-    def under_settings(stack: contextlib.ExitStack, x: Tensor) -> Tensor:
-        # This also keeps casts that have no graph out of autocast's cache.
-        grad_enabled = torch.is_grad_enabled()
-        settings.restore(stack)
-        stack.enter_context(torch.set_grad_enabled(grad_enabled))
-        value: Tensor = f(x)
-        return value
+    def run(x: Tensor, grad_enabled: bool) -> Any:
+        with torch.set_grad_enabled(grad_enabled):
+            return f(x)
 
-    def frozen(x: Tensor) -> Tensor:
-        with contextlib.ExitStack() as stack:
-            modules.restore(stack)
-            rng.restore(stack)
-            return under_settings(stack, x)
+    def frozen(x: Tensor) -> Any:
+        return context.replay(label, (), run, x, torch.is_grad_enabled())
 
-    with torch.no_grad(), modules.recording(f), contextlib.ExitStack() as stack:
-        value = under_settings(stack, x)
-    rng.forget_unused()
-    return value, frozen
+    with torch.no_grad(), listening(tracker.notice), contextlib.ExitStack() as stack:
+        settings.restore(stack)  # Keep casts with no graph out of autocast's cache.
+        return context.capture(settings, tracker, f, f, x), frozen
 
 
 def root(f: Function, y: Tensor, solve: Solver) -> Tensor:

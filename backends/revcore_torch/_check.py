@@ -5,36 +5,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from revcore._base.state import each, streams
-from revcore._base.types import State
+from revcore._base.state import Streams
 from revcore._check import cotangent
 from revcore._engine import Measurement
 from revcore._program.program import Program
 
 from . import _arrays, _private
-from ._arrays import graph_behind, leaves_of
+from ._arrays import graph_behind, is_inexact, leaves_of, trainable
 from ._budget.meter import Meter
 from ._context.sandbox import sandbox
 from ._execute import execute
 
 
-def measure_gradients(program: Program, state: State) -> Measurement:
-    state = each(lambda x: x.detach().requires_grad_(), state)
+def measure_gradients(program: Program, state: Streams) -> Measurement:
+    state = state.map(trainable)
     with sandbox(program.steps, state), Meter() as meter:
-        gradients = _differentiate(program, state)
-    return Measurement(gradients, meter.peak_of_what_was_freed())
+        gradients, outputs = _differentiate(program, state)
+    return Measurement(gradients, meter.peak_of_what_was_freed(), outputs)
 
 
-def _differentiate(program: Program, state: State) -> list[Tensor]:
+def _differentiate(
+    program: Program, state: Streams
+) -> tuple[list[Tensor], list[Tensor]]:
     start = _private.next_node_number()
-    outputs = streams(execute(program, state).state)
-    total: Any = sum(torch.sum(x * cotangent(_arrays, x)) for x in outputs)
-    del outputs
+    outputs = list(filter(is_inexact, execute(program, state).state))
+    total: Any = sum(torch.sum(x * cotangent(_arrays, x)).real for x in outputs)
+    outputs = [x.detach() for x in outputs]
     nodes = graph_behind([total])
     # What the steps close over may have a graph, which is not ours to free.
     older = any(_private.node_number(node) < start for node in nodes)
-    return list(
-        torch.autograd.grad(
-            total, leaves_of(nodes), None, older, materialize_grads=True
-        )
+    found = torch.autograd.grad(
+        total, leaves_of(nodes), None, older, materialize_grads=True
     )
+    return list(found), outputs

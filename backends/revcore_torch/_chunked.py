@@ -6,8 +6,9 @@ from revcore._program.slices import SlicedCall
 from revcore._run import REVERSE
 
 from . import _private
-from ._execute import can_replay, new_options
+from ._execute import can_replay
 from ._replay.modes import Recomputed
+from ._replay.options import CallOptions
 from ._wrap.layer_call import LayerCall
 
 
@@ -16,7 +17,7 @@ def over_slices(call: SlicedCall) -> Tree:
     slices = zip(*(x.split(call.sizes, call.axis) for x in call.arrays), strict=True)
     if not can_replay(REVERSE):
         return call.join([call.piece(i, own) for i, own in enumerate(slices)])
-    options, results = new_options(REVERSE.guard, REVERSE, tuple(call.arrays)), []
+    options, results = CallOptions(REVERSE.guard, REVERSE, call.arrays), []
     for i, own in enumerate(slices):
         one = LayerCall(
             Label((i,), call.piece.title), call.piece, call.piece, (i, own), {}

@@ -1,6 +1,6 @@
 """The forward: run the steps in spans."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import cast
 
@@ -9,36 +9,35 @@ from torch import Tensor
 
 from revcore._base.backend import describe, framework_of
 from revcore._base.errors import Label, warn
-from revcore._base.state import each, streams
-from revcore._base.types import State, Tree
-from revcore._numerics.grid import Accumulator, read
-from revcore._numerics.guard import Guard
+from revcore._base.state import Streams
+from revcore._base.types import Function, Tree
+from revcore._numerics.grid import is_exact, read
 from revcore._program.program import Outcome, Program, count_passes
 from revcore._program.spans import Schedule, Span, Strategy
-from revcore._program.steps import BoundLayer, BoundStep, Node, Update
+from revcore._program.steps import BoundLayer, BoundStep, Node
 from revcore._steps.steps import Repeat
 from revcore._strategies.strategies import Budget, Store
 
 from . import _private
-from ._arrays import Watch, flatten
+from ._arrays import flatten, is_inexact
 from ._budget import cache
 from ._budget.profiling import Profiler
-from ._context.settings import Settings, forget_casts
-from ._offload.store import OffloadStore
+from ._context.discovery import listening
 from ._replay.guard import report_checks
 from ._replay.modes import new_runner
-from ._replay.span import CallOptions, SpanRunner, protected
+from ._replay.options import CallOptions
+from ._replay.span import SpanRunner, protected
 
 
 @_private.never_compiled
-def execute(program: Program, state: State) -> Outcome:
+def execute(program: Program, state: Streams) -> Outcome:
     steps = cast(list[BoundStep], program.nodes(unroll))
     memory = program.memory if steps and can_replay(program.memory) else Store()
-    options = new_options(program.guard, program.memory, state)
+    options = CallOptions(program.guard, program.memory, state)
     outcome = Outcome(state)
     if isinstance(memory, Budget):
-        outcome.state = each(torch.clone, state)
-        key = cache.cache_key(options, [state, program.batch_dims], *steps)
+        outcome.state = state.map(torch.clone)
+        key = cache.cache_key(options, [*state, len(state), program.batch_dims], *steps)
         if profiles := cache.recall(key):
             _run(steps, memory.spans(profiles), options, outcome)
         else:
@@ -49,21 +48,20 @@ def execute(program: Program, state: State) -> Outcome:
     else:
         spans = cast(Schedule, memory).spans([step.outline for step in steps])
         # The caller's tensors must not be written, nor kept where it can write them.
-        if not (steps and steps[0].enters) or spans[0].mode == "recompute":
-            outcome.state = each(torch.clone, state)
+        enters = steps and steps[0].enters and spans[0].mode != "recompute"
+        outcome.state = state.map(
+            lambda x: x if enters and is_inexact(x) else x.clone()
+        )
         _run(steps, spans, options, outcome)
     # What the caller may write must not be what a span has kept.
-    if not isinstance(memory, Store) and not _gives_copies(steps[-1]):
-        outcome.state = each(torch.clone, outcome.state)
-    if options.store and memory.destination and memory.destination.folder:
-        options.store.settle()  # So that a full disk raises here.
+    if not isinstance(memory, Store):
+        outcome.state = outcome.state.map(
+            lambda x: x if _is_copy(steps[-1], x) else x.clone()
+        )
+    options.settle()
+    warn_of_duals(program.memory, tuple(outcome.state))
     report_checks(outcome.checks, may_wait=program.guard.on_drift == "raise")
     return outcome
-
-
-def new_options(guard: Guard, memory: Strategy, state: State) -> CallOptions:
-    store = memory.destination and OffloadStore(memory.destination, immediately=True)
-    return CallOptions(guard, Settings(streams(state)), memory.destination, store)
 
 
 def _run(
@@ -77,26 +75,32 @@ def _run(
         own = steps[span.start : span.stop]
         if span.mode != "keep":
             run_span(new_runner(options, span, outcome.state), own, outcome)
-            shared = not own[-1].leaves
+            shared = not all(_is_copy(own[-1], x) for x in outcome.state)
             continue
         for step in own:
             outcome.enter(step)
-            _advance(outcome, step, type(step).apply, copy=shared)
+            _advance(outcome, step, type(step).apply, options, copy=shared)
             outcome.leave(step)
-            shared &= not _gives_copies(step)
+            shared = shared and not all(_is_copy(step, x) for x in outcome.state)
 
 
-def _gives_copies(step: BoundStep) -> bool:
-    return step.leaves or isinstance(step, BoundLayer)
+def _is_copy(step: BoundStep, x: Tensor) -> bool:
+    """Whether the step's output `x` shares no memory with a state that was kept."""
+    return isinstance(step, BoundLayer) or (step.leaves and is_inexact(x))
 
 
 def run_span(runner: SpanRunner, steps: Sequence[BoundStep], outcome: Outcome) -> None:
-    for step in steps:
-        outcome.enter(step)
-        _advance(outcome, step, runner.apply, copy=True)
-        if step is steps[-1]:
-            runner.finish(outcome.state)
-        outcome.leave(step)
+    with listening(runner.options.tracker.notice):
+        for step in steps:
+            if step.enters:
+                outcome.enter(step)
+            if step is steps[0]:
+                runner.begin(outcome.state)
+            _advance(outcome, step, runner.apply, runner.options, copy=True)
+            if step is steps[-1]:
+                runner.finish(outcome.state)
+            if step.leaves:
+                outcome.leave(step)
 
 
 def unroll(program: Program, label: Label, repeat: Repeat) -> Iterable[Node]:
@@ -126,25 +130,50 @@ def can_replay(memory: Strategy) -> bool:
             "`torch.autograd.grad` to save memory, or pass `memory=Store()`."
         )
         return False
-    return True
+    return not _private.in_dual_level()
+
+
+def warn_of_duals(memory: Strategy, outputs: Tree) -> None:
+    """Forward mode alone has no need of the graph, so only a backward hears of it.
+
+    The graph holds the tangent of each saved tensor whatever the hooks do, and a replay
+    could not have the tangents of what a branch closes over.
+    """
+    if _private.in_dual_level() and not (
+        isinstance(memory, Store) or _private.in_func_transform()
+    ):
+        torch.autograd.graph.register_multi_grad_hook(
+            [x for x in flatten(outputs)[0] if isinstance(x, Tensor) and x.grad_fn],
+            lambda _: warn(
+                "A call inside `forward_ad.dual_level` keeps all its activations for a "
+                "backward. The results are right. Use forward mode under "
+                "`torch.no_grad()` to save memory, or pass `memory=Store()`."
+            ),
+            mode="any",
+        )
 
 
 def _advance(
     outcome: Outcome,
     step: BoundStep,
-    apply: Callable[[BoundStep, State], tuple[Update, Tree, Tree]],
+    apply: Function,
+    options: CallOptions,
     *,
     copy: bool,
 ) -> None:
-    state = protected(step, outcome.state) if copy else outcome.state
-    watch = Watch([] if isinstance(step, BoundLayer) else map(read, streams(state)))
+    state, views = outcome.state, []
+    if type(step) is not BoundLayer:
+        views = list(map(read, state))
+    elif copy:
+        state = protected(step, state)
+    versions = _private.versions(views)
     update, _, aux = apply(step, state)
-    if watch.changed():
+    if _private.versions(views) != versions:
         raise ValueError(
             f"{step.label} wrote to its input in place, so it could not be undone. Use "
             "`inplace=False` in its first operation, or work on a clone."
         )
     outcome.take(step, update, aux)
-    # Exact segments do so under any strategy, so that tied weights round alike.
-    if copy or isinstance(streams(state)[0], Accumulator):
-        forget_casts(read(streams(state)[0]).device)
+    # Exact segments drop cached casts under any strategy, so tied weights round alike.
+    if options.settings.autocast.dtypes and (copy or is_exact(state)):
+        options.settings.forget_casts()

@@ -1,8 +1,9 @@
 """Every use of Torch's private interface. `tests/torch/test_private.py` pins each."""
 
 import functools
+import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -25,22 +26,9 @@ def backward_id() -> int | None:
     return None if task == -1 else task
 
 
-def graph_is_retained() -> bool:
-    """Whether another backward may follow this one. True outside any backward."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
 def after_backward(callback: Callable[[], None]) -> None:
     """Call back when the running backward ends, as DDP and FSDP have it do."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def in_func_transform() -> bool:
-    """Whether we are under `torch.func`, whose transforms refuse saved-tensor hooks.
-
-    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_functorch/vmap.py#L47
-    """
-    return torch._C._are_functorch_transforms_active()
 
 
 def holds_data(x: Tensor) -> bool:
@@ -50,7 +38,18 @@ def holds_data(x: Tensor) -> bool:
 
 def version(x: Tensor) -> int:
     """Counts writes to `x`. Saved-tensor hooks turn off autograd's own check of it."""
-    return 0 if x.is_inference() else x._version
+    try:
+        return x._version
+    except RuntimeError:  # An inference tensor has no counter.
+        return 0
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """`version` of each."""
+    try:
+        return list(map(counter, tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
 
 
 def base(x: Tensor) -> Tensor:
@@ -58,19 +57,43 @@ def base(x: Tensor) -> Tensor:
     return x if x._base is None else x._base
 
 
-def has_grad_hooks(x: Tensor) -> bool:
-    """Whether `register_post_accumulate_grad_hook` has been used on it."""
-    return bool(x._post_accumulate_grad_hooks)
+# These run many times in each step, and so are not Python functions.
+counter = operator.attrgetter("_version")
+"""`version`, for a tensor that autograd has saved, which is no inference tensor."""
+viewed = operator.attrgetter("_base")
+"""The tensor that a view is of, or `None`."""
+push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+"""What entering and leaving `saved_tensors_hooks` do."""
+graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
+"""Whether another backward may follow this one. True outside any backward."""
+in_func_transform = torch._C._are_functorch_transforms_active
+"""Whether we are under `torch.func`, whose transforms refuse saved-tensor hooks.
+
+https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_functorch/vmap.py#L47
+"""
+parameters = operator.attrgetter("_parameters")
+"""The table of a module's own parameters, which `functional_call` writes too."""
+buffers = operator.attrgetter("_buffers")
+tables = operator.attrgetter("_parameters", "_buffers")
+children = operator.attrgetter("_modules")
+grad_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
+"""Those of `register_post_accumulate_grad_hook`, if any."""
+set_grad_enabled = torch._C._set_grad_enabled
+function_modes = torch._C._len_torch_function_stack
+"""How many there are. A default device is one."""
+attention_switches = (
+    torch._C._get_math_sdp_enabled,
+    torch._C._get_flash_sdp_enabled,
+    torch._C._get_mem_efficient_sdp_enabled,
+    torch._C._get_cudnn_sdp_enabled,
+)
+"""What `sdpa_kernel` sets."""
 
 
-def parameters(module: nn.Module) -> dict[str, Any]:
-    """The table of a module's own parameters, which `functional_call` writes too."""
-    return module._parameters
-
-
-def buffers(module: nn.Module) -> dict[str, Any]:
-    """The table of a module's own buffers."""
-    return module._buffers
+def in_dual_level() -> bool:
+    """Whether `forward_ad.dual_level` is entered."""
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def is_fully_sharded(module: nn.Module) -> bool:
@@ -91,6 +114,13 @@ def global_pre_hooks() -> dict[Any, Callable[..., Any]]:
 def compiler_is_loaded() -> bool:
     """Whether anything can have been compiled. Importing the compiler takes seconds."""
     return "torch._dynamo" in sys.modules
+
+
+def has_compiled() -> bool:
+    """Whether the compiler has been given any frame since it was last reset."""
+    return (
+        getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0) > 0
+    )
 
 
 def compiled_source(fn: object) -> Any:
@@ -127,31 +157,42 @@ def own_call(module: nn.Module) -> Any:
     return module._call_impl
 
 
+_compiler_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def never_traced(fn: F) -> F:
+    """`never_compiled` at no cost, for a function that only Torch's own C++ calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
+    return fn
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the Python around it that serves `torch.func`."""
+    return cast(Any, super(torch.autograd.Function, function)).apply  # type: ignore[no-any-return]
+
+
 def never_compiled(fn: F) -> F:
     """`fn`, run eagerly even under `torch.compile`. Compiled branches stay compiled."""
     hidden = torch._compile._disable_dynamo(fn)
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or compiler_is_loaded():
+        if torch.compiler.is_compiling() or _compiler_hook() is not None:
             return hidden(*args, **kwargs)
         return fn(*args, **kwargs)
 
     return cast(F, call)
 
 
-def open_node(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
-    """One level of a pytree and how to make its like, or `None` for a leaf.
+def node_kind(node: Any) -> Any:
+    """How Torch's pytrees take `node` apart, or `None` for a leaf.
 
-    This is the registry that Torch's containers are in. Its own `tree_flatten` leaves a
-    reference cycle behind at each call.
+    Their own `tree_flatten` leaves a reference cycle behind at each call.
     https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/_pytree.py#L1471
     """
-    kind = pytree.SUPPORTED_NODES.get(pytree._get_node_type(node))
-    if kind is None:
-        return None
-    parts, context = kind.flatten_fn(node)
-    return list(parts), lambda new: kind.unflatten_fn(new, context)
+    return pytree.SUPPORTED_NODES.get(pytree._get_node_type(node))
 
 
 def owners(x: Tensor) -> int:

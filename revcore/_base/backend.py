@@ -2,9 +2,9 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
-from typing import Any, Protocol, cast
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast
 
 from .types import Array, Function, Tree
 
@@ -12,7 +12,18 @@ from .types import Array, Function, Tree
 FRAMEWORKS = {"torch": "Tensor", "jax": "Array"}
 
 
-class Backend(Protocol):
+Number: TypeAlias = Literal["real", "complex", "integer", "bool", "key"]
+
+
+class Opened(NamedTuple):
+    """A pytree node's children, their indices, keys or field names, and its maker."""
+
+    keys: Sequence[Hashable]
+    children: Sequence[Tree]
+    rebuild: Callable[..., Tree]
+
+
+class Backend(Hashable, Protocol):
     """The array mechanics of one framework. Each backend's `_arrays` is an instance."""
 
     name: str
@@ -25,11 +36,20 @@ class Backend(Protocol):
     def flatten(self, tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
         """The leaves of a pytree, and how to make its like from other leaves."""
 
-    def children(self, node: Tree) -> list[Tree] | None:
-        """What a pytree node holds, one level down, or `None` for a leaf."""
+    def open_node(self, node: Tree) -> Opened | None:
+        """One level of a pytree, or `None` for a leaf."""
 
     def is_inexact(self, x: Array) -> bool:
         """Whether an array, or anything else with a dtype, has derivatives."""
+
+    def number(self, x: Array) -> Number:
+        """What the elements of an array, or of anything else with a dtype, are."""
+
+    def key_data(self, x: Array, /) -> Array:
+        """The integers in a random key."""
+
+    def complex(self, real: Array, imaginary: Array, /) -> Array:
+        """The complex array with these parts."""
 
     def key_for(self, key: Any, index: Any, /) -> Any:
         """The random key of one slice of a `chunked` call."""
@@ -42,14 +62,16 @@ class Backend(Protocol):
     ) -> Array:
         """`decode(planes)`, with the derivatives of `sum(terms)`, to any order."""
 
-    def add_into(self, scratch: Array, other: Array) -> Array:
-        """`scratch + other`, where `scratch` may be overwritten."""
-
-    def round_into(self, scratch: Array, /) -> Array:
-        """`round(scratch)`, where `scratch` may be overwritten."""
-
-    def accumulate(self, plane: Array, steps: Array, size: float) -> Array:
-        """`plane + size * steps`, in the plane's wider dtype, and perhaps in place."""
+    def update_stream(
+        self,
+        stream: Any,
+        value: Array,
+        sign: int,
+        dtype: Any,
+        sketch: Function | None,
+        /,
+    ) -> tuple[Any, Any]:
+        """`revcore._numerics.grid.update_stream`, or a kernel with the same bits."""
 
     def fuse(self, formula: Function, /) -> Function:
         """`formula`, or something faster. Its first argument is hashable."""
@@ -57,12 +79,22 @@ class Backend(Protocol):
     def most_shards(self) -> int:
         """Over how many devices one array may be spread."""
 
-    def project(self, x: Array, axis: int, probes: Function) -> Array:
-        """`einsum("ki,ij,kj->k", rows, x, columns)`, where `j` is the axes from `axis` on.
+    def projector(
+        self,
+        shape: tuple[int, ...],
+        axis: int,
+        dtype: Any,
+        device: Any,
+        probes: Function,
+    ) -> Function:
+        """`x -> einsum("ki,ij,kj->k", rows, x, columns)`; `j` is the axes from `axis` on.
 
         The probes are constants. `probes(xp, count, side, dtype, device)` makes those of
         so many rows, with `side` 0, or columns, with 1. With no axes, `i` has weight 1.
         """
+
+    def norm(self, x: Array, /) -> Array:
+        """The Euclidean norm of all of `x`."""
 
     def device_of(self, x: Array) -> Any:
         """The `device=` with which to create an array that will meet `x`."""
@@ -111,12 +143,12 @@ def backend_of(x: Array) -> Backend:
 
 
 def wide(xp: Any, dtype: Any) -> Any:
-    """The real dtype to compute in: `dtype`, but at least float32."""
-    return dtype if dtype == xp.float64 else xp.float32
+    """The real dtype to compute in: that of `dtype`, but at least float32."""
+    return xp.float64 if dtype in (xp.float64, xp.complex128) else xp.float32
 
 
 def widened(xp: Any, x: Array) -> Array:
-    """`x` in at least float32."""
+    """A real `x` in at least float32."""
     return xp.astype(x, wide(xp, x.dtype), copy=False)
 
 

@@ -1,10 +1,13 @@
-"""The state: one stream, or a tuple of them."""
+"""The state: any pytree of arrays to the user, and a flat tuple of streams inside."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, cast, final
 
-from .backend import describe, framework_of, load
-from .types import State
+from .backend import Backend, describe, framework_of
+from .types import State, Tree
 
 
 class Spec(NamedTuple):
@@ -14,64 +17,166 @@ class Spec(NamedTuple):
     dtype: Any
 
 
-def streams(state: State) -> tuple[Any, ...]:
-    """The streams of `state`, as a tuple even if there is one."""
-    return state if type(state) is tuple else (state,)
+@final
+@dataclass(frozen=True)
+class Structure:
+    """A pytree without its arrays.
+
+    Attributes:
+        rebuild: Makes the node from its children. It is `None` for one array.
+        keys: Each child's index, key or field name.
+        ordered: Whether children have positions. Frameworks order a dict differently.
+        cache: What steps have worked out about this structure.
+    """
+
+    rebuild: Callable[[list[Any]], Tree] | None = None
+    children: tuple["Structure", ...] = ()
+    keys: tuple[Hashable, ...] = ()
+    ordered: bool = True
+    cache: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @cached_property
+    def paths(self) -> tuple[tuple[Hashable, ...], ...]:
+        """The way to each array. A tuple, a list and a named tuple have the same."""
+        if self.rebuild is None:
+            return ((),)
+        keys = range(len(self.keys)) if self.ordered else self.keys
+        pairs = zip(keys, self.children, strict=True)
+        return tuple((key, *path) for key, child in pairs for path in child.paths)
+
+    def build(self, streams: Iterator[Any]) -> Tree:
+        """The pytree, with the next of `streams` for its arrays."""
+        if self.rebuild is None:
+            return next(streams)
+        return self.rebuild([child.build(streams) for child in self.children])
+
+    def position(self, key: Hashable) -> int | None:
+        """Which child `key` names, if any."""
+        if key in self.keys:
+            return self.keys.index(key)
+        fits = self.ordered and isinstance(key, int) and key < len(self.keys)
+        return cast(int, key) if fits else None
+
+    def indices(self, position: int) -> tuple[int, ...]:
+        """Those of the streams in one child."""
+        start = sum(len(child.paths) for child in self.children[:position])
+        return tuple(range(start, start + len(self.children[position].paths)))
+
+    def name(self, index: int) -> str:
+        """What an error calls a stream, such as `1` or `'E'.0`."""
+        names, node = [], self
+        for key in self.paths[index]:
+            position = cast(int, key) if node.ordered else node.keys.index(key)
+            names.append(repr(node.keys[position]))
+            node = node.children[position]
+        return ".".join(names) or "0"
 
 
-def each(fn: Callable[..., Any], state: State, *others: State) -> State:
-    """`fn` applied stream by stream, in the structure of `state`."""
-    if type(state) is tuple:
-        return tuple(fn(*group) for group in zip(state, *others, strict=True))
-    return fn(state, *others)
+@final
+class Streams(tuple[Any, ...]):
+    """The arrays of a state, or what stands for each, and the `structure` they had."""
+
+    structure: Structure
+
+    @classmethod
+    def of(cls, streams: Iterable[Any], structure: Structure) -> "Streams":
+        new = cls(streams)
+        new.structure = structure
+        return new
+
+    def map(self, fn: Callable[..., Any], *others: Sequence[Any]) -> "Streams":
+        return Streams.of(map(fn, self, *others), self.structure)
+
+    def put(self, indices: Sequence[int], streams: Iterable[Any]) -> "Streams":
+        """These streams, with those at `indices` replaced."""
+        new = list(self)
+        for index, stream in zip(indices, streams, strict=True):
+            new[index] = stream
+        return Streams.of(new, self.structure)
+
+    def tree(self) -> State:
+        """The state as the user sees it."""
+        return self.structure.build(iter(self))
+
+    def specs(self) -> "Streams":
+        return self.map(lambda x: Spec(tuple(x.shape), x.dtype))
+
+    def arranged_as(self, structure: Structure) -> "Streams | None":
+        """The same streams in `structure`, if that has the same keys."""
+        by_path = dict(zip(self.structure.paths, self, strict=True))
+        if by_path.keys() != set(structure.paths):
+            return None
+        return Streams.of(map(by_path.get, structure.paths), structure)
 
 
-def put(state: State, index: int, stream: Any) -> State:
-    """`state` with one stream replaced."""
-    return (*state[:index], stream, *state[index + 1 :])
+ONE_ARRAY, _NONE = Structure(), Structure(lambda _: None)
 
 
-def spec_of(state: State) -> State:
-    """A `Spec` in the place of each stream."""
-    return each(lambda stream: Spec(tuple(stream.shape), stream.dtype), state)
+@functools.lru_cache(maxsize=64)
+def flat_tuple(count: int) -> Structure:
+    return Structure(tuple, (ONE_ARRAY,) * count, tuple(range(count)))
 
 
-def as_state(candidate: object) -> State:
-    """A list or a named tuple of streams as a plain tuple."""
-    return tuple(candidate) if isinstance(candidate, tuple | list) else candidate
+def _take_apart(backend: Backend, node: Tree, leaves: list[Any]) -> Structure:
+    if node is None:
+        return _NONE
+    if type(node) in (tuple, list):
+        keys, children, rebuild = range(len(node)), node, type(node)
+    elif framework_of(node) or (opened := backend.open_node(node)) is None:
+        leaves.append(node)
+        return ONE_ARRAY
+    else:
+        keys, children, rebuild = opened  # type: ignore[assignment]
+    parts = tuple([_take_apart(backend, child, leaves) for child in children])
+    if rebuild is tuple and all(part is ONE_ARRAY for part in parts):
+        return flat_tuple(len(parts))
+    return Structure(rebuild, parts, tuple(keys), not isinstance(node, Mapping))
 
 
-def checked(candidate: object, origin: str, framework: str | None = None) -> State:
-    """`candidate` as a state, if it is made of floating arrays of one framework.
+def streams_of(backend: Backend, tree: Tree) -> Streams:
+    """The leaves of `tree`, whatever they are."""
+    leaves: list[Any] = []
+    structure = _take_apart(backend, tree, leaves)
+    return Streams.of(leaves, structure)
+
+
+def checked(backend: Backend, candidate: object, origin: Callable[[], str]) -> Streams:
+    """The streams of `candidate`, if it is a pytree of the backend's arrays.
 
     Args:
         candidate: What the user passed, or a step returned.
-        origin: Where it came from, as the subject of a sentence.
-        framework: The framework that it must belong to, if that is settled.
+        origin: Says where it came from, as the subject of a sentence.
     """
-    state = as_state(candidate)
-    if not streams(state):
-        raise ValueError(f"{origin} is empty. A state needs at least one stream.")
-    for index, stream in enumerate(streams(state)):
-        found = framework_of(stream)
-        framework = framework or found
-        if found is None:
+    state = streams_of(backend, candidate)
+    for index, stream in enumerate(state):
+        if (found := framework_of(stream)) != backend.name:
+            name = state.structure.name(index)
+            place = "is" if stream is candidate else f"has, as stream {name},"
             advice = (
-                "A state is a torch.Tensor, a jax.Array or a flat tuple of them. "
-                "Convert it with `torch.as_tensor` or `jax.numpy.asarray`."
+                _NOT_A_STATE
+                if found is None
+                else (
+                    f"The other arrays belong to {backend.name}, and one call cannot mix "
+                    "frameworks. Convert them all to one."
+                )
             )
-        elif found != framework:
-            advice = (
-                f"The other arrays belong to {framework}, and one call cannot mix "
-                "frameworks. Convert them all to one."
-            )
-        elif not load(found).xp.isdtype(stream.dtype, "real floating"):
-            advice = (
-                "Streams must be real floating point. Embed or cast it first, or hand "
-                "it to the branches with `functools.partial`."
-            )
-        else:
-            continue
-        place = f"has, as stream {index}," if type(state) is tuple else "is"
-        raise TypeError(f"{origin} {place} {describe(stream)}. {advice}")
+            raise TypeError(f"{origin()} {place} {describe(stream)}. {advice}")
+    if not state:
+        raise no_streams(origin(), candidate)
     return state
+
+
+def no_streams(origin: str, candidate: object) -> Exception:
+    """The error for a state in which there is no array."""
+    if isinstance(candidate, tuple | list | dict) and not candidate:
+        return ValueError(f"{origin} is empty. A state needs at least one stream.")
+    return TypeError(
+        f"{origin} is {describe(candidate)}, with no stream in it. {_NOT_A_STATE}"
+    )
+
+
+_NOT_A_STATE = (
+    "A state is made of torch.Tensor or jax.Array, in tuples, lists, dicts, named "
+    "tuples and classes that the framework has registered as pytrees. Convert a number "
+    "or a NumPy array with `torch.as_tensor` or `jax.numpy.asarray`."
+)

@@ -7,7 +7,7 @@ Array: TypeAlias = Any
 """A `torch.Tensor` or a `jax.Array`."""
 
 State: TypeAlias = Any
-"""One stream, or a tuple of streams."""
+"""The user's state: a pytree of arrays, which are its streams."""
 
 Tree: TypeAlias = Any
 """Arrays nested in tuples, lists, dicts or whatever the framework has registered."""

@@ -8,12 +8,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, final
+from typing import cast, final
 
+from .._base.backend import Backend
 from .._base.errors import Label, warn
-from .._base.state import streams
-from .._base.types import Array, State
-from .grid import Grid
+from .._base.state import Streams
+from .._base.types import Array
+from .grid import Accumulator, Grid, read
+from .sketch import largest_element
 
 
 @final
@@ -25,23 +27,27 @@ class DeferredCheck:
     report: Callable[[float], None]
 
 
-def range_checks(label: Label, grid: Grid, state: State) -> tuple[DeferredCheck, ...]:
-    """Notice a stream that is too small for the grid or too large for its range."""
-    measure, detach = grid.backend.fuse(_out_of_range), grid.backend.detach
+def range_checks(label: Label, state: Streams) -> tuple[DeferredCheck, ...]:
+    """Notice a stream that is too small or too large for a resolution of the user's."""
     return tuple(
         DeferredCheck(
-            measure(grid, detach(x)), partial(_warn_of_range, label, grid, i, x.dtype)
+            stream.grid.backend.fuse(_out_of_range)(
+                stream.grid, stream.grid.backend.detach(read(stream))
+            ),
+            partial(_warn_of_range, label, stream.grid, state.structure.name(i)),
         )
-        for i, x in enumerate(streams(state))
+        for i, stream in enumerate(state)
+        if isinstance(stream, Accumulator) and stream.grid.fixed
     )
 
 
-def arithmetic_in(
-    label: Label, grid: Grid, exact: Array, moved: Array
-) -> DeferredCheck:
+def arithmetic_in(label: Label, stream: Accumulator, moved: Array) -> DeferredCheck:
     """Notice a `Rearrange` that treats a stream and its accumulator differently."""
-    violation = _largest(grid.backend.xp, grid.backend.detach(exact - moved))
-    return DeferredCheck(violation, partial(refuse_arithmetic, label))
+    grid, planes, backend = stream.grid, stream.planes, stream.grid.backend
+    if grid.layout == "pair":  # Decoding reads one plane, so fold the other into it.
+        planes = grid.add(planes, stream.resolution, backend.xp.zeros_like(moved), 1)
+    gap = grid.decode(stream.dtype, planes) - backend.detach(moved)
+    return DeferredCheck(_largest(backend, gap), partial(refuse_arithmetic, label))
 
 
 def refuse_arithmetic(label: Label, _: object = None) -> None:
@@ -52,32 +58,37 @@ def refuse_arithmetic(label: Label, _: object = None) -> None:
     )
 
 
-def _largest(xp: Any, x: Array) -> Array:
-    """The largest magnitude in `x`; zero if it is empty or not all finite."""
-    if 0 in x.shape:
-        return xp.astype(xp.sum(x), xp.float32)
-    largest = xp.astype(xp.maximum(xp.max(x), -xp.min(x)), xp.float32)
-    return xp.where(xp.isfinite(largest), largest, 0.0)
+def _largest(backend: Backend, x: Array) -> Array:
+    """The largest magnitude in `x`; zero if it is not all finite."""
+    size = backend.xp.astype(largest_element(backend, x), backend.xp.float32)
+    return backend.xp.where(backend.xp.isfinite(size), size, 0.0)
+
+
+def _limit(grid: Grid) -> float:
+    """The magnitude up to which sums are exact."""
+    return cast(float, grid.fixed) * 2.0 ** (113 if grid.double else 52)
 
 
 def _out_of_range(grid: Grid, x: Array) -> Array:
     xp = grid.backend.xp
-    largest = _largest(xp, x)
-    limit = min(grid.limit, float(xp.finfo(xp.float32).max))
-    return xp.where((largest < grid.floor(x.dtype)) | (largest > limit), largest, 0.0)
+    largest = _largest(grid.backend, x)
+    limit = min(_limit(grid), float(xp.finfo(xp.float32).max))
+    # Below this, rounding to the grid visibly harms the stream.
+    floor = cast(float, grid.fixed) / min(
+        float(xp.finfo(x.dtype).eps) * 2.0**8, 2.0**-8
+    )
+    return xp.where((largest < floor) | (largest > limit), largest, 0.0)
 
 
-def _warn_of_range(
-    label: Label, grid: Grid, index: int, dtype: Any, largest: float
-) -> None:
-    if largest > grid.limit:
-        trouble = f"beyond {grid.limit:.3g}, up to which sums are exact"
+def _warn_of_range(label: Label, grid: Grid, name: str, largest: float) -> None:
+    if largest > _limit(grid):
+        trouble = f"beyond {_limit(grid):.3g}, up to which sums are exact"
     else:
-        trouble = f"too little for a grid of {grid.resolution:.3g}, which rounds it"
+        trouble = f"too little for a grid of {grid.fixed:.3g}, which rounds it"
     # Put the stream where one of unit size stands on the default grid.
     power = round(math.log2(largest)) - (64 if grid.double else 32)
     warn(
-        f"{label}: stream {index} reaches about 1e{round(math.log10(largest))}, "
-        f"{trouble}. Pass `exact=2.0**{power}`, rescale the stream, or pass "
-        "`exact=False`."
+        f"{label}: stream {name} reaches about 1e{round(math.log10(largest))}, "
+        f"{trouble}. Pass `exact=2.0**{power}`, or `exact=True` to fit each stream's "
+        "own size."
     )

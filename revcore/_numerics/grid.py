@@ -1,155 +1,268 @@
-"""Exact accumulators: streams on a fixed grid, where subtraction undoes addition.
+"""Accumulators: streams held in more bits, where subtraction undoes addition.
 
-A stream's value is a whole number of grid steps, held in one of two layouts:
+Each value is rounded to its stream's grid before it is added. A sum of whole steps is
+exact while it fits the accumulator, and beyond that it rounds as a wide float does. A
+complex stream is two real ones. There are three layouts:
 
-- Wide: one float64 plane holds the value.
-- Split: a coarse float plane holds multiples of 2^bits steps, and a fine integer plane
-  the rest, within [-2^(bits-1), 2^(bits-1)). Each value has one such form, so undoing
-  an addition restores the very planes. NaN and infinity live in the coarse plane.
+- wide: one float64 plane, which holds 2^52 steps.
+- pair: the nearest float, and what it misses by. Two float32 hold 2^48 steps.
+- split, for `exact=<number>`: a float plane of multiples of 2^bits steps, and an integer
+  plane of the rest, within [-2^(bits-1), 2^(bits-1)). It holds 2^52 steps in 32 bits.
 
-Every product here is by a power of two, so no compiler's fusion changes a bit.
+A sum has one form in each, so undoing an addition restores the very planes. Every
+product here is by a power of two, so no compiler's fusion changes a bit.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias, final
+from typing import Any, Literal, TypeAlias, cast, final
 
-from .._base.backend import Backend
-from .._base.state import streams
-from .._base.types import Array, State
+from .._base.backend import Backend, wide
+from .._base.state import Streams
+from .._base.types import Array, Function
 
 Planes: TypeAlias = tuple[Array, ...]
+
+ROUNDER = 1.5 * 2.0**52
+"""Adding so many steps in float64, and taking them off again, rounds to a whole step."""
+
+# An element of this size may be a mask, and says nothing of the others.
+_MASK = 2.0**20
 
 
 @final
 @dataclass(frozen=True, slots=True)
 class Grid:
-    """The resolution and layout of one segment's accumulators.
+    """What the accumulators of one segment share.
 
     Attributes:
         backend: Whose arrays the planes are.
-        resolution: The size of a step, a power of two.
-        double: Whether some stream is float64.
-        wide: Whether the layout is wide rather than split.
+        double: Whether some stream has 64-bit parts.
+        fixed: The resolution that the user chose, if any.
     """
 
     backend: Backend
-    resolution: float
+    layout: Literal["wide", "pair", "split"]
     double: bool
-    wide: bool
+    fixed: float | None
 
     @classmethod
-    def fit(cls, backend: Backend, state: State, exact: bool | float) -> "Grid":
-        """The grid for `state`. It depends on dtypes and devices, never on data."""
-        arrays = streams(state)
-        double = any(x.dtype == backend.xp.float64 for x in arrays)
-        wide = not double and all(map(backend.prefers_float64, arrays))
-        if exact is True:
-            return cls(backend, 2.0 ** (-64 if double else -32), double, wide)
-        return cls(backend, 2.0 ** math.floor(math.log2(exact)), double, wide)
+    def fit(
+        cls, backend: Backend, streams: Sequence[Array], exact: bool | float
+    ) -> "Grid":
+        xp = backend.xp
+        double = any(wide(xp, x.dtype) == xp.float64 for x in streams)
+        fixed = None if exact is True else 2.0 ** math.floor(math.log2(exact))
+        if not double and all(map(backend.prefers_float64, streams)):
+            return cls(backend, "wide", double, fixed)
+        return cls(backend, "split" if fixed else "pair", double, fixed)
 
     @property
-    def limit(self) -> float:
-        """The magnitude up to which sums are exact."""
-        return self.resolution * 2.0 ** (113 if self.double else 52)
+    def real(self) -> Any:
+        """The dtype of the first plane."""
+        xp = self.backend.xp
+        return xp.float64 if self.double or self.layout == "wide" else xp.float32
 
-    def floor(self, dtype: Any) -> float:
-        """The magnitude below which rounding to the grid visibly harms a stream."""
-        epsilon = float(self.backend.xp.finfo(dtype).eps)
-        return self.resolution / min(epsilon * 2.0**8, 2.0**-8)
+    @property
+    def depth(self) -> int:
+        """How many planes a real stream has."""
+        return 1 if self.layout == "wide" else 2
 
-    def add(self, planes: Planes | None, value: Array, sign: int = 1) -> Planes:
-        """`planes + sign * value`, the value rounded. This may use up `planes`."""
-        formula = self.backend.fuse(_add_wide if self.wide else _add_split)
-        return tuple(formula((self, sign), planes, self.backend.detach(value)))
+    def resolution(self, x: Array) -> Array:
+        """The size of a step, for a stream that enters as `x`."""
+        return self.backend.fuse(_resolution)(self, self.backend.detach(x))
+
+    def add(self, planes: Planes, resolution: Array, value: Array, sign: int) -> Planes:
+        """`planes + sign * value`, the value rounded. No planes stand for zero."""
+        formula = self.backend.fuse(_add)
+        return tuple(
+            formula((self, sign), planes, resolution, self.backend.detach(value))
+        )
 
     def decode(self, dtype: Any, planes: Planes) -> Array:
         """The value of `planes`, rounded to `dtype`, in a new array."""
         return self.backend.fuse(_decode)((self, dtype), planes)
 
 
-def _add_wide(how: tuple[Grid, int], planes: Planes | None, value: Array) -> Planes:
-    grid, sign = how
+def _resolution(grid: Grid, x: Array) -> Array:
+    """2^-32, or 2^-64 for doubles, from a size of 1/8 up, and finer in proportion below.
+
+    Too fine a grid only makes the reversal inexact, which the guard sees. Too coarse a
+    one spoils the forward. So a stream of zeros, whose size is unknown, gets none.
+    """
     backend, xp = grid.backend, grid.backend.xp
-    steps = xp.astype(value, xp.float32, copy=False) * (sign / grid.resolution)
-    steps = backend.round_into(steps)
-    if planes is not None:
-        return (backend.accumulate(planes[0], steps, grid.resolution),)
-    steps *= grid.resolution
-    # Adding zero turns -0.0 into 0.0, which is what a sum and its undoing give.
-    return (xp.astype(backend.add_into(steps, 0.0), xp.float64),)
+    if grid.fixed or 0 in x.shape:
+        return xp.full(
+            (), grid.fixed or 0, dtype=grid.real, device=backend.device_of(x)
+        )
+    sizes = xp.astype(xp.abs(x), xp.float64 if grid.double else xp.float32, copy=False)
+    size = xp.max(xp.where(sizes < _MASK, sizes, 0))
+    ulp = xp.nextafter(size, xp.full_like(size, math.inf)) - size
+    steps, coarsest = (2.0**-9, 2.0**-64) if grid.double else (2.0**-6, 2.0**-32)
+    return xp.astype(xp.where(ulp * steps < coarsest, ulp * steps, coarsest), grid.real)
 
 
-def _add_split(how: tuple[Grid, int], planes: Planes | None, value: Array) -> Planes:
+def _add(
+    how: tuple[Grid, int], planes: Planes, resolution: Array, value: Array
+) -> Planes:
     grid, sign = how
+    backend, xp, depth = grid.backend, grid.backend.xp, grid.depth
+    parts = [value]
+    if backend.number(value) == "complex":
+        parts = [xp.real(value), xp.imag(value)]
+    new: Planes = ()
+    for part in parts:
+        own, part = planes[len(new) :][:depth], xp.astype(part, grid.real, copy=False)
+        new += _FORMULAS[grid.layout](
+            grid, own, resolution, part if sign > 0 else -part
+        )
+    return new + planes[len(new) :]
+
+
+def _add_wide(grid: Grid, planes: Planes, resolution: Array, value: Array) -> Planes:
+    rounded = (value + ROUNDER * resolution) - ROUNDER * resolution
+    return (planes[0] + rounded if planes else rounded,)
+
+
+def _add_pair(grid: Grid, planes: Planes, resolution: Array, value: Array) -> Planes:
     xp = grid.backend.xp
-    real, whole, bits = (
-        (xp.float64, xp.int64, 61) if grid.double else (xp.float32, xp.int32, 29)
-    )
-    units = xp.astype(value, real, copy=False) * (sign * 2.0**-bits / grid.resolution)
+    # A larger value is whole already, and might overflow. The choice also keeps XLA from
+    # contracting a branch's last product into the sum, which would then not be exact.
+    small = xp.abs(value) < resolution * 2.0 ** (52 if grid.double else 23)
+    value = xp.where(small, xp.round(value / resolution) * resolution, value)
+    if not planes:  # A sum and its undoing never give -0.0.
+        return xp.where(value == 0, 0, value), xp.zeros_like(value)
+    high, low = planes
+    total = high + value  # Knuth's two-sum finds what this rounds away.
+    taken = total - high
+    low = low + ((high - (total - taken)) + (value - taken))
+    low = xp.where(xp.isfinite(low), low, 0)
+    high = total + low
+    return high, xp.where(xp.isfinite(high), low - (high - total), 0)
+
+
+def _add_split(grid: Grid, planes: Planes, _: Array, value: Array) -> Planes:
+    xp = grid.backend.xp
+    whole, bits = (xp.int64, 61) if grid.double else (xp.int32, 29)
+    units = value * (2.0**-bits / cast(float, grid.fixed))
     coarse = xp.round(units)
     fine = xp.astype(xp.round((units - coarse) * 2.0**bits), whole)
-    if planes is not None:
+    if planes:
         coarse, fine = planes[0] + coarse, planes[1] + fine
     carry = (fine + (1 << bits - 1)) >> bits
-    return coarse + xp.astype(carry, real), fine - (carry << bits)
+    return coarse + xp.astype(carry, grid.real), fine - (carry << bits)
+
+
+_FORMULAS = {"wide": _add_wide, "pair": _add_pair, "split": _add_split}
 
 
 def _decode(how: tuple[Grid, Any], planes: Planes) -> Array:
     grid, dtype = how
-    xp = grid.backend.xp
-    if grid.wide:
-        return xp.astype(xp.astype(planes[0], xp.float32), dtype, copy=False)
-    coarse, fine = planes
-    steps = coarse * 2.0 ** (61 if grid.double else 29)
-    steps = grid.backend.add_into(steps, xp.astype(fine, coarse.dtype))
-    steps *= grid.resolution
-    return xp.astype(steps, dtype, copy=False)
+    xp, depth = grid.backend.xp, grid.depth
+    real = xp.float64 if grid.double else xp.float32
+    if len(planes) > depth:
+        parts = (_decode((grid, real), planes[i : i + depth]) for i in (0, depth))
+        return xp.astype(grid.backend.complex(*parts), dtype, copy=False)
+    value = planes[0]
+    if grid.layout == "split":
+        steps = value * 2.0 ** (61 if grid.double else 29) + xp.astype(planes[1], real)
+        value = steps * grid.fixed
+    value = xp.astype(value, real, copy=False)
+    return xp.astype(value, dtype, copy=value is planes[0])
 
 
 @final
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
 class Accumulator:
-    """One stream of an exact segment.
+    """One floating stream of an exact segment.
 
     Attributes:
         planes: The exact value. It has no derivative.
         view: The value in the stream's dtype, which carries the derivatives; or `None`
             where none are needed, to save its memory.
+        resolution: The size of a step, a power of two; or zero, for no rounding.
         grid: What the planes mean.
         dtype: The stream's dtype.
+        owned: Whether an update may write the planes, since no checkpoint holds them.
     """
 
     planes: Planes
     view: Array | None
+    resolution: Array
     grid: Grid
     dtype: Any
-
-    @classmethod
-    def of(cls, grid: Grid, planes: Planes, dtype: Any, *terms: Array) -> "Accumulator":
-        """The stream that holds `planes` and is differentiated as `sum(terms)`."""
-        decode = partial(grid.decode, dtype)
-        view = grid.backend.attach(decode, planes, terms) if terms else None
-        return cls(planes, view, grid, dtype)
+    owned: bool = True
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.planes[0].shape)
 
-    def plus(self, value: Array, sign: int, dtype: Any) -> "Accumulator":
-        """`self + sign * value`, to be read as `dtype`. This may use up the planes."""
-        planes = self.grid.add(self.planes, value, sign)
-        if self.view is None:
-            return self.of(self.grid, planes, dtype)
-        term = value if sign > 0 else -value
-        return self.of(self.grid, planes, dtype, self.view, term)
+    def holding(self, planes: Planes, dtype: Any, *terms: Array) -> "Accumulator":
+        """A stream on this grid that holds `planes`, differentiated as `sum(terms)`."""
+        grid = self.grid
+        view = (
+            grid.backend.attach(partial(grid.decode, dtype), planes, terms)
+            if terms
+            else None
+        )
+        return Accumulator(planes, view, self.resolution, grid, dtype)
+
+
+def onto_grid(
+    backend: Backend, state: Streams, exact: bool | float, *, together: bool
+) -> Streams:
+    """`state`, with an accumulator for each floating stream.
+
+    Args:
+        together: Whether elements will move between streams, which must then all have
+            the finest of their resolutions.
+    """
+    indices = [i for i, x in enumerate(state) if backend.is_inexact(x)]
+    arrays = [state[i] for i in indices]
+    grid = Grid.fit(backend, arrays, exact)
+    resolutions = list(map(grid.resolution, arrays))
+    if together and arrays:
+        resolutions = [functools.reduce(backend.xp.minimum, resolutions)] * len(arrays)
+
+    def accumulator(x: Array, resolution: Array) -> Accumulator:
+        empty = Accumulator((), x, resolution, grid, x.dtype)
+        return cast(Accumulator, backend.update_stream(empty, x, 1, x.dtype, None)[0])
+
+    return state.put(indices, map(accumulator, arrays, resolutions))
+
+
+def update_stream(
+    stream: Accumulator, value: Array, sign: int, dtype: Any, sketch: Function | None
+) -> tuple[Accumulator, Any]:
+    """`stream + sign * value`, to be read as `dtype`, and `sketch(value)` if asked.
+
+    This is all that a coupling does besides its branch, so it is the one operation that
+    a backend may replace by a kernel. That may use up planes that are `owned`. A stream
+    with no planes yet starts as `value`.
+    """
+    planes = stream.grid.add(stream.planes, stream.resolution, value, sign)
+    terms: list[Array] = []
+    if stream.view is not None:
+        terms = (
+            [stream.view, value if sign > 0 else -value] if stream.planes else [value]
+        )
+    return stream.holding(planes, dtype, *terms), sketch and sketch(
+        stream.grid.backend.detach(value)
+    )
 
 
 def read(stream: Accumulator | Array) -> Array:
     """A stream as the array that the user's functions see."""
-    if not isinstance(stream, Accumulator):
+    if type(stream) is not Accumulator:
         return stream
     if stream.view is None:
         return stream.grid.decode(stream.dtype, stream.planes)
     return stream.view
+
+
+def is_exact(state: Streams) -> bool:
+    """Whether `state` is inside an exact segment."""
+    return Accumulator in map(type, state)

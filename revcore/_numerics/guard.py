@@ -1,27 +1,22 @@
-"""The guard: a few bytes from the forward, which the backward must reproduce.
+"""The guard: what a replay must reproduce, how closely, and the error if it does not.
 
-A sketch of an array is four pseudo-random projections of it. Changing the array by `d`
-moves each of them by about `|d|`, wherever in the array the change falls, so two
-sketches tell the relative error between two arrays that never existed together. One
-changed token in a million moves them by 1e-3 of the array's norm, and float32 noise by
-1e-7.
+`sketch.py` has the measurement.
 """
 
-import math
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, final
 
-from .._base.backend import Backend, framework_of, widened
+from .._base.backend import Backend, framework_of
 from .._base.errors import Label, ReconstructionError
-from .._base.state import streams
-from .._base.types import Array, State, Tree
-from .grid import Accumulator, read
+from .._base.state import Streams
+from .._base.types import Array, Tree
+from .grid import is_exact, read
+from .sketch import size_of
 
 OnDrift: TypeAlias = Literal["raise", "nan", "ignore"]
 Rebuilt: TypeAlias = Literal["exactly", "by inversion", "by recomputation"]
-
-_PROJECTIONS = 4
 
 
 @final
@@ -37,14 +32,15 @@ class Guard:
     tolerance: float | None = None
     observer: Callable[[Label, float, float], None] | None = None
 
-    def limit(self, backend: Backend, rebuilt: Rebuilt, dtypes: Iterable[Any]) -> float:
-        """The relative error allowed in a span whose guarded arrays have `dtypes`.
+    def limit(self, backend: Backend, rebuilt: Rebuilt, seen: Iterable[Any]) -> float:
+        """The relative error allowed in a span that has `seen` such arrays or specs.
 
         The default is well above rounding, and below what one changed token makes.
         """
         if self.tolerance is not None:
             return self.tolerance
-        bits = min((backend.xp.finfo(dtype).bits for dtype in dtypes), default=64)
+        floats = filter(backend.is_inexact, seen)
+        bits = min((backend.xp.finfo(x.dtype).bits for x in floats), default=32)
         if bits == 64:
             return 1e-6
         if rebuilt != "by inversion":
@@ -59,111 +55,25 @@ class Guard:
             raise _drifted(label, rebuilt, error, limit)
 
 
-def how_rebuilt(state: State) -> Rebuilt:
+def how_rebuilt(state: Streams) -> Rebuilt:
     """How reversal rebuilds a state like this one."""
-    exact = isinstance(streams(state)[0], Accumulator)
-    return "exactly" if exact else "by inversion"
+    return "exactly" if is_exact(state) else "by inversion"
 
 
 def guarded_arrays(
-    backend: Backend, value: Tree, state: State, indices: Sequence[int]
+    backend: Backend, value: Tree, state: Streams, indices: Sequence[int]
 ) -> list[Array]:
     """What is sketched of one step: its branch's value, and the streams at `indices`."""
-    leaves = filter(framework_of, backend.flatten(value)[0])
-    arrays = [x for x in leaves if backend.xp.isdtype(x.dtype, "real floating")]
-    arrays += [read(streams(state)[i]) for i in indices]
-    return [backend.detach(x) for x in arrays]
+    arrays = list(filter(framework_of, backend.flatten(value)[0]))
+    return arrays + [read(state[i]) for i in indices]
 
 
-def sketch(backend: Backend, x: Array) -> Array:
-    """The projections of `x`."""
-    return _project(backend, widened(backend.xp, x))
-
-
-def forward_sketch(backend: Backend, x: Array) -> Array:
-    """What the forward keeps of `x`: its projections, and then its norm."""
-    xp = backend.xp
-    x = widened(xp, x)
-    return xp.concat([_project(backend, x), xp.linalg.vector_norm(x)[None]])
-
-
-def state_norm(backend: Backend, state: State) -> Array:
+def state_norm(backend: Backend, state: Streams) -> Array:
     """The size of a span's last state. It is not finite if that state is not."""
-    measure = backend.fuse(forward_sketch)
-    arrays = (backend.detach(read(stream)) for stream in streams(state))
-    return largest(backend, [measure(backend, x) for x in arrays])
-
-
-def largest(backend: Backend, sketches: Sequence[Array]) -> Array:
-    """The size of the largest of the arrays that these describe."""
-    xp = backend.xp
-    return xp.max(_size(xp, xp.stack(sketches)))
-
-
-def drift(backend: Backend, kept: Array, replayed: Array, scale: Array) -> Array:
-    """The relative error of a replay. Leading axes are batch axes.
-
-    It is zero where the forward was not finite: the gradient then is not finite either,
-    and loss scaling depends on seeing that rather than an exception.
-
-    Args:
-        backend: Whose arrays these are.
-        kept: The forward's `forward_sketch`.
-        replayed: The backward's `sketch`.
-        scale: The span's `state_norm`, for arrays that were all zero.
-    """
-    xp = backend.xp
-    size = _size(xp, kept)
-    gap = xp.mean(xp.abs(replayed - kept[..., :_PROJECTIONS]), axis=-1)
-    error = gap / xp.where(size > 0, size, scale)
-    error = xp.where(xp.isnan(error), math.inf, error)
-    return xp.where(xp.isfinite(size) & xp.isfinite(scale) & (gap != 0), error, 0.0)
-
-
-def _size(xp: Any, kept: Array) -> Array:
-    """The norm, or the projections' estimate of it if its squares left the range."""
-    norm = kept[..., _PROJECTIONS]
-    estimate = xp.max(xp.abs(kept[..., :_PROJECTIONS]), axis=-1)
-    return xp.where(xp.isfinite(norm) & (norm > estimate / 8), norm, estimate)
-
-
-def _project(backend: Backend, x: Array) -> Array:
-    """Project `x` as a matrix whose probes are much smaller than it is.
-
-    Any axis may be sharded, and merging or cutting one would gather it.
-    """
-    x = x if x.ndim else x[None]
-    axis = x.ndim - 1
-    while axis and math.prod(x.shape[axis:]) < 32:
-        axis -= 1
-    if math.prod(x.shape[:axis]) >= 32 or math.prod(x.shape[axis:]) <= 2**12:
-        return backend.project(x, axis, _probes)
-    # A few long rows. Split off an axis that takes the shards, and fold what is left.
-    shards = math.gcd(x.shape[axis], backend.most_shards())
-    if shards > 1:
-        x, axis = _split(backend, x, axis, x.shape[axis] // shards), axis + 1
-    block = 256 // math.prod(x.shape[axis + 1 :])
-    whole, front = x.shape[axis] // block * block, (slice(None),) * axis
-    folded = _split(backend, x[*front, :whole], axis, block)
-    total = backend.project(folded, axis + 1, _probes)
-    if whole == x.shape[axis]:
-        return total
-    return total + backend.project(x[*front, whole:], axis, _probes)
-
-
-def _split(backend: Backend, x: Array, axis: int, inner: int) -> Array:
-    shape = *x.shape[:axis], x.shape[axis] // inner, inner, *x.shape[axis + 1 :]
-    return backend.xp.reshape(x, shape)
-
-
-def _probes(xp: Any, count: int, side: int, dtype: Any, device: Any) -> Array:
-    """Weights of random sign and a size from 0.5 to 1.5, which use no generator."""
-    bits = xp.arange(_PROJECTIONS * count, dtype=xp.int32, device=device)
-    bits += (2 - side) * 0x1234567
-    for factor in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B):
-        bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * factor
-    size = xp.astype((bits >> 12) & 0xFFFF, dtype) * 2.0**-16 + 0.5
-    return xp.reshape(xp.where(bits < 0, -size, size), (_PROJECTIONS, count))
+    xp, measure = backend.xp, backend.fuse(size_of)
+    floats = list(filter(backend.is_inexact, state)) or state
+    sizes = [measure(backend, backend.detach(read(stream))) for stream in floats]
+    return functools.reduce(lambda a, b: xp.maximum(a, xp.astype(b, a.dtype)), sizes)
 
 
 _REPLAY_ADVICE = (
@@ -180,8 +90,9 @@ def _drifted(
     """The error for a replay that is further from the forward than `limit`."""
     advice = {
         "exactly": (
-            f"{_REPLAY_ADVICE} If it is a Rearrange, check its inverse. If the streams "
-            "outgrow the grid's range, pass a coarser `exact=`."
+            f"{_REPLAY_ADVICE} If it is a Rearrange, check its inverse. A stream that "
+            "grows a millionfold, as by a mask of `finfo.min`, loses its earlier digits: "
+            "add the mask after the steps, or pass `memory=Checkpoint()`."
         ),
         "by inversion": (
             "This segment is inverted in floating point, so either an inverse is wrong "

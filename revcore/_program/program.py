@@ -8,21 +8,15 @@ from typing import Any, TypeAlias, final
 from .._base.backend import Backend, describe, framework_of
 from .._base.callables import name_of
 from .._base.errors import Label
+from .._base.state import Streams
 from .._base.trees import merge
-from .._base.types import Array, State, Tree
+from .._base.types import Array, Tree
 from .._numerics.checks import DeferredCheck
 from .._numerics.guard import Guard
 from .._steps.steps import Bijection, Coupling, Layer, Rearrange, Repeat, Step, Steps
+from .coupling import BoundCoupling
 from .spans import Kind, Strategy
-from .steps import (
-    BoundBijection,
-    BoundCoupling,
-    BoundLayer,
-    BoundRearrange,
-    BoundStep,
-    Node,
-    Update,
-)
+from .steps import BoundBijection, BoundLayer, BoundRearrange, BoundStep, Node, Update
 
 _BOUND: dict[type, Callable[..., BoundStep]] = {
     Coupling: BoundCoupling,
@@ -83,13 +77,16 @@ class Program:
             segment = list(group)
             # A segment that only moves elements is exact without a grid.
             if self.exact and max(node.outline.kind for node in segment) is Kind.ADDS:
-                segment[0] = replace(segment[0], enters=self.exact)
+                mixes = any(node.outline.moves for node in segment)
+                segment[0] = replace(segment[0], enters=self.exact, mixes=mixes)
                 segment[-1] = replace(segment[-1], leaves=True)
             marked += segment
         return marked
 
     def _bind(self, label: Label, step: Any) -> Node:
-        bound = next((b for kind, b in _BOUND.items() if isinstance(step, kind)), None)
+        bound = _BOUND.get(type(step)) or next(
+            (b for kind, b in _BOUND.items() if isinstance(step, kind)), None
+        )
         if bound is None:
             raise not_a_step(label, step)
         if bound is BoundLayer and self.backwards:
@@ -127,7 +124,11 @@ def flatten_steps(steps: object) -> Iterator[object]:
     stack = [iter([steps])]
     while stack:
         for item in stack[-1]:
-            if isinstance(item, Sequence | Iterator) and not isinstance(item, str):
+            if (
+                type(item) not in _BOUND
+                and isinstance(item, Sequence | Iterator)
+                and not isinstance(item, str)
+            ):
                 stack.append(iter(item))
                 break
             yield item
@@ -137,7 +138,7 @@ def flatten_steps(steps: object) -> Iterator[object]:
 
 def name_of_step(step: object) -> str:
     """The name of a step's main function."""
-    if not isinstance(step, Step):
+    if type(step) not in _BOUND and not isinstance(step, Step):
         return name_of(step)
     return name_of(next(iter(vars(step).values())))
 
@@ -182,7 +183,7 @@ class Outcome:
         checks: The checks still to be made.
     """
 
-    state: State
+    state: Streams
     log_det: Array | None = None
     has_log_det: bool = True
     aux: dict[tuple[int, ...], dict[tuple[int, ...], Tree]] = field(
@@ -193,27 +194,31 @@ class Outcome:
     def take(self, step: BoundStep, update: Update, aux: Tree) -> None:
         """Account for one step."""
         self.state = update.state
-        self.has_log_det &= step.has_log_det
-        self.add_log_det(update.log_det)
-        self.checks += update.checks
+        if update.checks or update.log_det is not None:
+            self._follow(update)
+        if not step.has_log_det:
+            self.has_log_det = False
         if step.has_aux:
             self.add_aux(step.label, aux)
 
     def enter(self, node: Node) -> None:
         """Start an exact segment, if one starts with `node`."""
         if node.enters:
-            self.state, _, checks = node.enter(self.state)
-            self.checks += checks
+            self._follow(node.enter(self.state))
 
     def leave(self, node: Node) -> None:
         """End an exact segment, if one ends with `node`."""
         if node.leaves:
-            self.state, _, checks = node.leave(self.state)
-            self.checks += checks
+            self._follow(node.leave(self.state))
 
-    def add_log_det(self, term: Array | None) -> None:
-        if term is not None:
-            self.log_det = term if self.log_det is None else self.log_det + term
+    def _follow(self, update: Update) -> None:
+        self.state = update.state
+        self.checks += update.checks
+        if update.log_det is not None:
+            self.add_log_det(update.log_det)
+
+    def add_log_det(self, term: Array) -> None:
+        self.log_det = term if self.log_det is None else self.log_det + term
 
     def add_aux(self, label: Label, aux: Tree) -> None:
         self.aux.setdefault(label.path, {})[label.passes] = aux

@@ -63,11 +63,13 @@ class Outline(NamedTuple):
         kind: That of its worst step.
         size: How many steps it runs in all.
         passes: The length of a loop.
+        moves: Whether it has a `Rearrange`.
     """
 
     kind: Kind
     size: int = 1
     passes: int | None = None
+    moves: bool = False
 
     @property
     def invertible(self) -> bool:

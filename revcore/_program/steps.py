@@ -2,9 +2,9 @@
 
 Every step has the same three parts, which is all that a backend needs to know:
 
-    value, aux = step.evaluate(*inputs)        # the branch, if it has one
+    value, aux = step.evaluate(structure, inputs)  # the branch, if it has one
     after = step.update(before, value).state
-    before = step.revert(after, value, like)
+    before = step.revert(after, value, like).state
 
 The streams that `evaluate` reads are the same before and after. That is why one replay
 of a branch serves both to undo the step and to differentiate it.
@@ -14,32 +14,42 @@ import abc
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, final
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, final
 
 from .._base.backend import Backend, describe, framework_of, wide
 from .._base.callables import Transparent
 from .._base.errors import Label, ReconstructionError
-from .._base.state import Spec, as_state, checked, each, put, spec_of, streams
-from .._base.types import Array, Function, State, Tree
+from .._base.state import Streams, Structure, checked, streams_of
+from .._base.types import Array, Function, Tree
 from .._numerics.checks import (
     DeferredCheck,
     arithmetic_in,
     range_checks,
     refuse_arithmetic,
 )
-from .._numerics.grid import Accumulator, Grid, read
+from .._numerics.grid import Accumulator, onto_grid, read
 from .._numerics.guard import Rebuilt
-from .._steps.combine import add, affine
-from .._steps.steps import Bijection, Coupling, Layer, Rearrange, Repeat
+from .._steps.steps import Bijection, Layer, Rearrange, Repeat
 from .spans import Kind, Outline
+
+_OUTLINES = {kind: Outline(kind, moves=kind is Kind.MOVES) for kind in Kind}
 
 
 class Update(NamedTuple):
-    """What a step gives: the next state, its own log-determinant, and checks to make."""
+    """What a step gives.
 
-    state: State
+    Attributes:
+        log_det: Its own log-determinant, unless that is zero.
+        aux: The side output of a step that has no branch.
+        sketches: Of the value, if they were asked for and came with its addition.
+    """
+
+    state: Streams
     log_det: Array | None = None
     checks: tuple[DeferredCheck, ...] = ()
+    aux: Tree = None
+    sketches: Sequence[Any] = ()
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,7 @@ class Node(abc.ABC):
         label: Its place in the user's list.
         backend: Whose arrays it will meet.
         enters: The `exact=` of the exact segment that starts with it, if one does.
+        mixes: Whether that segment moves elements.
         leaves: Whether one ends with it.
     """
 
@@ -57,6 +68,7 @@ class Node(abc.ABC):
     backend: Backend
     _: KW_ONLY
     enters: bool | float = False
+    mixes: bool = False
     leaves: bool = False
 
     @property
@@ -64,16 +76,14 @@ class Node(abc.ABC):
     def outline(self) -> Outline:
         """What a schedule needs to know of it."""
 
-    def enter(self, state: State) -> Update:
+    def enter(self, state: Streams) -> Update:
         """Round `state` onto the grid."""
-        grid = Grid.fit(self.backend, state, self.enters)
-        new = each(lambda x: Accumulator.of(grid, grid.add(None, x), x.dtype, x), state)
-        return Update(new, None, range_checks(self.label, grid, state))
+        new = onto_grid(self.backend, state, self.enters, together=self.mixes)
+        return Update(new, None, range_checks(self.label, new))
 
-    def leave(self, state: State) -> Update:
+    def leave(self, state: Streams) -> Update:
         """Take `state` off the grid."""
-        new = each(read, state)
-        return Update(new, None, range_checks(self.label, streams(state)[0].grid, new))
+        return Update(state.map(read), None, range_checks(self.label, state))
 
 
 @final
@@ -88,7 +98,8 @@ class BoundRepeat(Node):
     @property
     def outline(self) -> Outline:
         size = self.length * sum(step.size for step in self.body)
-        return Outline(max(step.kind for step in self.body), size, self.length)
+        kind, moves = max(s.kind for s in self.body), any(s.moves for s in self.body)
+        return Outline(kind, size, self.length, moves)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,82 +109,109 @@ class BoundStep(Node, Transparent):
     Attributes:
         backwards: Whether the user's step is run as its inverse.
         batch_dims: The leading axes of the log-determinant; `None` if it is not wanted.
+        kind: How well it can be undone.
+        has_log_det: Whether its log-determinant is known. If zero, `update` gives none.
+        holder: What holds the user's code that it runs.
     """
 
     backwards: bool = False
     batch_dims: int | None = None
 
-    @property
-    @abc.abstractmethod
-    def kind(self) -> Kind:
-        """How well it can be undone."""
+    kind: ClassVar[Kind]
+    holder: ClassVar[object] = None
+    has_aux: ClassVar[bool] = False
+    has_log_det: ClassVar[bool] = True
 
     @property
     def outline(self) -> Outline:
-        return Outline(self.kind)
+        return _OUTLINES[self.kind]
 
-    @property
-    def has_aux(self) -> bool:
-        return False
-
-    @property
-    def has_log_det(self) -> bool:
-        """Whether its log-determinant is known. If it is zero, `update` gives none."""
-        return True
-
-    def inputs(self, state: State) -> tuple[int, ...]:
+    def inputs(self, state: Streams) -> tuple[int, ...]:
         """The indices of the streams that `evaluate` takes."""
         return ()
 
-    def targets(self, state: State) -> tuple[int, ...]:
+    def targets(self, state: Streams) -> tuple[int, ...]:
         """The indices of the streams that `update` takes."""
-        return tuple(range(len(streams(state))))
+        return tuple(range(len(state)))
 
-    def guarded_streams(self, rebuilt: Rebuilt, state: State) -> tuple[int, ...]:
+    def guarded_streams(self, rebuilt: Rebuilt, state: Streams) -> tuple[int, ...]:
         """The streams that the guard checks, besides a branch's value.
 
         The state is the step's output if it is recomputed, and otherwise its input.
         """
         return self.targets(state)
 
-    def evaluate(self, *inputs: Array) -> tuple[Tree, Tree]:
+    def evaluate(
+        self, structure: Structure, inputs: Sequence[Array]
+    ) -> tuple[Tree, Tree]:
         """The branch's value and its side output."""
         return None, None
 
     @abc.abstractmethod
-    def update(self, state: State, value: Tree) -> Update:
+    def update(
+        self, state: Streams, value: Tree, sketch: Function | None = None
+    ) -> Update:
         """Compute the next state, given the branch's value."""
 
-    def revert(self, state: State, value: Tree, like: State) -> State:
+    def revert(
+        self, state: Streams, value: Tree, like: Streams, sketch: Function | None = None
+    ) -> Update:
         """The state before the step, whose shapes and dtypes `like` gives."""
         raise AssertionError(f"{self.label} has no inverse")
 
-    def apply(self, state: State) -> tuple[Update, Tree, Tree]:
-        """The update, the branch's value and its side output."""
-        value, aux = self.evaluate(*(read(state[i]) for i in self.inputs(state)))
-        return self.update(state, value), value, aux
+    def apply(
+        self, state: Streams, sketch: Function | None = None
+    ) -> tuple[Update, Tree, Tree]:
+        """The update, the branch's value and the side output."""
+        update = self.update(state, None)
+        return update, None, update.aux
 
-    def _returned(self, result: object) -> State:
+    def _decide(self, **attributes: object) -> None:
+        """Set what each pass reads several times, and so should not be a property."""
+        for name, value in attributes.items():
+            object.__setattr__(self, name, value)
+
+    def _returned(self, result: object, given: Structure) -> Streams:
+        """The state that a function returned, which took one of the structure `given`."""
+        if type(result) is list and given.rebuild is not list:
+            result = tuple(result)  # As `jnp.split` returns.
         return checked(
-            result, f"{self.label}: the state it returned", self.backend.name
+            self.backend, result, lambda: f"{self.label}: the state it returned"
         )
 
-    def _rebuilt(self, result: object, like: State) -> State:
-        """What an inverse returned, in the dtypes that the forward took."""
-        state = self._returned(result)
-        got, want = (each(lambda x: tuple(x.shape), s) for s in (state, like))
-        if got != want:
+    def _without_aux(self, result: Any, origin: str, what: str) -> tuple[Any, Tree]:
+        """What a function returned, and its side output if the step has one."""
+        if not self.has_aux:
+            return result, None
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                f"{self.label}: {origin} returned {describe(result)}, but "
+                f"`has_aux=True` needs a pair. Return `({what}, aux)`."
+            )
+        return result[0], result[1]
+
+    def _rebuilt(self, result: object, like: Streams) -> Streams:
+        """What an inverse returned, in the structure and dtypes that the forward took."""
+        given = self._returned(result, like.structure)
+        state = given.arranged_as(like.structure)
+        if state is None or [x.shape for x in state] != [x.shape for x in like]:
+            got, want = (s.map(lambda x: tuple(x.shape)).tree() for s in (given, like))
             raise ReconstructionError(
                 f"{self.label}: the inverse returned shapes {got}, but the forward "
                 f"took {want}. Make the inverse undo the forward."
             )
-        astype = self.backend.xp.astype
-        return each(lambda x, spec: astype(x, spec.dtype, copy=False), state, like)
+        return state.map(self._cast, like)
 
-    def _summed(self, terms: Array, state: State) -> Array:
+    def _cast(self, x: Array, like: Any) -> Array:
+        return x if x.dtype == like.dtype else self.backend.xp.astype(x, like.dtype)
+
+    def _summed(self, terms: Array, state: Streams) -> Array:
         """A user's log-determinant, reduced to the batch axes and given its sign."""
         assert self.batch_dims is not None
-        xp, first = self.backend.xp, streams(state)[0]
+        xp, first = (
+            self.backend.xp,
+            batched_stream(self.backend, state, self.batch_dims),
+        )
         batch = tuple(first.shape[: self.batch_dims])
         dtype = wide(xp, first.dtype)
         if isinstance(terms, int | float):
@@ -192,156 +230,20 @@ class BoundStep(Node, Transparent):
         return xp.broadcast_to(-terms if self.backwards else terms, batch)
 
 
+def batched_stream(backend: Backend, state: Streams, batch_dims: int) -> Array:
+    """The stream whose leading axes count the examples: the first floating one that can."""
+    able = [x for x in state if len(x.shape) >= batch_dims]
+    return next(filter(backend.is_inexact, able), (able or state)[0])
+
+
 def constant_log_det(
-    backend: Backend, state: State, batch_dims: int, value: float
+    backend: Backend, state: Streams, batch_dims: int, value: float
 ) -> Array:
     """`value` for each example of `state`."""
-    first = streams(state)[0]
+    first = batched_stream(backend, state, batch_dims)
     dtype = wide(backend.xp, first.dtype)
     shape = tuple(first.shape[:batch_dims])
     return backend.xp.full(shape, value, dtype=dtype, device=backend.device_of(first))
-
-
-@final
-@dataclass(frozen=True)
-class BoundCoupling(BoundStep):
-    """A `Coupling`."""
-
-    step: Coupling
-
-    @property
-    def has_aux(self) -> bool:
-        return self.step.has_aux
-
-    @property
-    def has_log_det(self) -> bool:
-        return self.step.combine.log_det is not None
-
-    @property
-    def kind(self) -> Kind:
-        return Kind.ADDS if self.step.combine == add else Kind.ROUNDS
-
-    def inputs(self, state: State) -> tuple[int, ...]:
-        if type(state) is not tuple:
-            raise ValueError(
-                f"{self.label}: a coupling needs a tuple of streams, but the state is "
-                "a single array. Pass `(x, x)`, or split it with a `Rearrange` first."
-            )
-        reads = self.step.reads
-        if reads is None:
-            reads = tuple(i for i in range(len(state)) if i != self.step.update)
-        if (last := max(self.step.update, 0, *reads)) >= len(state):
-            raise ValueError(
-                f"{self.label}: it names stream {last}, but the state has only "
-                f"{len(state)}. Use indices from 0 to {len(state) - 1}, or pass more "
-                "streams."
-            )
-        return tuple(reads)
-
-    def targets(self, state: State) -> tuple[int, ...]:
-        return (self.step.update,)
-
-    def guarded_streams(self, rebuilt: Rebuilt, state: State) -> tuple[int, ...]:
-        # The stream follows from the value, unless rounding comes in between.
-        return (self.step.update,) if rebuilt == "by inversion" else ()
-
-    def evaluate(self, *inputs: Array) -> tuple[Tree, Tree]:
-        result = self.step.branch(*inputs)
-        if not self.has_aux:
-            result = result, None
-        elif not isinstance(result, tuple | list) or len(result) != 2:
-            raise TypeError(
-                f"{self.label}: the branch returned {describe(result)}, but "
-                "`has_aux=True` needs a pair. Return `(value, aux)`."
-            )
-        self._check_value(result[0])
-        return result[0], result[1]
-
-    def update(self, state: State, value: Tree) -> Update:
-        old = state[self.step.update]
-        if self.kind is Kind.ADDS:
-            self._check_shape("the branch returned", value, old)
-        if isinstance(old, Accumulator):
-            dtype = self._promoted(old, value)
-            new = old.plus(value, -1 if self.backwards else 1, dtype)
-            return Update(put(state, self.step.update, new))
-        combine, log_det = self.step.combine, None
-        new = (combine.inverse if self.backwards else combine.forward)(old, value)
-        if self.kind is not Kind.ADDS:
-            self._check_shape("`combine` returned", self._returned(new), old)
-            if self.batch_dims is not None and combine.log_det is not None:
-                terms = combine.log_det(new if self.backwards else old, value)
-                log_det = self._summed(terms, state)
-        return Update(put(state, self.step.update, new), log_det)
-
-    def revert(self, state: State, value: Tree, like: State) -> State:
-        new, spec = state[self.step.update], like[self.step.update]
-        if isinstance(new, Accumulator):
-            old = new.plus(value, 1 if self.backwards else -1, spec.dtype)
-        else:
-            undo = (
-                self.step.combine.forward
-                if self.backwards
-                else self.step.combine.inverse
-            )
-            old = self._rebuilt(undo(new, value), spec)
-        return put(state, self.step.update, old)
-
-    def check_slice(
-        self, value: Tree, shape: tuple[int, ...], axis: int, length: int
-    ) -> None:
-        """Refuse a value that is not so long a slice of a stream of this shape."""
-        want = list(shape)
-        want[axis] = length
-        self._check_value(value)
-        self._check_shape(
-            "a slice of the branch returned", value, Spec(tuple(want), None)
-        )
-
-    def _check_value(self, value: Tree) -> None:
-        if self.kind is Kind.ADDS:
-            if framework_of(value) != self.backend.name:
-                raise TypeError(
-                    f"{self.label}: the branch returned {describe(value)}, but `add` "
-                    f"needs one {self.backend.name} array. Return only the value, or "
-                    "return `(value, aux)` and pass `has_aux=True`."
-                )
-            if self.backend.xp.isdtype(value.dtype, "complex floating"):
-                raise TypeError(
-                    f"{self.label}: the branch returned {describe(value)}, but streams "
-                    "are real. Return its real part."
-                )
-        elif self.step.combine == affine and not (
-            isinstance(value, tuple | list)
-            and [framework_of(part) for part in value] == [self.backend.name] * 2
-        ):
-            raise TypeError(
-                f"{self.label}: the branch returned {describe(value)}, but `affine` "
-                f"needs two {self.backend.name} arrays. Return `(log_scale, shift)`."
-            )
-
-    def _check_shape(self, origin: str, array: Array, stream: Any) -> None:
-        got, want = tuple(array.shape), tuple(stream.shape)
-        if got != want:
-            raise ValueError(
-                f"{self.label}: {origin} shape {got}, but the stream it updates has "
-                f"shape {want}. End the branch with a projection or a broadcast to "
-                f"{want}."
-            )
-
-    def _promoted(self, stream: Accumulator, value: Array) -> Any:
-        """The dtype of `stream + value` in the plain loop."""
-        if value.dtype == stream.dtype:
-            return stream.dtype
-        xp = self.backend.xp
-        weak = getattr(value, "weak_type", False)
-        dtype = stream.dtype if weak else xp.result_type(stream.dtype, value.dtype)
-        if dtype == xp.float64 and not stream.grid.double:
-            raise TypeError(
-                f"{self.label}: the branch returned float64, but the streams and their "
-                "grid are narrower. Cast the value down, or the state up to float64."
-            )
-        return dtype
 
 
 @final
@@ -352,22 +254,41 @@ class BoundBijection(BoundStep):
     step: Bijection
     kind = Kind.ROUNDS
 
-    @property
-    def has_log_det(self) -> bool:
-        return self.step.log_det is not None
-
-    def update(self, state: State, value: Tree) -> Update:
-        new = self._returned(
-            (self.step.inverse if self.backwards else self.step.forward)(state)
+    def __post_init__(self) -> None:
+        step = self.step
+        self._decide(
+            holder=step, has_aux=step.has_aux, has_log_det=step.log_det is not None
         )
-        if self.batch_dims is None or self.step.log_det is None:
-            return Update(new)
-        terms = self.step.log_det(new if self.backwards else state)
-        return Update(new, self._summed(terms, state))
 
-    def revert(self, state: State, value: Tree, like: State) -> State:
-        undo = self.step.forward if self.backwards else self.step.inverse
-        return self._rebuilt(undo(state), like)
+    def update(
+        self, state: Streams, value: Tree, sketch: Function | None = None
+    ) -> Update:
+        result, aux = (
+            (self.step.inverse(state.tree()), None)
+            if self.backwards
+            else self._forward(state)
+        )
+        new, log_det = self._returned(result, state.structure), None
+        if self.batch_dims is not None:
+            if self.backwards and self.has_aux:
+                aux = self._forward(new)[1]
+            if self.step.log_det is not None:
+                terms = self.step.log_det((new if self.backwards else state).tree())
+                log_det = self._summed(terms, state)
+        return Update(new, log_det, aux=aux)
+
+    def revert(
+        self, state: Streams, value: Tree, like: Streams, sketch: Function | None = None
+    ) -> Update:
+        result = (
+            self._forward(state)[0]
+            if self.backwards
+            else self.step.inverse(state.tree())
+        )
+        return Update(self._rebuilt(result, like))
+
+    def _forward(self, state: Streams) -> tuple[Any, Tree]:
+        return self._without_aux(self.step.forward(state.tree()), "`forward`", "state")
 
 
 @final
@@ -378,51 +299,73 @@ class BoundRearrange(BoundStep):
     step: Rearrange
     kind = Kind.MOVES
 
-    def update(self, state: State, value: Tree) -> Update:
+    def __post_init__(self) -> None:
+        self._decide(holder=self.step)
+
+    def update(
+        self, state: Streams, value: Tree, sketch: Function | None = None
+    ) -> Update:
         do = self.step.inverse if self.backwards else self.step.forward
-        moved = self._returned(do(each(read, state)))
-        if _elements(moved) != _elements(state):
+        moved = self._returned(do(state.map(read).tree()), state.structure)
+        if self._elements(moved) != self._elements(state):
             refuse_arithmetic(self.label)
-        first = streams(state)[0]
-        if not isinstance(first, Accumulator):
-            return Update(moved)
-        new = self._accumulators(do, state, spec_of(moved), moved)
+        new = self._with_planes(do, state, moved)
         checks = tuple(
-            arithmetic_in(self.label, first.grid, stream.view, x)
-            for stream, x in zip(streams(new), streams(moved), strict=True)
+            arithmetic_in(self.label, stream, x)
+            for stream, x in zip(new, moved, strict=True)
+            if isinstance(stream, Accumulator)
         )
         return Update(new, None, checks)
 
-    def revert(self, state: State, value: Tree, like: State) -> State:
+    def revert(
+        self, state: Streams, value: Tree, like: Streams, sketch: Function | None = None
+    ) -> Update:
         undo = self.step.forward if self.backwards else self.step.inverse
-        moved = self._rebuilt(undo(each(read, state)), like)
-        first = streams(state)[0]
-        if not isinstance(first, Accumulator):
-            return moved
-        if first.view is None:
-            return self._accumulators(undo, state, like)
-        return self._accumulators(undo, state, like, moved)
+        moved = self._rebuilt(undo(state.map(read).tree()), like)
+        return Update(self._with_planes(undo, state, moved))
 
-    def _accumulators(
-        self, fn: Function, state: State, like: State, *terms: State
-    ) -> State:
-        """`fn` applied to each plane of `state`."""
-        first = streams(state)[0]
-        planes = []
-        for k, plane in enumerate(first.planes):
-            planes.append(as_state(fn(each(lambda s, k=k: s.planes[k], state))))
-            if any(x.dtype != plane.dtype for x in streams(planes[-1])):
+    def _elements(self, state: Streams) -> list[int]:
+        """How many have no derivative, and how many have one."""
+        counts = [0, 0]
+        for stream in state:
+            counts[self.backend.is_inexact(stream)] += math.prod(stream.shape)
+        return counts
+
+    def _with_planes(self, move: Function, state: Streams, moved: Streams) -> Streams:
+        """`moved` as accumulators, if `state` has any, by moving each plane in turn."""
+        sums = [stream for stream in state if isinstance(stream, Accumulator)]
+        if not sums:
+            return moved
+        backend, first = self.backend, sums[0]
+        indices = [i for i, x in enumerate(moved) if backend.is_inexact(x)]
+        depth = first.grid.depth
+
+        def plane(k: int, stream: Any) -> Array:
+            if not isinstance(stream, Accumulator):
+                return stream
+            planes = stream.planes  # A real stream has no imaginary ones.
+            return (
+                planes[k]
+                if k < len(planes)
+                else backend.xp.zeros_like(planes[k - depth])
+            )
+
+        layers = []
+        for k in range(max(len(stream.planes) for stream in sums)):
+            result = streams_of(backend, move(state.map(partial(plane, k)).tree()))
+            layers.append(layer := result.arranged_as(moved.structure) or result)
+            if any(layer[i].dtype != first.planes[k % depth].dtype for i in indices):
                 refuse_arithmetic(self.label)
 
-        def build(spec: Any, *parts: Array) -> Accumulator:
-            own, rest = parts[: len(planes)], parts[len(planes) :]
-            return Accumulator.of(first.grid, own, spec.dtype, *rest)
+        def accumulator(i: int) -> Accumulator:
+            x = moved[i]
+            own = layers if backend.number(x) == "complex" else layers[:depth]
+            terms = [] if first.view is None else [x]
+            new = first.holding(tuple(layer[i] for layer in own), x.dtype, *terms)
+            new.owned = all(stream.owned for stream in sums)
+            return new
 
-        return each(build, like, *planes, *terms)
-
-
-def _elements(state: State) -> int:
-    return sum(math.prod(stream.shape) for stream in streams(state))
+        return moved.put(indices, map(accumulator, indices))
 
 
 @final
@@ -433,9 +376,11 @@ class BoundLayer(BoundStep):
     step: Layer
     kind = Kind.OPAQUE
 
-    @property
-    def has_log_det(self) -> bool:
-        return False
+    def __post_init__(self) -> None:
+        self._decide(holder=self.step.fn, has_aux=self.step.has_aux, has_log_det=False)
 
-    def update(self, state: State, value: Tree) -> Update:
-        return Update(self._returned(self.step.fn(state)))
+    def update(
+        self, state: Streams, value: Tree, sketch: Function | None = None
+    ) -> Update:
+        result, aux = self._without_aux(self.step.fn(state.tree()), "it", "state")
+        return Update(self._returned(result, state.structure), aux=aux)

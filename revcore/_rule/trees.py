@@ -55,8 +55,8 @@ def paths(
 def _entries(backend: Backend, node: Tree) -> dict[Any, Tree]:
     if isinstance(node, Mapping):
         return dict(node)
-    parts = node if isinstance(node, list | tuple) else backend.children(node)
-    return dict(enumerate(parts or ()))
+    opened = backend.open_node(node)
+    return dict(enumerate(opened.children if opened else ()))
 
 
 def _kind(node: Tree) -> type:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TypeAlias, final
+from typing import Any, TypeAlias, final
 
 from .._base.arguments import natural, require_callable
 from .._base.callables import Transparent, name_of
@@ -23,9 +23,10 @@ class Coupling(Transparent):
         branch: A module, a partial or a closure. Whatever it uses gets its gradient.
             It must not write its inputs.
         combine: How the branch's value enters the stream.
-        update: The index of the stream to update.
-        reads: The indices of the streams that the branch takes. By default, all the
-            others, in order.
+        update: The entry of the state to update: its index, key or field name. If that
+            entry is a pytree, `add` takes a value of the same structure.
+        reads: The entries that the branch takes. By default, all the others, in order.
+            A dict has no order, so name them if there are several.
         has_aux: Whether the branch returns `(value, aux)`. `run` hands `aux` back.
 
     Examples:
@@ -36,8 +37,8 @@ class Coupling(Transparent):
     branch: Function
     combine: Combine = add
     _: KW_ONLY
-    update: int
-    reads: Sequence[int] | None = None
+    update: int | str
+    reads: Sequence[int | str] | None = None
     has_aux: bool = False
 
     def __post_init__(self) -> None:
@@ -49,22 +50,26 @@ class Coupling(Transparent):
                 f"{type(self.combine).__name__}. A coupling has one branch; for two, "
                 "use `alternate([f, g])`."
             )
-        object.__setattr__(self, "update", natural(owner, "update", self.update))
+        object.__setattr__(self, "update", _entry(owner, "update", self.update))
         if self.reads is None:
             return
-        if not isinstance(self.reads, Iterable):
+        if isinstance(self.reads, str) or not isinstance(self.reads, Iterable):
             raise TypeError(
-                f"{owner}: `reads` must list stream indices, but got {self.reads!r}. "
-                f"Write `reads=[{self.reads!r}]`."
+                f"{owner}: `reads` must list stream indices or names, but got "
+                f"{self.reads!r}. Write `reads=[{self.reads!r}]`."
             )
-        reads = tuple(natural(owner, "reads", index) for index in self.reads)
+        reads = tuple(_entry(owner, "reads", index) for index in self.reads)
         if self.update in reads:
             raise ValueError(
-                f"{owner} reads stream {self.update}, which it also updates, so it "
-                f"could not be undone. Take {self.update} out of `reads`, or use a "
+                f"{owner} reads stream {self.update!r}, which it also updates, so it "
+                f"could not be undone. Take {self.update!r} out of `reads`, or use a "
                 "`Layer`."
             )
         object.__setattr__(self, "reads", reads)
+
+
+def _entry(owner: str, name: str, key: Any) -> int | str:
+    return key if isinstance(key, str) else natural(owner, name, key)
 
 
 @stored_as("revcore._steps")
@@ -125,6 +130,8 @@ class Bijection(Transparent):
         log_det: Takes the input of `forward`, and gives log |det| of its Jacobian. The
             leading axes are the batch axes, and `run` sums any others. A scalar counts
             for every example.
+        has_aux: Whether `forward` returns `(state, aux)`. `run` hands `aux` back. The
+            inverse returns only a state, so `run(inverse=True)` calls both.
 
     Examples:
         >>> double = Bijection(lambda x: 2 * x, lambda y: y / 2)
@@ -134,6 +141,7 @@ class Bijection(Transparent):
     inverse: Callable[[State], State]
     _: KW_ONLY
     log_det: Callable[[State], Array] | None = None
+    has_aux: bool = False
 
     def __post_init__(self) -> None:
         require_callable("Bijection", forward=self.forward, inverse=self.inverse)
@@ -149,12 +157,15 @@ class Layer(Transparent):
 
     Args:
         fn: `state -> state`.
+        has_aux: Whether it returns `(state, aux)`. `run` hands `aux` back.
 
     Examples:
         >>> merge = Layer(lambda streams: streams[0] + streams[1])
     """
 
     fn: Callable[[State], State]
+    _: KW_ONLY
+    has_aux: bool = False
 
     def __post_init__(self) -> None:
         require_callable("Layer", fn=self.fn)

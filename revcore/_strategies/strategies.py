@@ -23,8 +23,7 @@ from .planner import best_spans, least_budget, too_small
 class Store(Schedule):
     """Keep every activation, as ordinary autodiff does. This is the reference.
 
-    With `exact=False` it is the plain loop. It is the one strategy that supports JAX's
-    forward mode.
+    With `exact=False` it is the plain loop.
     """
 
     destination: ClassVar[None] = None  # type: ignore[misc]
@@ -152,7 +151,7 @@ class Checkpoint(_Replaying, Schedule):
         runs: list[
             tuple[int, int, int | None]
         ] = []  # Each loop, and what lies between.
-        for i, (_, _, count) in enumerate(steps):
+        for i, count in enumerate(step.passes for step in steps):
             if count is None and runs and runs[-1][2] is None:
                 runs[-1] = runs[-1][0], i + 1, None
             else:

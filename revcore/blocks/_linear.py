@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 from .._base.backend import backend_of, describe, framework_of, widened
-from .._base.state import checked
 from .._base.types import Array, Function, State
 from .._steps.combine import affine
 from .._steps.steps import Bijection
@@ -131,7 +130,7 @@ def _detached(block: str, name: str, x: Array) -> Array:
             f"{block}: `{name}` is {describe(x)}, but must be one torch.Tensor or "
             "jax.Array. Convert it with `torch.as_tensor` or `jax.numpy.asarray`."
         )
-    return detach(checked(x, f"{block}: `{name}`"))
+    return detach(x)
 
 
 def _identity(like: Array) -> Array:

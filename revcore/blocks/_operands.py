@@ -7,8 +7,8 @@ from typing import Any, final
 import numpy as np
 
 from .._base.arguments import natural
-from .._base.backend import backend_of, describe, framework_of
-from .._base.state import each, put
+from .._base.backend import backend_of, describe, framework_of, frameworks_in, load
+from .._base.state import streams_of
 from .._base.types import Array, Function, State
 
 
@@ -31,8 +31,8 @@ class Site:
 
     def pick(self, state: State) -> Array:
         """The one stream that the block acts on."""
-        count = len(state) if type(state) is tuple else None
-        if self.stream is None and count is None:
+        count = len(state) if isinstance(state, tuple | list) else None
+        if self.stream is None and framework_of(state):
             return state
         if self.stream is None:
             raise ValueError(
@@ -48,12 +48,15 @@ class Site:
 
     def replace(self, state: State, x: Array) -> State:
         """`state`, with `x` for the stream that `pick` gives."""
-        return x if self.stream is None else put(state, self.stream, x)
+        if self.stream is None:
+            return x
+        new = (x if i == self.stream else old for i, old in enumerate(state))
+        return getattr(state, "_make", type(state))(new)
 
     def map(self, fn: Function, state: State) -> State:
         """`fn` applied to the chosen stream, or to all if none is."""
         if self.stream is None:
-            return each(fn, state)
+            return streams_of(load(frameworks_in(state)[0]), state).map(fn).tree()
         return self.replace(state, fn(self.pick(state)))
 
     def axis_in(self, x: Array) -> int:

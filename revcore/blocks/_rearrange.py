@@ -132,7 +132,7 @@ def _split(site: Site, parts: Parts, state: State) -> State:
 def _join(site: Site, parts: Parts, state: State) -> State:
     start = site.stream or 0
     stop = start + (len(parts) if isinstance(parts, tuple) else parts)
-    spare = len(state) - stop if type(state) is tuple else -1
+    spare = len(state) - stop if isinstance(state, tuple | list) else -1
     if spare < 0 or (spare and site.stream is None):
         raise ValueError(
             f"{site.block}: parts={parts} takes streams {start} to {stop - 1}, but the "

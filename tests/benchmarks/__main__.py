@@ -5,10 +5,10 @@ import importlib
 import os
 from pathlib import Path
 
-from tests.benchmarks.measure import table
+from tests.benchmarks.measure import keep_freed_memory, table
 
 FRAMEWORKS = {"torch": "Torch", "jax": "JAX"}
-PARTS = ["workloads", "depths", "residual", "gpt2"]
+PARTS = ["workloads", "depths", "host", "residual", "gpt2"]
 
 
 def plot(curves, path):
@@ -52,6 +52,7 @@ def main():
     args = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Keep Torch's profiler quiet.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leave Torch room.
+    keep_freed_memory()
     curves = {}
     for name in args.backend:
         device = {("jax", "cuda"): "gpu", ("torch", "gpu"): "cuda"}.get(
@@ -69,6 +70,8 @@ def main():
                 for depth, row in peaks.items()
             }
             table(f"{FRAMEWORKS[name]}: MiB against depth", cells)
+        if name == "torch" and "host" in args.only:
+            suite.host_memory()
         if name == "torch" and "residual" in args.only:
             suite.residual_net()
         if name == "torch" and "gpt2" in args.only:

@@ -1,7 +1,18 @@
 """Timing and reporting, the same for both frameworks."""
 
+import ctypes
+import platform
 import statistics
 import time
+
+
+def keep_freed_memory():
+    """Have glibc keep its pages, so that no contender is timed faulting them in."""
+    trim_threshold, mmap_max = -1, -4
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        assert mallopt(trim_threshold, 2**31 - 1)
+        assert mallopt(mmap_max, 0)
 
 
 def interleaved(steps, seconds):

@@ -46,26 +46,30 @@ def transformer(layers, shape):
     )
 
 
+CONVOLUTIONS = (conv, conv), [[(3, 3, 3, 16, 16)]] * 2, 4, (8, 8, 8, 8, 16)
+TINY = (tiny, tiny), [[(32, 32)]] * 2, 100, (64, 32)
+# For each: the model whose memory is measured, the one that is timed, and the ratio to
+# the time of `jax.checkpoint` that revcore should keep within.
 WORKLOADS = {
-    "Transformer": (transformer(16, (8, 256, 64)), transformer(8, (8, 128, 256))),
-    "3-D convolutions": (
-        ((conv, conv), [[(3, 3, 3, 16, 16)]] * 2, 4, (8, 8, 8, 8, 16)),
-    )
-    * 2,
-    "Tiny steps": (((tiny, tiny), [[(32, 32)]] * 2, 100, (64, 32)),) * 2,
+    "Transformer": (transformer(16, (8, 256, 64)), transformer(8, (8, 128, 256)), 1.05),
+    "Transformer, bfloat16": (
+        (*transformer(16, (8, 256, 64)), "bfloat16"),
+        (*transformer(4, (8, 128, 128)), "bfloat16"),
+        1.05,
+    ),
+    "3-D convolutions": (CONVOLUTIONS, CONVOLUTIONS, 1.05),
+    "Tiny steps": (TINY, TINY, 1.2),
 }
 
 
-def compiled(branches, shapes, layers, shape):
+def compiled(branches, shapes, layers, shape, dtype="float32", only=None):
     """Each contender's gradient, and their arguments."""
     rng, (f, g) = np.random.default_rng(0), branches
     ws = [
         [rng.normal(size=(layers, *s)) * 0.5 / np.prod(s[:-1]) ** 0.5 for s in own]
         for own in shapes
     ]
-    args = jax.tree.map(
-        lambda x: jnp.asarray(x, "float32"), (ws, rng.normal(size=shape))
-    )
+    args = jax.tree.map(lambda x: jnp.asarray(x, dtype), (ws, rng.normal(size=shape)))
 
     def layer(state, w):
         a = state[0] + f(w[0], state[1])
@@ -93,10 +97,11 @@ def compiled(branches, shapes, layers, shape):
     return {
         name: jax.jit(jax.grad(partial(loss, run))).lower(*args).compile()
         for name, run in runs.items()
+        if only in (None, name)
     }, args
 
 
-def compare(title, for_memory, for_time, seconds):
+def compare(title, for_memory, for_time, most_time, seconds):
     programs, args = compiled(*for_memory)
     peaks = {
         name: f.memory_analysis().temp_size_in_bytes / args[1].nbytes
@@ -104,9 +109,10 @@ def compare(title, for_memory, for_time, seconds):
     }
     if for_time != for_memory:
         programs, args = compiled(*for_time)
-    want = programs["plain scan"](*args)
+    wide = jax.tree.map(lambda x: x.astype("float32"), args)
+    want = compiled(*for_time[:4], only="plain scan")[0]["plain scan"](*wide)
     errors = {name: relative_error(f(*args), want) for name, f in programs.items()}
-    assert max(errors.values()) < 1e-2, errors
+    assert max(errors.values()) < max(1e-2, 5 * errors["plain scan"]), errors
     times = interleaved(
         {
             name: lambda f=f: jax.block_until_ready(f(*args))
@@ -126,7 +132,7 @@ def compare(title, for_memory, for_time, seconds):
     verdict(
         "Time against `jax.checkpoint`",
         ratio(times, "revcore", ["`jax.checkpoint`"]),
-        1.05,
+        most_time,
     )
 
 

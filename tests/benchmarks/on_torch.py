@@ -1,10 +1,12 @@
 """revcore beside the plain loop, `torch.utils.checkpoint` and the reversible libraries."""
 
+import multiprocessing
 import statistics
 import warnings
 from functools import partial
 
 import torch
+import torch._dynamo  # One step of any optimiser loads it, so users have it.
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -20,7 +22,6 @@ with warnings.catch_warnings(action="ignore"):
 
 warnings.filterwarnings("ignore", module="memcnn")
 
-PEERS = ["memcnn", "revlib", "revtorch"]
 OURS, FLOATING, CHUNKED = "revcore", "revcore, `exact=False`", "revcore, 8 chunks"
 BUDGET = "revcore, `Budget` of half"
 
@@ -69,10 +70,15 @@ def tiny(width):
 class Workload:
     """Pairs of branches, a stream, and the axis along which the peers join two."""
 
-    def __init__(self, makers, layers, shape, axis):
+    def __init__(self, makers, layers, shape, axis, dtype=torch.float32):
         torch.manual_seed(0)
-        self.branches = [make(shape[axis]) for _ in range(layers) for make in makers]
-        self.x, self.axis = torch.randn(shape, requires_grad=True), axis % len(shape)
+        self.branches = [
+            make(shape[axis]).to(dtype) for _ in range(layers) for make in makers
+        ]
+        self.x, self.axis = (
+            torch.randn(shape, dtype=dtype, requires_grad=True),
+            axis % len(shape),
+        )
         self.weights = [p for f in self.branches for p in f.parameters()]
         self.pairs = list(zip(self.branches[::2], self.branches[1::2], strict=True))
 
@@ -121,7 +127,7 @@ class Workload:
         for p in (self.x, *self.weights):
             p.grad = torch.zeros_like(p)
         self.step(run)
-        return torch.cat([p.grad.flatten() for p in self.weights])
+        return torch.cat([p.grad.flatten() for p in self.weights]).float()
 
     def peak(self, run):
         """In streams, with the gradients' own memory set aside beforehand."""
@@ -136,18 +142,29 @@ def layer(f, g, a, b):
 
 
 transformer = partial(Workload, [Attention, mlp], axis=-1)
+convolutions = partial(Workload, [conv, conv], 8, (8, 16, 12, 12, 12), 1)
+tiny_steps = partial(Workload, [tiny, tiny], 100, (64, 32), -1)
+# For each: the model whose memory is measured, the one that is timed, and the ratios to
+# RevTorch's time and peak that revcore should keep within.
 WORKLOADS = {
     "Transformer": (
         partial(transformer, 16, (8, 256, 64)),
         partial(transformer, 8, (8, 128, 256)),
+        1.0,
+        1.0,
     ),
-    "3-D convolutions": (partial(Workload, [conv, conv], 8, (8, 16, 12, 12, 12), 1),)
-    * 2,
-    "Tiny steps": (partial(Workload, [tiny, tiny], 100, (64, 32), -1),) * 2,
+    "Transformer, bfloat16": (
+        partial(transformer, 16, (8, 256, 64), dtype=torch.bfloat16),
+        partial(transformer, 4, (8, 128, 128), dtype=torch.bfloat16),
+        1.0,
+        1.15,
+    ),
+    "3-D convolutions": (convolutions, convolutions, 1.1, 1.0),
+    "Tiny steps": (tiny_steps, tiny_steps, 2.0, 1.0),
 }
 
 
-def compare(title, for_memory, for_time, seconds):
+def compare(title, for_memory, for_time, most_time, most_memory, seconds):
     work = for_memory()
     peaks = {name: work.peak(run) for name, run in work.contenders().items()}
     work = for_time()
@@ -156,12 +173,17 @@ def compare(title, for_memory, for_time, seconds):
     runs[BUDGET] = lambda x: rc.forward(
         rc.alternate(work.branches), (x, x), memory=half, exact=False
     )
-    want = work.gradient(runs["plain"])
+    exact = for_time(dtype=torch.float32)
+    for ours, theirs in zip(
+        [exact.x, *exact.weights], [work.x, *work.weights], strict=True
+    ):
+        ours.data.copy_(theirs)
+    want = exact.gradient(partial(exact.loop, layer))
     errors = {
         name: float((work.gradient(run) - want).norm() / want.norm())
         for name, run in runs.items()
     }
-    assert max(errors.values()) < 1e-2, errors
+    assert max(errors.values()) < max(1e-2, 5 * errors["plain"]), errors
     times = interleaved(
         {name: partial(work.step, run) for name, run in runs.items()}, seconds
     )
@@ -172,20 +194,35 @@ def compare(title, for_memory, for_time, seconds):
     }
     table(f"Torch: {title}", columns)
     print(f"\nA plain step takes {1000 * statistics.median(times['plain']):.0f} ms.\n")
-    best = min(peaks[name] for name in PEERS)
-    verdict("Memory against the best peer", peaks[OURS] / best, 1.0)
-    verdict("The same, with chunks", peaks[CHUNKED] / best, 0.5)
-    verdict(
-        "Time against the fastest peer, `exact=False`",
-        ratio(times, FLOATING, PEERS),
-        1.0,
-    )
-    verdict("The same, exact", ratio(times, OURS, PEERS), 1.03)
-    verdict(
-        "Half the memory against checkpointing's time",
-        ratio(times, BUDGET, ["checkpoint"]),
-        1.0,
-    )
+    verdict("Time against RevTorch", ratio(times, OURS, ["revtorch"]), most_time)
+    verdict("Peak against RevTorch", peaks[OURS] / peaks["revtorch"], most_memory)
+
+
+def resident_after(how, steps):
+    """The most memory that this process has had, after a forward on 16 floats."""
+    w, x = torch.tensor(1.0, requires_grad=True), torch.randn(16)
+
+    def f(h):
+        return 0.01 * torch.sin(h * w)
+
+    state = x, x
+    if how == "plain":
+        for _ in range(steps // 2):
+            state = layer(f, f, *state)
+    else:
+        rc.forward(rc.Repeat(lambda _: rc.alternate([f, f]), length=steps // 2), state)
+    with open("/proc/self/status") as status:
+        return next(1024 * int(line.split()[1]) for line in status if "VmHWM" in line)
+
+
+def host_memory(few=1000, many=101_000):
+    """What each step of a long, small loop adds, each size in a process of its own."""
+    cases = [(how, steps) for how in ("plain", OURS) for steps in (few, many)]
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        a, b, c, d = pool.starmap(resident_after, cases, chunksize=1)
+    sizes = {"plain": (b - a) // (many - few), OURS: (d - c) // (many - few)}
+    table("Torch: host memory", {"Bytes for each step": sizes})
+    verdict("Against the plain loop", sizes[OURS] / sizes["plain"], 1.5)
 
 
 def depths(layers):

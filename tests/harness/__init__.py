@@ -3,7 +3,9 @@
 A harness has:
 
 - `name`, and `xp`, the array API namespace;
-- `arrays(tree, dtype)`, which puts NumPy data on the device, floats as `dtype`;
+- `arrays(tree, dtype)`, which puts NumPy data on the device, floats as `dtype`, and
+  complex numbers with such parts;
+- `register(cls)`, which makes a dataclass a pytree;
 - `numpy(tree)`, the way back, and `trainable(tree)`, which on Torch requires grad;
 - `gradients(loss, *args)`, a NumPy tree for each argument. JAX compiles it quickly,
   unless `optimised=True` asks for the code that users get;
@@ -33,8 +35,8 @@ def relative_error(got, want):
     errors = []
     for a, b in zip(map(np.asarray, got), map(np.asarray, want), strict=True):
         assert a.shape == b.shape
-        gap = np.linalg.norm(a.astype("float64") - b.astype("float64"))
-        errors.append(gap / (np.linalg.norm(b.astype("float64")) or 1.0))
+        a, b = (x.astype(np.result_type(x, "float64")) for x in (a, b))
+        errors.append(np.linalg.norm(a - b) / (np.linalg.norm(b) or 1.0))
     return np.max(errors)  # Unlike `max`, this keeps a NaN.
 
 

@@ -49,9 +49,13 @@ class Harness:
 
         def convert(x):
             x = np.asarray(x)
-            return jnp.asarray(x, dtype if x.dtype.kind == "f" else None)
+            pair = "complex128" if dtype == "float64" else "complex64"
+            return jnp.asarray(x, {"f": dtype, "c": pair}.get(x.dtype.kind))
 
         return jax.tree.map(convert, tree)
+
+    def register(self, cls):
+        jax.tree_util.register_dataclass(cls)
 
     def trainable(self, tree):
         return tree

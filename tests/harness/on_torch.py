@@ -44,16 +44,21 @@ class Harness:
     def arrays(self, tree, dtype="float64"):
         def convert(x):
             x = torch.tensor(np.asarray(x))
+            if x.is_complex():
+                return x.to(torch.complex128 if dtype == "float64" else torch.complex64)
             return x.to(getattr(torch, dtype)) if x.is_floating_point() else x
 
         return optree.tree_map(convert, tree)
+
+    def register(self, cls):
+        torch.export.register_dataclass(cls, serialized_type_name=cls.__name__)
 
     def trainable(self, tree):
         return optree.tree_map(lambda x: x.detach().requires_grad_(), tree)
 
     def numpy(self, tree):
         def convert(x):
-            x = x.detach().cpu()
+            x = x.detach().cpu().resolve_conj()
             return (x.float() if x.dtype == torch.bfloat16 else x).numpy().copy()
 
         return optree.tree_map(convert, tree)

@@ -14,10 +14,10 @@ def coupled(a, b):
     return rc.forward(rc.Coupling(jnp.sin, update=0), (a, b))
 
 
-@gap("A custom_vjp has no forward mode", TypeError)
-def test_forward_mode_under_reverse():
-    slope = jax.jacfwd(lambda x: coupled(x, x)[0])(jnp.asarray(X))
-    np.testing.assert_allclose(slope, np.diag(1 + np.cos(X)), rtol=1e-6)
+@gap("Linearizing keeps only what a backward needs", TypeError)
+def test_linearize_under_reverse():
+    _, push = jax.linearize(lambda x: coupled(x, x)[0], jnp.asarray(X))
+    np.testing.assert_allclose(push(jnp.ones(4)), 1 + np.cos(X), rtol=1e-6)
 
 
 @gap("A custom_vjp has no forward mode", TypeError)
@@ -38,3 +38,12 @@ def test_export_with_the_default_guard():
     gradient = jax.jit(jax.grad(lambda x: coupled(x, x)[0].sum()))
     exported = jax.export.export(gradient)(X)
     np.testing.assert_allclose(exported.call(X), 1 + np.cos(X), rtol=1e-6)
+
+
+@gap("JAX makes a zero tangent on the device, beside a slot on the host", ValueError)
+def test_a_second_derivative_through_a_loop_with_offloaded_checkpoints():
+    def loss(ws):
+        loop = rc.Repeat(lambda w: rc.Layer(lambda x: w * x), ws)
+        return rc.forward(loop, jnp.ones(1), memory=rc.Checkpoint(offload="host"))[0]
+
+    np.testing.assert_allclose(jax.hessian(loss)(jnp.ones(4)), 1 - np.eye(4))

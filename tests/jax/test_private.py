@@ -183,3 +183,20 @@ def test_a_stand_in_has_one_value_and_the_others_derivatives_even_in_a_scan():
 
     assert np.array_equal(jax.jit(jax.vmap(orders))(X), [[7] * 3, 3 * X**2, 6 * X])
     assert _private.standing_for(jnp.asarray(X), X + 1).tolist() == [0, 1, 2]
+
+
+def test_a_linear_map_is_pushed_forward_and_pulled_back():
+    """The two disagree here, to show which one runs."""
+
+    @jax.custom_jvp
+    def f(x):
+        return x
+
+    @f.defjvp
+    def _(primals, tangents):
+        (x,), (t,) = primals, tangents
+        push, pull = (lambda x, t: 2 * x * t), (lambda r, g: r * g)
+        return x, _private.linear_map(push, x, pull, 3 * x, t, jax.typeof(x))
+
+    for derivative, factor in [(jax.jacfwd, 2), (jax.grad, 3)]:
+        assert np.array_equal(jax.jit(jax.vmap(derivative(f)))(X), factor * X)

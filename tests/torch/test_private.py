@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from revcore_torch import _private
 
@@ -166,11 +167,11 @@ def test_a_dispatch_mode_sees_the_backward_too():
     assert {torch.ops.aten.sin.default, torch.ops.aten.cos.default} <= set(seen)
 
 
-def test_has_grad_hooks():
+def test_grad_hooks():
     weight = torch.ones(1, requires_grad=True)
-    assert not _private.has_grad_hooks(weight)
+    assert not _private.grad_hooks(weight)
     weight.register_post_accumulate_grad_hook(print)
-    assert _private.has_grad_hooks(weight)
+    assert _private.grad_hooks(weight)
 
 
 def test_a_storage_is_abandoned_when_its_last_tensor_goes():
@@ -214,10 +215,15 @@ def test_a_leaf_is_found_from_its_node():
     assert _private.leaf_of(node.next_functions[0][0]) is x
 
 
-def test_children_are_one_level_down():
-    parts, rebuild = _private.open_node({"a": [1], "b": None})
-    assert (parts, rebuild([2, 3])) == ([[1], None], {"a": 2, "b": 3})
-    assert _private.open_node(torch.ones(1)) is None
+def test_a_node_is_opened_one_level_down():
+    node = {"a": [1], "b": None}
+    kind = _private.node_kind(node)
+    parts, context = kind.flatten_fn(node)
+    assert (parts, kind.unflatten_fn([2, 3], context)) == (
+        [[1], None],
+        {"a": 2, "b": 3},
+    )
+    assert _private.node_kind(torch.ones(1)) is None
 
 
 def test_a_view_owns_its_base_and_an_alias_its_storage():
@@ -242,3 +248,84 @@ def test_the_innermost_hooks_are_visible():
     assert _private.saved_tensor_hooks() is None
     with saved_tensors_hooks(abs, abs), saved_tensors_hooks(abs, print):
         assert _private.saved_tensor_hooks() == (abs, print)
+
+
+def test_pushed_hooks_are_saved_tensor_hooks():
+    x = torch.zeros((), requires_grad=True)
+    _private.push_hooks(lambda _: None, lambda _: torch.tensor(7.0))
+    y = x.exp()
+    _private.pop_hooks()
+    assert torch.autograd.grad(y + x.exp(), x) == (8,)
+
+
+def test_writes_are_counted_through_views_and_beside_inference_tensors():
+    x = torch.ones(4)
+    view = x[1:].add_(1)
+    assert (_private.viewed(view), _private.viewed(x)) == (x, None)
+    assert _private.counter(x) == 1
+    with torch.inference_mode():
+        frozen = torch.ones(2)
+    assert _private.versions([x, frozen]) == [1, 0]
+
+
+def test_a_modules_tables_and_children():
+    norm = nn.BatchNorm1d(2)
+    parameters, buffers = _private.tables(norm)
+    assert parameters["bias"] is norm.bias
+    assert buffers["running_var"] is norm.running_var
+    assert _private.children(nn.Sequential(norm)) == {"0": norm}
+
+
+def test_settings_are_read_as_their_contexts_set_them():
+    with torch.enable_grad():
+        _private.set_grad_enabled(False)
+        assert not torch.is_grad_enabled()
+    modes = _private.function_modes()
+    with torch.device("meta"):
+        assert _private.function_modes() >= max(modes, 1)
+    names = "MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"
+    for name in names:
+        with sdpa_kernel(getattr(SDPBackend, name)):
+            on = [switch() for switch in _private.attention_switches]
+        assert on == [other == name for other in names]
+
+
+def test_a_dual_level_is_noticed():
+    with torch.autograd.forward_ad.dual_level():
+        assert _private.in_dual_level()
+    assert not _private.in_dual_level()
+
+
+def test_the_compiler_counts_its_frames():
+    torch.compiler.reset()
+    assert not _private.has_compiled()
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(()))
+    assert _private.has_compiled()
+
+
+def test_the_compiler_skips_a_hook_that_is_never_traced():
+    def compiles(mark):
+        seen = []
+
+        def hook(g):
+            return g + 1
+
+        x = torch.ones((), requires_grad=True)
+        torch.compiler.reset()
+        x.register_hook(mark(hook))
+        run = torch.compile(
+            lambda x: x.backward(), backend=lambda g, _: seen.append(g) or g
+        )
+        run(x)
+        return bool(seen)
+
+    assert compiles(lambda hook: hook)
+    assert not compiles(_private.never_traced)
+
+
+def test_a_bare_apply_makes_the_functions_node():
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(_private.bare_apply(Double)(x), x) == (2,)

@@ -202,3 +202,15 @@ def test_a_container_is_checked_through_its_steps():
     with pytest.raises(TypeError, match=r"not a step. Call it.*`\.steps`"):
         rc.check(model, state)
     assert rc.check(model.steps, state).ok
+
+
+def test_a_dict_goes_through_by_its_keys():
+    (f, g), (e, h) = stack(2), data()
+    model = Sequential([rc.Coupling(f, update="E"), rc.Coupling(g, update="H")])
+    got, want = model({"H": h, "E": e}), plain_couplings([f, g], (e, h))
+    close(got, {"E": want[0], "H": want[1]})
+    close(model.inverse(got), {"E": e, "H": h})
+    weights = list(model.parameters())
+    close(
+        *(torch.autograd.grad(score(y), weights) for y in ((got["E"], got["H"]), want))
+    )

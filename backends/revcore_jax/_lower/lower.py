@@ -2,23 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, cast, final
 
 import jax
 import jax.numpy as jnp
 
 from revcore._base.errors import Label, ReconstructionError
-from revcore._base.state import spec_of, streams
-from revcore._base.types import Array, State, Tree
+from revcore._base.state import Spec, Streams, Structure
+from revcore._base.types import Array, Tree
 from revcore._numerics.checks import DeferredCheck
 from revcore._numerics.grid import read
 from revcore._numerics.guard import how_rebuilt
+from revcore._program.coupling import BoundCoupling
 from revcore._program.program import Program
 from revcore._program.spans import Span
-from revcore._program.steps import BoundCoupling, BoundRepeat, BoundStep, Node, Update
+from revcore._program.steps import BoundRepeat, BoundStep, Node, Update
 
 from .. import _arrays, _private
-from .._arrays import is_inexact
 from .._replay.binomial_scan import schedule
 from .._replay.modes import Inverted, Recomputed
 from .._replay.scan import Carry, Scan
@@ -39,7 +40,7 @@ class SideOutputs:
     aux: list[tuple[Label, Tree]] = field(default_factory=list)
     log_dets: list[Var] = field(default_factory=list)
     has_log_det: bool = True
-    dtypes: set[Any] = field(default_factory=set)  # Of what the guard will check.
+    guarded: set[Spec] = field(default_factory=set)  # What the guard will check.
     checks: list[DeferredCheck] = field(default_factory=list)
 
 
@@ -47,7 +48,7 @@ class SideOutputs:
 class SpanTracer:
     """Traces nodes in turn, and follows the type of the state through them."""
 
-    def __init__(self, program: Program, scope: TraceScope, state: State) -> None:
+    def __init__(self, program: Program, scope: TraceScope, state: Streams) -> None:
         self.program, self.scope, self.state = program, scope, state
         self.sides = SideOutputs()
         self._total: Var | None = None  # The log-determinant of the span so far.
@@ -69,9 +70,9 @@ class SpanTracer:
                 body = schedule(cast(Scan, traced[0]), span.passes, to)
             else:
                 tolerance = guard.limit(
-                    _arrays, how_rebuilt(self.state), self.sides.dtypes
+                    _arrays, how_rebuilt(self.state), self.sides.guarded
                 )
-                self.sides.dtypes.clear()
+                self.sides.guarded.clear()
                 body = [Inverted(traced, to, guard, tolerance)]
             return [*entry, *body, *self.leave(nodes[-1])]
         units = [self._with_ends(node, span) for node in nodes]
@@ -91,17 +92,40 @@ class SpanTracer:
     def leave(self, node: Node) -> list[TracedStep]:
         return [self._cross(node.label, node.leave)] if node.leaves else []
 
-    def _cross(self, label: Label, end: Callable[[State], Update]) -> TracedStep:
+    def _cross(self, label: Label, end: Callable[[Streams], Update]) -> TracedStep:
         """Trace one end of an exact segment."""
 
-        def cross(_: None, state: State, value: None) -> tuple[State, Tree]:
-            state, _, checks = end(state)
-            return state, checks
+        def cross(_: None, state: Streams, value: None) -> tuple[Streams, Tree]:
+            update = end(state)
+            return update.state, update.checks
 
         update, _ = trace(self.scope, label, cross, self.state, None)
         self.state = update.result
         self.sides.checks += update.side
         return TracedStep(label, update)
+
+    def rejoin(self, label: Label, first: Streams) -> list[TracedStep]:
+        """End a pass with the state that it began with, in structure too."""
+        state = self.state.arranged_as(first.structure)
+        if state is None or state.specs() != first.specs():
+            took, gave = (s.specs().tree() for s in (first, self.state))
+            raise ValueError(
+                f"{label}: a pass of this Repeat takes {took} but gives {gave}. On JAX "
+                "each pass must keep the state's structure, shapes and dtypes. Cast the "
+                "state first, or move the step that changes it outside."
+            )
+        if self.state.structure == first.structure:
+            return []
+        last = self.state.structure
+
+        def arrange(structure: Structure, _: None, state: Streams, value: None) -> Tree:
+            return state.arranged_as(structure), None
+
+        update, _ = trace(
+            self.scope, label, partial(arrange, first.structure), self.state, None
+        )
+        revert, _ = trace(self.scope, label, partial(arrange, last), state, None)
+        return [TracedStep(label, update, revert=revert)]
 
     def _step(self, step: BoundStep, span: Span) -> TracedStep:
         scope, label, before = self.scope, step.label, self.state
@@ -110,23 +134,28 @@ class SpanTracer:
         holder = step
         if isinstance(step, BoundCoupling):
             inputs = [read(before[i]) for i in reads]
-            branch, made = trace(
-                scope, label, BoundCoupling.evaluate, *inputs, holder=step
-            )
+
+            def evaluate(step: BoundCoupling, *inputs: Array) -> tuple[Tree, Tree]:
+                return step.evaluate(before.structure, inputs)
+
+            branch, made = trace(scope, label, evaluate, *inputs, holder=step)
             made()
             if span.mode == "invert" and how_rebuilt(before) == "exactly":
                 branch = replace(branch, evaluate=rounding.evaluate)
             value = branch.result
-            if step.has_aux:
-                self.sides.aux.append((label, branch.side))
+
             holder = replace(step, step=replace(step.step, branch=_already_traced))
         update, made = trace(scope, label, _update, before, value, holder=holder)
-        self.state, (log_det, checks) = update.result, update.side
+        self.state, (log_det, checks, aux) = update.result, update.side
+        if step.has_aux:
+            self.sides.aux.append((label, aux if branch is None else branch.side))
         if span.mode == "invert":
-            like = spec_of(before)
+            like = before.specs()
 
-            def undo(step: BoundStep, state: State, value: Tree) -> tuple[State, None]:
-                return step.revert(state, value, like), None
+            def undo(
+                step: BoundStep, state: Streams, value: Tree
+            ) -> tuple[Streams, None]:
+                return step.revert(state, value, like).state, None
 
             revert, _ = trace(scope, label, undo, self.state, value, holder=holder)
         made()
@@ -138,8 +167,8 @@ class SpanTracer:
         rebuilt = how_rebuilt(before)
         guarded = step.guarded_streams(rebuilt, before)
         if span.mode == "invert":
-            seen = [*jax.tree.leaves(value), *(streams(before)[i] for i in guarded)]
-            self.sides.dtypes.update(x.dtype for x in seen if is_inexact(x))
+            seen = [*jax.tree.leaves(value), *(before[i] for i in guarded)]
+            self.sides.guarded.update(Spec((), x.dtype) for x in seen)
         fence = rebuilt == "by inversion" and not scope.passes
         parts = update, branch, revert, reads, guarded
         return TracedStep(label, *parts, step.backwards, fence, running)
@@ -175,7 +204,7 @@ class SpanTracer:
             own = Lift(label, copies.modules)
             first = own.gather(inner.scope)
             body = inner._pass(loop, span, x)
-            _check_carry(label, self.state, inner.state)
+            body = [*body, *inner.rejoin(label, self.state)]
             changes = first, own.gather(inner.scope)
             traced[:] = body, inner.sides, changes, list(inner.scope.given)
             if not scope.trial:
@@ -204,7 +233,7 @@ class SpanTracer:
         self.sides.aux += [(name, look_up(aux, stacked)) for name, aux in sides.aux]
         self.sides.checks += look_up(sides.checks, stacked)
         self.sides.log_dets += summed.values()
-        self.sides.dtypes |= sides.dtypes
+        self.sides.guarded |= sides.guarded
         self.sides.has_log_det &= sides.has_log_det
         return Scan(
             length=loop.length,
@@ -252,22 +281,13 @@ def _refuse_effects(label: Label, *calls: TracedFunction | None) -> None:
         )
 
 
-def _update(step: BoundStep, state: State, value: Tree) -> tuple[State, Tree]:
+def _update(step: BoundStep, state: Streams, value: Tree) -> tuple[Streams, Tree]:
     update = step.update(state, value)
-    return update.state, (update.log_det, list(update.checks))
+    return update.state, (update.log_det, list(update.checks), update.aux)
 
 
 def _already_traced(*_: Array) -> Tree:
     raise AssertionError("Only `evaluate` calls the branch")
-
-
-def _check_carry(label: Label, before: State, after: State) -> None:
-    if spec_of(before) != spec_of(after):
-        raise ValueError(
-            f"{label}: a pass of this Repeat takes {spec_of(before)} but gives "
-            f"{spec_of(after)}. On JAX each pass must keep the streams' shapes and "
-            "dtypes. Cast the state first, or move the step that changes it outside."
-        )
 
 
 def _carry(label: Label, entry: VariableState, before: Tree) -> dict[Var, Carry]:

@@ -9,28 +9,32 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from revcore._base.types import Array, State
-from revcore._chunked import has_chunked_branch, sliced_call
+from revcore._base.state import Streams
+from revcore._base.types import Array
+from revcore._chunked import checked_slice, has_chunked_branch, sliced_call
+from revcore._program.coupling import BoundCoupling
 from revcore._program.slices import SliceRun, runs_of
-from revcore._program.steps import BoundCoupling, BoundRepeat, Node
+from revcore._program.steps import BoundRepeat, Node
 from revcore._steps.steps import Coupling, Repeat
 
 
-def as_loops(step: Node, state: State) -> list[BoundRepeat]:
+def as_loops(step: Node, state: Streams) -> list[BoundRepeat]:
     """A loop for each size of slice, or none if the step cannot be sliced."""
     if not has_chunked_branch(step):
         return []
     reads, target = step.inputs(state), step.step.update
-    shape, runs = state[target].shape, list[SliceRun]()
+    runs = list[SliceRun]()
+
+    like = state.specs()
 
     def look(*inputs: Array) -> None:
-        if (call := sliced_call(step, inputs, shape)) is not None:
+        if (call := sliced_call(step, state, inputs)) is not None:
             runs.extend(runs_of(call.sizes))
 
     def loop(slices: SliceRun) -> BoundRepeat:
         def body(j: Array) -> Coupling:
-            branch = partial(_one_slice, step, shape, slices, j)
-            return Coupling(branch, update=target, reads=reads)
+            branch = partial(_one_slice, step, like, slices, j)
+            return Coupling(branch, update=target, reads=step.step.reads)
 
         repeat = Repeat(body, jnp.arange(slices.number))
         return BoundRepeat(
@@ -44,19 +48,14 @@ def as_loops(step: Node, state: State) -> list[BoundRepeat]:
 
 
 def _one_slice(
-    step: BoundCoupling,
-    shape: tuple[int, ...],
-    slices: SliceRun,
-    j: Array,
-    *inputs: Array,
+    step: BoundCoupling, like: Streams, slices: SliceRun, j: Array, *inputs: Array
 ) -> Array:
     """One slice of the branch's value, among zeros."""
-    call = sliced_call(step, inputs, shape)
+    call, shape = sliced_call(step, like, inputs), like[step.targets(like)[0]].shape
     assert call is not None
     start, size, axis = slices.offset + j * slices.size, slices.size, call.axis
     own = [lax.dynamic_slice_in_dim(x, start, size, axis) for x in call.arrays]
-    value = call.piece(slices.first + j, own)
-    step.check_slice(value, shape, axis, size)
+    value = checked_slice(step, call.piece(slices.first + j, own), shape, axis, size)
     return lax.dynamic_update_slice_in_dim(
         jnp.zeros_like(value, shape=shape), value, start, axis
     )

@@ -7,13 +7,14 @@ so, or differentiates the last group that is still to do.
 
 import itertools
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple, cast, final
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from revcore._base.types import Array, State, Tree
+from revcore._base.state import Streams
+from revcore._base.types import Array, Tree
 from revcore._offload.destination import Destination
 from revcore._program.spans import Passes
 from revcore._strategies import binomial
@@ -57,7 +58,7 @@ class _Joined(TracedNode):
     def outputs(self) -> list[Var]:
         return self.whole.outputs
 
-    def forward(self, env: Env, state: State) -> State:
+    def forward(self, env: Env, state: Streams) -> Streams:
         whole, first = self.whole, dict(env)
         state = self.head.forward(first, state)
         if not self.tail.length:
@@ -99,7 +100,7 @@ def _sliced(scan: Scan, env: Env, count: Any, length: int) -> Env:
 class _Point(NamedTuple):
     """Where the loop stands between two passes, or the cotangent of that."""
 
-    state: State
+    state: Streams
     carried: Env
 
 
@@ -178,13 +179,13 @@ class _Head(SpanRunner):
         rows = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, row, 1), slots)
         return jax.tree.map(lambda x: x[0], bring_back(self.destination, rows))
 
-    def _sweep(self, env: Env, state: State, *, keep: bool) -> tuple[State, Tree]:
+    def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
         scan, positions = self.scan, self._first_positions()
 
         def turn(carry: Any, _: None) -> tuple[Any, Env]:
             index, working, slots, sums = carry
             if keep:
-                row = jnp.sum(positions <= index) - 1
+                row = jnp.count_nonzero(positions <= index).astype(index.dtype) - 1
                 wanted = None if self.slots == self._groups else positions[row] == index
                 slots = self._put(slots, row, working, wanted)
             working, inner = self._advance(env, index, working)
@@ -212,8 +213,8 @@ class _Head(SpanRunner):
         return state, slots
 
     def _reverse(
-        self, env: Env, active: set[Var], kept: Tree, of_state: State, cotangents: Env
-    ) -> State:
+        self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env
+    ) -> Streams:
         scan, groups = self.scan, self._groups
         moving = [var for var in scan.carried if is_inexact(var.aval)]
         of_finals = or_zeros(cotangents, [scan.carried[var].last for var in moving])
@@ -299,7 +300,7 @@ class _Head(SpanRunner):
         add_cotangents(
             cotangents, ((var, of_finals[scan.carried[var].last]) for var in moving)
         )
-        return of_state
+        return cast(Streams, of_state)
 
     def _move_on(self, now: _Machine, working: Tree) -> _Machine:
         """The machine's place after a turn that has left it with `working`."""
@@ -312,8 +313,9 @@ class _Head(SpanRunner):
         push = ~done & (ahead == stop) & (top + ahead < now.target)
         row = jnp.minimum(now.depth + 1, self.slots - 1)
         return now._replace(
-            target=now.target - done,
-            depth=now.depth + push - (done & (now.ahead == 0)),
+            target=jnp.where(done, now.target - 1, now.target),
+            depth=now.depth
+            + jnp.where(push, 1, jnp.where(done & (now.ahead == 0), -1, 0)),
             positions=now.positions.at[row].set(
                 jnp.where(push, top + ahead, now.positions[row])
             ),

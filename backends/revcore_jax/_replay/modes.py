@@ -1,20 +1,22 @@
 """Spans: traced steps under a `custom_vjp` that keeps states, and no activations."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, final
+from functools import partial
+from typing import Any, cast, final
 
 import jax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from revcore._base.state import each
-from revcore._base.types import State, Tree
+from revcore._base.state import Streams
+from revcore._base.types import Array, Tree
+from revcore._numerics.grid import read
 from revcore._numerics.guard import Guard, state_norm
 from revcore._offload.destination import Destination
 from revcore._strategies.binomial import Snapshots
 
-from .. import _arrays
+from .. import _arrays, _private
 from .._arrays import (
     barrier,
     batched_with,
@@ -61,57 +63,96 @@ class SpanRunner(TracedNode):
     def outputs(self) -> list[Var]:
         return outputs_of(self.nodes)
 
-    def forward(self, env: Env, state: State) -> State:
-        rule = jax.custom_vjp(self._primal)
+    def forward(self, env: Env, state: Streams) -> Streams:
         shell = jax.tree.map(lambda _: None, state)
+        rule = jax.custom_vjp(self._primal)
         rule.defvjp(
-            self._record,
-            lambda *args: self._backward(shell, *args),
-            symbolic_zeros=True,
+            self._vjp_forward, partial(self._backward, shell), symbolic_zeros=True
         )
-        state, written = rule(pick(env, self.inputs), state)
+        # A `custom_vjp` has no forward mode, so it gets one from around it.
+        both = jax.custom_jvp(lambda given, state: rule(given, state))
+        both.defjvp(partial(self._jvp, shell), symbolic_zeros=True)
+        state, written = cast(tuple[Streams, Env], both(pick(env, self.inputs), state))
         env.update(written)
         return state
 
-    def hold(self, state: State) -> State:
-        return put_away(self.destination, state)
+    def hold(self, state: Streams) -> Streams:
+        return cast(Streams, put_away(self.destination, state))
 
-    def load(self, held: State) -> State:
+    def load(self, held: Streams) -> Streams:
         return reread(bring_back(self.destination, held))
 
     @abc.abstractmethod
-    def _sweep(self, env: Env, state: State, *, keep: bool) -> tuple[State, Tree]:
+    def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
         """The forward, and if asked what `_reverse` needs."""
 
     @abc.abstractmethod
     def _reverse(
-        self, env: Env, active: set[Var], kept: Tree, of_state: State, cotangents: Env
-    ) -> State:
+        self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env
+    ) -> Streams:
         """The cotangent of the first state. It adds to those of the vars."""
 
-    def _primal(self, given: Env, state: State) -> Any:
+    def _primal(self, given: Env, state: Streams) -> Any:
         env = dict(given)
         last, _ = self._sweep(env, state, keep=False)
         return batched_with((given, state), (last, pick(env, self.outputs)))
 
-    def _record(self, given: Any, state: Any) -> tuple[tuple[State, Env], Tree]:
-        active = _Active(
-            var for var, x in given.items() if x.perturbed and is_inexact(var.aval)
-        )
-        given, state = custom_vjp_primal_tree_values((given, state))
+    def _vjp_forward(self, given: Any, state: Any) -> tuple[Tree, Tree]:
+        moving = [var for var, x in given.items() if x.perturbed]
+        return self._record(moving, *custom_vjp_primal_tree_values((given, state)))
+
+    def _record(
+        self, moving: Iterable[Var], given: Env, state: Streams
+    ) -> tuple[Tree, Tree]:
+        """The outputs, and the residuals for a backward to the vars that are `moving`."""
+        active = _Active(var for var in moving if is_inexact(var.aval))
         env = dict(given)
         last, kept = self._sweep(env, state, keep=True)
         read = pick(env, (var for node in self.nodes for var in node.inputs))
         outputs = batched_with((given, state), (last, pick(env, self.outputs)))
         return outputs, (active, read, kept)
 
+    def _jvp(self, shell: Streams, primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+        """The tangents as a linear map: forward mode runs it, and `grad` transposes it."""
+        given = _nonzero(tangents[0])
+        streams = _nonzero(dict(enumerate(views(tangents[1]))))
+        outputs, residuals = self._record(given, *primals)
+
+        def push(primals: Tree, tangents: Tree) -> Tree:
+            env, state = primals
+
+            def run_plainly(moving: Env, streams: dict[int, Array]) -> Tree:
+                new = views(state).put(list(streams), streams.values())
+                return _differentiable(
+                    self._primal(env | moving, with_views(state, new))
+                )
+
+            at = pick(env, tangents[0]), {i: read(state[i]) for i in tangents[1]}
+            return jax.jvp(run_plainly, at, tangents)[1]
+
+        def pull(residuals: Tree, cotangent: Tree) -> Tree:
+            of_given, of_state = self._backward(shell, residuals, cotangent)
+            return {var: of_given[var] for var in wanted}, {
+                i: read(of_state[i]) for i in indices
+            }
+
+        wanted, indices = list(given), list(streams)
+        like = jax.tree.map(jax.typeof, _differentiable(outputs))
+        of_views, of_written = _private.linear_map(
+            push, primals, pull, residuals, (given, streams), like
+        )
+        zeros = jax.tree.map(
+            lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval()), outputs
+        )
+        return outputs, (with_views(zeros[0], of_views), zeros[1] | of_written)
+
     def _backward(
-        self, shell: State, residuals: Tree, cotangent: Tree
-    ) -> tuple[Env, State]:
+        self, shell: Streams, residuals: Tree, cotangent: Tree
+    ) -> tuple[Env, Streams]:
         given, env, kept = residuals
         of_state, of_written = cotangent
         cotangents = {
-            var: x
+            var: dense(x)
             for var, x in of_written.items()
             if is_inexact(var.aval) and not isinstance(x, SymbolicZero)
         }
@@ -119,12 +160,25 @@ class SpanRunner(TracedNode):
         for node in self.nodes:
             node.mark_active(active)
         of_state = self._reverse(
-            env, active, kept, each(dense, views(of_state)), cotangents
+            env, active, kept, jax.tree.map(dense, views(of_state)), cotangents
         )
         of_given = {
             var: cotangents.get(var) if var in given else None for var in self.inputs
         }
         return of_given, with_views(shell, of_state)
+
+
+def _nonzero(tangents: dict[Any, Any]) -> dict[Any, Array]:
+    return {
+        key: x
+        for key, x in tangents.items()
+        if x is not None and not isinstance(x, SymbolicZero) and is_inexact(x)
+    }
+
+
+def _differentiable(outputs: tuple[Streams, Env]) -> tuple[Streams, Env]:
+    state, written = outputs
+    return views(state), {var: x for var, x in written.items() if is_inexact(x)}
 
 
 @final
@@ -135,15 +189,15 @@ class Inverted(SpanRunner):
     guard: Guard
     tolerance: float
 
-    def _sweep(self, env: Env, state: State, *, keep: bool) -> tuple[State, Tree]:
+    def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
         state, saved = record(
             self.nodes, env, state, self.guard if keep else Guard("ignore")
         )
         return state, (self.hold(state), saved) if keep else None
 
     def _reverse(
-        self, env: Env, active: set[Var], kept: Tree, of_state: State, cotangents: Env
-    ) -> State:
+        self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env
+    ) -> Streams:
         held, saved = kept
         # No replay may start before the backward has reached this span.
         state, of_state = barrier((self.load(held), of_state))
@@ -169,19 +223,20 @@ class Recomputed(SpanRunner):
     units: Sequence[Sequence[TracedNode]]
     slots: int
 
-    def _sweep(self, env: Env, state: State, *, keep: bool) -> tuple[State, Tree]:
+    def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
         return run(self.nodes, env, state), self.hold(state) if keep else None
 
     def _reverse(
-        self, env: Env, active: set[Var], kept: Tree, of_state: State, cotangents: Env
-    ) -> State:
-        def load(held: State) -> State:
+        self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env
+    ) -> Streams:
+        def load(held: Streams) -> Streams:
             # Or XLA would find that the forward has done the same, and keep its results.
             nonlocal of_state
+            state: Streams
             state, of_state = fence((self.load(held), of_state))
             return state
 
-        def advance(index: int, state: State) -> State:
+        def advance(index: int, state: Streams) -> Streams:
             return run(self.units[index], dict(env), state)
 
         snapshots = Snapshots(len(self.units), self.slots, kept)
@@ -198,16 +253,16 @@ def replay(
     nodes: Sequence[TracedNode],
     env: Env,
     active: set[Var],
-    state: State,
-    of_state: State,
+    state: Streams,
+    of_state: Streams,
     cotangents: Env,
-) -> State:
+) -> Streams:
     """Run `nodes` again from `state`, and pull the cotangents back through them."""
     of_written = {
         var: cotangents.pop(var) for var in outputs_of(nodes) if var in cotangents
     }
 
-    def function(moving: Env, streams: State) -> tuple[State, Env]:
+    def function(moving: Env, streams: Streams) -> tuple[Streams, Env]:
         inner = env | moving
         return views(run(nodes, inner, with_views(state, streams))), pick(
             inner, of_written
@@ -216,4 +271,4 @@ def replay(
     moving = pick(env, active.intersection(inputs_of(nodes)))
     moved, of_state = jax.vjp(function, moving, views(state))[1]((of_state, of_written))
     add_cotangents(cotangents, moved.items())
-    return of_state
+    return cast(Streams, of_state)

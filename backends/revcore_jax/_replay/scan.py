@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from revcore._base.types import Array, State, Tree
+from revcore._base.state import Streams
+from revcore._base.types import Array, Tree
 from revcore._numerics.guard import Guard
 
 from .. import _private
@@ -82,10 +83,10 @@ class Scan(ReversibleNode):
         finals = [last for _, last in self.carried.values()]
         return [*self.stacked.values(), *self.summed.values(), *finals]
 
-    def forward(self, env: Env, state: State) -> State:
+    def forward(self, env: Env, state: Streams) -> Streams:
         return self._forward(env, state, None)[0]
 
-    def record(self, env: Env, state: State, guard: Guard) -> tuple[State, Tree]:
+    def record(self, env: Env, state: Streams, guard: Guard) -> tuple[Streams, Tree]:
         return self._forward(env, state, guard)
 
     def mark_active(self, active: set[Var]) -> None:
@@ -105,8 +106,8 @@ class Scan(ReversibleNode):
         return self.total - 1 - count if self.backwards else count
 
     def _forward(
-        self, env: Env, state: State, guard: Guard | None
-    ) -> tuple[State, Tree]:
+        self, env: Env, state: Streams, guard: Guard | None
+    ) -> tuple[Streams, Tree]:
         shared = pick(env, self._shared)
         read = {var for node in self.body for var in node.inputs}
         remembered = read & {*self.carried, *outputs_of(self.body)}
@@ -158,8 +159,8 @@ class Scan(ReversibleNode):
         return active
 
     def undo(
-        self, backward: Backward, state: State, cotangent: State, saved: Tree
-    ) -> tuple[State, State]:
+        self, backward: Backward, state: Streams, cotangent: Streams, saved: Tree
+    ) -> tuple[Streams, Streams]:
         per_pass, kept = saved
         shared, outer = pick(backward.env, self._shared), backward.cotangents
         active = self._active_inside(backward.active)

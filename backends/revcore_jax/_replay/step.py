@@ -8,22 +8,15 @@ from typing import Any, NamedTuple, final
 import jax
 import jax.numpy as jnp
 
-from revcore._base.backend import Backend
 from revcore._base.errors import Label
-from revcore._base.types import Array, State, Tree
+from revcore._base.state import Streams
+from revcore._base.types import Array, Tree
 from revcore._numerics.grid import read
-from revcore._numerics.guard import (
-    Guard,
-    Rebuilt,
-    drift,
-    forward_sketch,
-    guarded_arrays,
-    how_rebuilt,
-    sketch,
-)
+from revcore._numerics.guard import Guard, Rebuilt, guarded_arrays, how_rebuilt
+from revcore._numerics.sketch import Sketch, drift, forward_sketch, projections
 
 from .. import _arrays
-from .._arrays import barrier, fence, fuse, materialize, views, with_views
+from .._arrays import barrier, fence, materialize, views, with_views
 from .._trace.jaxpr import TracedFunction, add_cotangents, scaled
 from .._trace.variables import Env, Var, pick
 
@@ -85,7 +78,7 @@ class TracedNode(abc.ABC):
         """The vars that it writes."""
 
     @abc.abstractmethod
-    def forward(self, env: Env, state: State) -> State:
+    def forward(self, env: Env, state: Streams) -> Streams:
         """Run it, and add its outputs to `env`."""
 
 
@@ -93,7 +86,7 @@ class ReversibleNode(TracedNode):
     """Traced steps that can be undone."""
 
     @abc.abstractmethod
-    def record(self, env: Env, state: State, guard: Guard) -> tuple[State, Tree]:
+    def record(self, env: Env, state: Streams, guard: Guard) -> tuple[Streams, Tree]:
         """`forward`, and the little that `undo` needs besides `env`."""
 
     @abc.abstractmethod
@@ -102,8 +95,8 @@ class ReversibleNode(TracedNode):
 
     @abc.abstractmethod
     def undo(
-        self, backward: Backward, state: State, cotangent: State, saved: Tree
-    ) -> tuple[State, State]:
+        self, backward: Backward, state: Streams, cotangent: Streams, saved: Tree
+    ) -> tuple[Streams, Streams]:
         """From the output and its cotangent, the input and its cotangent."""
 
 
@@ -117,15 +110,15 @@ def outputs_of(parts: Sequence[TracedNode | TracedFunction]) -> list[Var]:
     return [var for part in parts for var in part.outputs]
 
 
-def run(nodes: Sequence[TracedNode], env: Env, state: State) -> State:
+def run(nodes: Sequence[TracedNode], env: Env, state: Streams) -> Streams:
     for node in nodes:
         state = node.forward(env, state)
     return state
 
 
 def record(
-    nodes: Sequence[ReversibleNode], env: Env, state: State, guard: Guard
-) -> tuple[State, list[Tree]]:
+    nodes: Sequence[ReversibleNode], env: Env, state: Streams, guard: Guard
+) -> tuple[Streams, list[Tree]]:
     saved = []
     for node in nodes:
         state, own = node.record(env, state, guard)
@@ -136,10 +129,10 @@ def record(
 def undo(
     nodes: Sequence[ReversibleNode],
     backward: Backward,
-    state: State,
-    cotangent: State,
+    state: Streams,
+    cotangent: Streams,
     saved: Sequence[Tree],
-) -> tuple[State, State]:
+) -> tuple[Streams, Streams]:
     for node, own in zip(reversed(nodes), reversed(saved), strict=True):
         state, cotangent = node.undo(backward, state, cotangent, own)
     return state, cotangent
@@ -184,16 +177,16 @@ class TracedStep(ReversibleNode):
             *([self.running_sum.after] if self.running_sum else []),
         ]
 
-    def forward(self, env: Env, state: State) -> State:
+    def forward(self, env: Env, state: Streams) -> Streams:
         return self._apply(env, state, replayed=False)[0]
 
-    def record(self, env: Env, state: State, guard: Guard) -> tuple[State, Tree]:
+    def record(self, env: Env, state: Streams, guard: Guard) -> tuple[Streams, Tree]:
         after, value = self._apply(env, state, replayed=True)
         seen = []
         if guard.on_drift != "ignore":
             seen = guarded_arrays(_arrays, value, state, self.guarded_streams)
         # Tying the sketches to the state keeps XLA from putting them off.
-        sketches = [fuse(forward_sketch)(_arrays, x) for x in seen]
+        sketches = list(map(_record_of, seen))
         total = {}
         if sums := self.running_sum:
             total[sums.after] = env[sums.before] + env[sums.term]
@@ -206,8 +199,8 @@ class TracedStep(ReversibleNode):
             call.mark_active(active)
 
     def undo(
-        self, backward: Backward, state: State, cotangent: State, saved: Tree
-    ) -> tuple[State, State]:
+        self, backward: Backward, state: Streams, cotangent: Streams, saved: Tree
+    ) -> tuple[Streams, Streams]:
         assert self.revert is not None
         env, active, cotangents = backward.env, backward.active, backward.cotangents
         if (sums := self.running_sum) and sums.after in cotangents:
@@ -223,7 +216,7 @@ class TracedStep(ReversibleNode):
         before, _ = self.revert(env, state, value)
         nan_factor = self._check(backward, before, value, saved)
 
-        def update(call: Any, streams: State, value: Tree) -> State:
+        def update(call: Any, streams: Streams, value: Tree) -> Streams:
             return views(call(with_views(before, streams), value))
 
         _, pull = self.update.vjp(env, active, cotangents, update, views(before), value)
@@ -232,10 +225,9 @@ class TracedStep(ReversibleNode):
         else:
             cotangent, of_value = pull(cotangent, nan_factor)
             (of_inputs,) = pull_branch(scaled(of_value, nan_factor), nan_factor)
-            cotangent = list(cotangent)
             for i, term in zip(self.reads, of_inputs, strict=True):
-                cotangent[i] += term
-            cotangent = tuple(cotangent)
+                if cotangent[i] is not None:
+                    cotangent = cotangent.put([i], [cotangent[i] + term])
         # Finish this step's gradients before the next step's replay starts.
         before, cotangent, own = self._fenced_off(
             before, cotangent, pick(cotangents, self.inputs)
@@ -246,7 +238,9 @@ class TracedStep(ReversibleNode):
     def _fenced_off(self, *parts: Tree) -> Any:
         return fence(parts) if self.fence else barrier(parts)
 
-    def _apply(self, env: Env, state: State, *, replayed: bool) -> tuple[State, Tree]:
+    def _apply(
+        self, env: Env, state: Streams, *, replayed: bool
+    ) -> tuple[Streams, Tree]:
         value = None
         if self.branch is not None:
             inputs = map(
@@ -260,7 +254,7 @@ class TracedStep(ReversibleNode):
         return state, value
 
     def _check(
-        self, backward: Backward, before: State, value: Tree, saved: Tree
+        self, backward: Backward, before: Streams, value: Tree, saved: Tree
     ) -> Array | None:
         """Note the replay's drift, and give NaN if it is too large, else 1."""
         if not saved:
@@ -268,7 +262,7 @@ class TracedStep(ReversibleNode):
         seen = guarded_arrays(_arrays, value, before, self.guarded_streams)
         rebuilt = how_rebuilt(before)
         tolerance = backward.tolerance
-        error = fuse(_worst_drift)(_arrays, saved, seen, backward.scale)
+        error = _worst_drift(saved, seen, backward.scale)
         backward.drifts.append(
             Drift(error, self.label, rebuilt, tolerance, self.backwards)
         )
@@ -277,11 +271,17 @@ class TracedStep(ReversibleNode):
         return jnp.where(error > tolerance, jnp.nan, 1.0)
 
 
-def _worst_drift(
-    backend: Backend, kept: list[Array], seen: list[Array], scale: Array
-) -> Array:
+@jax.jit
+def _record_of(x: Array) -> Array:
+    """The forward's sketch as one array, which a scan stacks in one operation."""
+    sketch = forward_sketch(_arrays, x)
+    return jnp.concat([sketch.projections, sketch.norm[None]])
+
+
+@jax.jit
+def _worst_drift(kept: list[Array], seen: list[Array], scale: Array) -> Array:
     errors = [
-        drift(backend, before, sketch(backend, x), scale)
-        for before, x in zip(kept, seen, strict=True)
+        drift(_arrays, Sketch(row[:-1], row[-1]), projections(_arrays, x), scale)
+        for row, x in zip(kept, seen, strict=True)
     ]
-    return jnp.max(jnp.stack(errors)).astype(jnp.float32)
+    return jnp.max(jnp.stack([error.astype(jnp.float32) for error in errors]))

@@ -14,7 +14,8 @@ from revcore._base.callables import find
 
 from .. import _private
 from .._context.discovery import named_by
-from .._replay.span import CallOptions
+from .._context.tracker import LongContainer
+from .._replay.options import CallOptions
 
 _MOST = 256
 _LOCK = threading.Lock()
@@ -23,18 +24,27 @@ _KNOWN: OrderedDict[Hashable, Any] = OrderedDict()
 
 def cache_key(options: CallOptions, *holders: object) -> Hashable:
     """The shapes and the code in `holders`, as far as they can be seen from outside."""
-    shapes = tuple(tuple(_shapes(holder, depth=3)) for holder in holders)
+    seen: dict[int, tuple[int, object]] = {}
+    shapes = tuple(tuple(_shapes(holder, 3, seen)) for holder in holders)
     return shapes, tuple(options.settings.autocast.dtypes.items()), options.destination
 
 
-def _shapes(holder: object, depth: int) -> Iterator[Any]:
-    for x in find(holder, (Tensor, nn.Module, FunctionType, int)):
-        if isinstance(x, Tensor):
+def _shapes(holder: object, depth: int, seen: dict[int, Any]) -> Iterator[Any]:
+    for x in find(holder, (Tensor, nn.Module, FunctionType, int, LongContainer)):
+        if id(x) in seen:  # Many steps may refer to one model.
+            yield "again", seen[id(x)][0]
+            continue
+        if not isinstance(x, Tensor | int):
+            seen[id(x)] = len(seen), x
+        if isinstance(x, LongContainer):
+            for item in LongContainer.items(x):
+                yield from _shapes(item, depth, seen)
+        elif isinstance(x, Tensor):
             yield () if nn.parameter.is_lazy(x) or x.is_nested else x.shape
             yield x.dtype, x.device, x.requires_grad
         elif isinstance(x, nn.Module):
             yield tuple((type(m), m.training, m.extra_repr()) for m in x.modules())
-            yield from _shapes([*x.parameters(), *x.buffers()], depth)
+            yield from _shapes([*x.parameters(), *x.buffers()], depth, seen)
         elif isinstance(x, int):
             yield x
         elif depth:
@@ -44,12 +54,18 @@ def _shapes(holder: object, depth: int) -> Iterator[Any]:
             lists = [item for item in named if isinstance(item, list | dict)]
             varying = (list, dict, int) if _rebinds(x.__code__) else (list, dict)
             fixed = [item for item in named if not isinstance(item, varying)]
-            weights = [
-                w
-                for w in find(lists, (nn.Module, Tensor))
-                if isinstance(w, nn.Module) or (w.is_leaf and w.requires_grad)
-            ]
-            yield from _shapes([fixed, weights], depth - 1)
+            yield from _shapes(fixed, depth - 1, seen)
+            for item in lists:
+                if id(item) not in seen:
+                    seen[id(item)] = len(seen), item
+                    yield from _shapes(_weights_in(item), depth - 1, seen)
+
+
+def _weights_in(holder: object) -> list[Any]:
+    found = find(holder, (nn.Module, Tensor))
+    return [
+        w for w in found if isinstance(w, nn.Module) or (w.is_leaf and w.requires_grad)
+    ]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,23 +8,24 @@ the plan. Later forwards of that shape follow the plan from the start.
 
 import contextlib
 from collections.abc import Callable
-from typing import final
+from typing import Any, final
 
-import torch
 from torch import Tensor
 
-from revcore._base.state import streams
-from revcore._base.types import State, Tree
-from revcore._numerics.grid import Accumulator, read
-from revcore._program.steps import BoundLayer, Update
+from revcore._base.state import Streams
+from revcore._base.types import Tree
+from revcore._numerics.grid import is_exact, read
+from revcore._program.steps import BoundLayer, BoundStep, Update
 from revcore._strategies.costs import Profile, undo_cost
 from revcore._strategies.strategies import Budget
 
-from .._replay.checkpoint import SavedState
+from .._replay.checkpoint import SavedState, detached
 from .._replay.frame import Diverged, Frame, Residual
-from .._replay.guard import PendingChecks, pending_checks
+from .._replay.guard import PendingChecks, checked_later
 from .._replay.modes import new_runner
-from .._replay.span import CallOptions, SpanRunner
+from .._replay.options import CallOptions
+from .._replay.sample import sample
+from .._replay.span import SpanRunner
 from .meter import Meter, storages
 
 
@@ -56,10 +57,10 @@ class Profiler(SpanRunner):
         """Whether it has handed its frames to the planned spans."""
         return bool(self._sizes) and not self._frames
 
-    def start(self, state: State, besides: int = 0) -> None:
+    def start(self, state: Streams, besides: int = 0) -> None:
         """Keep `state` for the next step, whose other arguments take `besides` bytes."""
         self._besides = besides
-        self._starts[len(self._frames)] = self._options.keep(state)
+        self._starts[len(self._frames)] = self.options.keep(state)
         self._held += self._kept_size(state)
 
     def profiles(self) -> tuple[Profile, ...]:
@@ -90,20 +91,15 @@ class Profiler(SpanRunner):
             if self._frames:
                 self.conclude()
             if self._frames:
-                with (
-                    pending_checks() as pending,
-                    torch.inference_mode(False),
-                    torch.no_grad(),
-                ):
-                    self._fill(index, pending)
+                checked_later(self._fill, index)
         return None
 
-    def _record(self, frame: Frame, state: State) -> tuple[Update, Tree, Tree]:
-        given = {id(s): s.nbytes() for s in storages([read(x) for x in streams(state)])}
+    def _record(
+        self, frame: Frame, step: BoundStep, state: Streams, *args: Any
+    ) -> tuple[Update, Tree, Tree, Tensor | None]:
+        given = {id(s): s.nbytes() for s in storages([read(x) for x in state])}
         # A layer works on a copy, and an accumulator has its planes beside its view.
-        copied = isinstance(frame.step, BoundLayer) or isinstance(
-            streams(state)[0], Accumulator
-        )
+        copied = isinstance(step, BoundLayer) or is_exact(state)
         present = _bytes(state, views=True) + copied * _bytes(state)
 
         def watch(alive: int, size: int) -> None:
@@ -111,7 +107,7 @@ class Profiler(SpanRunner):
                 self._drop()
 
         with Meter(watch) as meter:
-            result = frame.record(state, retain=True)
+            result = frame.record(step, state, self, self._sketch, retain=True)
         saved = {
             id(s): s.nbytes()
             for s in storages([residual.tensor for residual in frame.residuals()])
@@ -155,13 +151,14 @@ class Profiler(SpanRunner):
             for frame in self._frames:
                 frame.empty()
 
-    def _kept_size(self, state: State, *, views: bool = False) -> int:
-        offloaded = self._options.frees(read(streams(state)[0]).device)
+    def _kept_size(self, state: Streams, *, views: bool = False) -> int:
+        offloaded = self.options.frees(read(state[0]).device)
         return 0 if offloaded else _bytes(state, views=views)
 
-    def _fill(self, index: int, pending: PendingChecks) -> None:
+    def _fill(self, pending: PendingChecks, index: int) -> None:
         """Replay every step, and hand it to the span that the plan has for it."""
-        position, state, unfinished = 0, None, contextlib.ExitStack()
+        position, unfinished = 0, contextlib.ExitStack()
+        state: Any = None
         try:
             for span in self._spans:
                 runner = None
@@ -169,23 +166,24 @@ class Profiler(SpanRunner):
                     if position in self._starts:
                         state = self._starts.pop(position).load()
                     if runner is None and span.mode != "keep":
-                        runner = new_runner(self._options, span, state)
+                        runner = new_runner(self.options, span, state)
                         # Another thread's backward can reach it from its first step on.
                         unfinished.enter_context(runner._lock)
                     before = frame.entered(state)
-                    value, state = self._replay(
-                        frame, before, pending, keep_sample=True
-                    )
-                    position += 1
+                    update, value, saved = self._replay(pending, frame, before)
+                    state = detached(update.state)
                     if runner is None:
                         frame.belong_to(None)
-                        frame.drop_sample()
                     else:
+                        if position == span.start:
+                            runner.begin(before)
                         frame.empty()
-                        runner.adopt(frame, value, before, state)
-                        if position == span.stop:
+                        part = sample(frame.picks, saved, runner.samples_constants)
+                        runner.adopt(frame, before, value, Update(state), part)
+                        if position + 1 == span.stop:
                             runner.finish(state)
-                    state, before, value = frame.left(state), None, None
+                    position, state = position + 1, frame.left(state)
+                    del before, update, value, saved
         except Diverged as diverged:
             pending.verify()
             raise diverged.error from None
@@ -199,11 +197,11 @@ class Profiler(SpanRunner):
             self._nan_factors.append(self._nan_factor)
 
 
-def _bytes(state: State, *, views: bool = False) -> int:
+def _bytes(state: Streams, *, views: bool = False) -> int:
     """What keeping `state` takes, or with `views` what a cotangent of it does."""
     tensors = [
         x
-        for stream in streams(state)
+        for stream in state
         for x in ([read(stream)] if views else getattr(stream, "planes", [stream]))
     ]
     return sum(x.numel() * x.element_size() for x in tensors)

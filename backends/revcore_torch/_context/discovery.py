@@ -68,11 +68,11 @@ def _uninstall() -> None:
         cast(list[Any], warnings.filters).remove(_QUIET)
 
 
-def behind_compiled_functions(holder: object) -> list[nn.Module]:
-    """The modules that compiled functions in `holder` name. No hook sees them called."""
+def behind_compiled_function(fn: FunctionType) -> list[nn.Module]:
+    """The modules that `fn` reaches through compiled code. No hook sees them called."""
     found: list[nn.Module] = []
     seen: set[int] = set()
-    pending = [(fn, False) for fn in find(holder, FunctionType)]
+    pending = [(fn, False)]
     while pending:
         fn, compiled = pending.pop()
         if id(fn) in seen:

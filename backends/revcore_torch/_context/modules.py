@@ -6,167 +6,198 @@ writes, and BatchNorm must count each batch once.
 """
 
 import contextlib
+import functools
 import operator
-from collections.abc import Iterator
-from types import MethodType
-from typing import Any, NamedTuple, final
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, final
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from revcore._base.callables import find
+from revcore._base.errors import Label
+from revcore._numerics.guard import overwritten
 
 from .. import _private
-from . import discovery
 
 # A buffer with more elements is taken for a constant, such as a mask or a graph, and is
 # not copied. If a step writes one other than through `.data`, its backward raises.
 _LARGE = 2**22
 
 
-class _Record(NamedTuple):
-    module: nn.Module
-    training: bool
-    parameters: dict[str, Any]
-    buffers: dict[str, Any]
-    trainable: tuple[bool, ...]
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 @final
 class ModuleStates:
-    """The modules of one step."""
+    """The modules of one step. `add` each before it runs, and `settle` after the step.
 
-    __slots__ = ("_copies", "_records", "_versions")
+    Attributes:
+        watched: The parameters, and the buffers that the step did not write.
+        has_stepping_hooks: Whether an optimiser may step those during the backward.
+    """
+
+    __slots__ = (
+        "_buffers",
+        "_flags",
+        "_stateful",
+        "_versions",
+        "copies",
+        "has_stepping_hooks",
+        "records",
+        "watched",
+    )
 
     def __init__(self) -> None:
-        self._records: dict[int, _Record] = {}
-        # By the id of a tensor, which its record keeps alive.
-        self._copies: dict[int, Tensor] = {}  # Of buffers.
-        self._versions: dict[int, int] = {}
+        # By id: each module, its mode, and its tables of parameters and of buffers.
+        self.records: dict[int, tuple[nn.Module, bool, Any, Any]] = {}
+        # By the id of a buffer, which its record keeps alive: a copy and its version.
+        self.copies: dict[int, tuple[Tensor | None, int]] = {}
+        self._buffers: tuple[Tensor, ...] = ()
 
-    @contextlib.contextmanager
-    def recording(self, holder: object) -> Iterator[None]:
-        """Note the modules in `holder`, and any that are called, before they run."""
-        direct = isinstance(holder, nn.Module)
-        visible: list[Any] = (
-            [holder] if direct else find(holder, (nn.Module, MethodType))
+    def add(self, modules: Iterable[nn.Module]) -> None:
+        records = self.records
+        for module in modules:
+            if id(module) in records:
+                continue
+            parameters, buffers = _private.tables(module)
+            parameters = dict(parameters.items()) if len(parameters) else None
+            buffers = dict(buffers.items()) if len(buffers) else None
+            records[id(module)] = module, module.training, parameters, buffers
+            if buffers:
+                self._add_buffers(tuple(filter(_is_not_none, buffers.values())))
+
+    def _add_buffers(self, buffers: tuple[Tensor, ...]) -> None:
+        self._buffers += buffers
+        for x in buffers:
+            if not (id(x) in self.copies or is_lazy(x)):
+                self.copies[id(x)] = (
+                    x.clone() if _is_copied(x) else None,
+                    _private.version(x),
+                )
+
+    def settle(self) -> None:
+        """Keep copies of the buffers that the step may have written. Watch the rest."""
+        self.watched = tensors = list[Tensor]()
+        types: set[type] = set()
+        for module, _, parameters, _ in self.records.values():
+            types.update(map(type, module.__dict__.values()))
+            if parameters:
+                tensors += filter(_is_not_none, parameters.values())
+        self._flags = list(map(_requires_grad, tensors))
+        self._versions = _private.versions(tensors)
+        self._stateful = (
+            bool(self._buffers)
+            or _any_tensor(frozenset(types))
+            or (not all(self._flags) and any(map(_is_frozen_state, tensors)))
         )
-        for found in visible:
-            if isinstance(found, nn.Module):
-                self._add_tree(found)
-            elif isinstance(found.__self__, nn.Module):
-                # The owner may be the whole model. The hook finds what it calls.
-                self._add(found.__self__)
-        if _private.compiler_is_loaded() and not direct:
-            for module in discovery.behind_compiled_functions(holder):
-                self._add_tree(module)
-        with discovery.listening(self._notice):
-            yield
-        self._settle()
+        for key, x in (
+            {id(x): x for x in self._buffers}.items() if self._buffers else ()
+        ):
+            if key in self.copies:
+                copy, version = self.copies[key]
+                if copy is None or not _is_written(x, copy, version):
+                    del self.copies[key]
+                    tensors.append(x)
+                    self._versions.append(version)
+        self.has_stepping_hooks = any(map(_private.grad_hooks, tensors))
 
-    def knows(self, x: Tensor) -> bool:
-        """Whether `x` is a parameter or a buffer of these modules."""
-        return id(x) in self._versions or id(x) in self._copies
+    def wrote_buffers_of(self, module: nn.Module) -> bool:
+        """Whether the step counted a write to a buffer of `module`."""
+        buffers = (self.records[id(module)][3] or {}).values()
+        return any(
+            id(x) in self.copies and self.copies[id(x)][1] != _private.version(x)
+            for x in buffers
+        )
 
-    def has_stepping_hooks(self) -> bool:
-        return any(_private.has_grad_hooks(x) for _, _, x in self._tensors())
-
-    def changed(self) -> str | None:
-        """The name of a tensor that was written since, and of which there is no copy."""
-        versions = self._versions
-        for module, name, x in self._tensors():
-            if id(x) in versions and _private.version(x) != versions[id(x)]:
-                return f"`{type(module).__name__}.{name}`"
-        return None
+    def are_current(self, label: Label) -> bool:
+        """Whether `restore` would have nothing to do. Raises if it could not succeed."""
+        if _private.versions(self.watched) != self._versions:
+            raise overwritten(label, self._name_of_changed())
+        if self._stateful or list(map(_requires_grad, self.watched)) != self._flags:
+            return False
+        for module, training, parameters, _ in self.records.values():
+            if module.training != training or (
+                parameters
+                and any(
+                    map(
+                        operator.is_not,
+                        _private.parameters(module).values(),
+                        parameters.values(),
+                    )
+                )
+            ):
+                return False
+        return True
 
     def restore(self, stack: contextlib.ExitStack) -> None:
         """Put the modules back as they were, until `stack` closes."""
+        for x, flag in zip(self.watched, self._flags, strict=False):
+            if x.requires_grad != flag and x.is_leaf:
+                stack.callback(x.requires_grad_, not flag)
+                x.requires_grad_(flag)
+            if not flag and _is_frozen_state(x):
+                restore_on_exit(stack, x)
         scratch: dict[int, Tensor] = {}
-        for module, training, parameters, buffers, trainable in self._records.values():
-            stack.callback(_reset_tensors, module, attributes := vars(module).copy())
-            if Tensor in map(type, attributes.values()):  # Rare, and quick to rule out.
-                for x in attributes.values():
-                    if type(x) is Tensor and is_small_state(x):
-                        restore_on_exit(stack, x)
-            for x, flag in zip(parameters.values(), trainable, strict=True):
-                if x is not None and x.requires_grad != flag and x.is_leaf:
-                    stack.callback(x.requires_grad_, not flag)
-                    x.requires_grad_(flag)
-                if not flag and type(x) is nn.Parameter and is_small_state(x):
+        for x in self._buffers:
+            if id(x) not in scratch and _is_copied(x):
+                copy, _ = self.copies.get(id(x), (None, 0))
+                scratch[id(x)] = (x if copy is None else copy).clone()
+                if copy is not None:
+                    # The step may bind the original itself, by `functional_call`.
                     restore_on_exit(stack, x)
+        for module, training, parameters, buffers in self.records.values():
+            if self._stateful:
+                stack.callback(
+                    _reset_tensors, module, attributes := vars(module).copy()
+                )
+                if Tensor in map(type, attributes.values()):
+                    for x in attributes.values():
+                        if type(x) is Tensor and is_small_state(x):
+                            restore_on_exit(stack, x)
             if module.training != training:
                 stack.callback(setattr, module, "training", module.training)
                 module.training = training
             if parameters and not _private.is_fully_sharded(module):
                 _rebind(stack, _private.parameters(module), parameters)
-            for x in buffers.values():
-                if id(x) not in scratch and _is_copied(x):
-                    scratch[id(x)] = self._copies.get(id(x), x).clone()
-                    if id(x) in self._copies:
-                        # The step may bind the original itself, by `functional_call`.
-                        restore_on_exit(stack, x)
             if buffers:
                 stand_ins = {name: scratch.get(id(x), x) for name, x in buffers.items()}
                 _rebind(stack, _private.buffers(module), stand_ins, always=True)
-        if _private.compiler_is_loaded():
-            # Compiled code guards on the hooks, and must find them as it left them.
-            stack.enter_context(discovery.listening(lambda module: None))
 
-    def _notice(self, module: nn.Module) -> None:
-        if id(module) not in self._records:
-            self._add_tree(module)
-
-    def _add_tree(self, root: nn.Module) -> None:
-        for module in root.modules():
-            self._add(module)
-
-    def _add(self, module: nn.Module) -> None:
-        if id(module) in self._records:
-            return
-        buffers = dict(_private.buffers(module).items())
-        parameters = dict(_private.parameters(module).items())
-        self._records[id(module)] = _Record(
-            module,
-            module.training,
-            parameters,
-            buffers,
-            tuple([x is not None and x.requires_grad for x in parameters.values()]),
+    def _name_of_changed(self) -> str:
+        pairs = zip(self.watched, self._versions, strict=True)
+        changed = next(x for x, version in pairs if _private.version(x) != version)
+        return next(
+            f"`{type(module).__name__}.{name}`"
+            for module, _, *tables in self.records.values()
+            for table in filter(None, tables)
+            for name, x in table.items()
+            if x is changed
         )
-        for x in buffers.values():
-            if (
-                x is not None
-                and id(x) not in self._versions
-                and not nn.parameter.is_lazy(x)
-            ):
-                self._versions[id(x)] = _private.version(x)
-                if _is_copied(x):
-                    self._copies[id(x)] = x.clone()
 
-    def _tensors(self) -> Iterator[tuple[nn.Module, str, Tensor]]:
-        for module, _, parameters, buffers, _ in self._records.values():
-            for name, x in (*parameters.items(), *buffers.items()):
-                if x is not None:
-                    yield module, name, x
 
-    def _settle(self) -> None:
-        """Keep copies only of the buffers that the step may have written."""
-        for record in self._records.values():
-            for x in record.buffers.values():
-                if id(x) in self._copies and id(x) in self._versions:
-                    del (self._versions if self._is_written(x) else self._copies)[id(x)]
-            for x in record.parameters.values():
-                if x is not None and not nn.parameter.is_lazy(x):
-                    self._versions[id(x)] = _private.version(x)
+_is_not_none = partial(operator.is_not, None)
 
-    def _is_written(self, x: Tensor) -> bool:
-        # BatchNorm writes its statistics without counting a version.
-        # So does anything that goes through `.data`, which on the CPU we can see.
-        visible = x.is_cpu and x.layout == torch.strided
-        return (
-            (x.ndim <= 1 and is_small_state(x))
-            or _private.version(x) != self._versions[id(x)]
-            or (visible and not torch.equal(x, self._copies[id(x)]))
-        )
+
+@functools.lru_cache(maxsize=256)
+def _any_tensor(types: frozenset[type]) -> bool:
+    return any(issubclass(kind, Tensor) for kind in types)
+
+
+def _is_frozen_state(x: Tensor) -> bool:
+    return type(x) is nn.Parameter and is_small_state(x)
+
+
+def _is_written(x: Tensor, copy: Tensor, version: int) -> bool:
+    # BatchNorm writes its statistics without counting a version.
+    # So does anything that goes through `.data`, which on the CPU we can see.
+    visible = x.is_cpu and x.layout == torch.strided
+    return (
+        (x.ndim <= 1 and is_small_state(x))
+        or _private.version(x) != version
+        or (visible and not torch.equal(x, copy))
+    )
 
 
 def restore_on_exit(stack: contextlib.ExitStack, x: Tensor) -> None:
@@ -189,9 +220,7 @@ def is_small_state(x: Tensor) -> bool:
 
 
 def _is_copied(x: Tensor | None) -> bool:
-    return not (
-        x is None or x.requires_grad or nn.parameter.is_lazy(x) or x.numel() > _LARGE
-    )
+    return not (x is None or x.requires_grad or is_lazy(x) or x.numel() > _LARGE)
 
 
 def _rebind(

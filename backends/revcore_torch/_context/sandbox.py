@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from revcore._base.callables import find
-from revcore._base.state import streams
-from revcore._base.types import State
+from revcore._base.state import Streams
 
 from . import discovery
 from .modules import isolate_buffers
@@ -16,7 +15,7 @@ from .settings import RngState, Settings
 
 
 @contextlib.contextmanager
-def sandbox(holder: object, state: State) -> Iterator[None]:
+def sandbox(holder: object, state: Streams) -> Iterator[None]:
     """Turn autograd on, and afterwards put back the generators and all buffers."""
     seen: set[nn.Module] = set()
     with contextlib.ExitStack() as stack:
@@ -27,7 +26,7 @@ def sandbox(holder: object, state: State) -> Iterator[None]:
                     seen.add(module)
                     isolate_buffers(stack, module)
 
-        RngState(Settings(streams(state))).restore(stack)
+        RngState(Settings(state)).restore(stack)
         for module in find(holder, nn.Module):
             notice(module)
         with discovery.listening(notice), torch.enable_grad():

@@ -6,58 +6,50 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from revcore._base.state import each, streams
-from revcore._base.types import State
+from revcore._base.state import Streams
 from revcore._numerics.grid import Accumulator
 
-from .._arrays import anchor, mark_read_only
+from .._arrays import anchor
 
 
-def detached(state: State) -> State:
+def detached(state: Streams) -> Streams:
     """`state` with no graph, and of its accumulators only the planes."""
-    return each(_detached, state)
+    return state.map(
+        lambda x: x.detach() if isinstance(x, Tensor) else replace(x, view=None)
+    )
 
 
-def read_only(state: State) -> State:
+def read_only(state: Streams) -> Streams:
     """`state`, safe from the steps that follow."""
-    for stream in streams(state):
-        for plane in getattr(stream, "planes", ()):
-            mark_read_only(plane)
+    for stream in state:
+        if isinstance(stream, Accumulator):
+            stream.owned = False
     return state
-
-
-def _detached(stream: Accumulator | Tensor) -> Accumulator | Tensor:
-    if isinstance(stream, Tensor):
-        return stream.detach()
-    return Accumulator(stream.planes, None, stream.grid, stream.dtype)
 
 
 @final
 class SavedState:
     """A state, saved as autograd saves tensors.
 
-    So it is version-checked, and hooks around the call see it: `save_on_cpu` steps it,
+    So it is version-checked, and hooks around the call see it: `save_on_cpu` moves it,
     and an enclosing checkpoint or reversible branch drops it.
     """
 
-    def __init__(self, state: State) -> None:
-        state = read_only(detached(state))
-        tensors = [
-            x for stream in streams(state) for x in getattr(stream, "planes", [stream])
-        ]
-        self._shell = each(_hollow, state)
+    def __init__(self, state: Streams) -> None:
+        state = detached(read_only(state))
+        tensors = [x for stream in state for x in getattr(stream, "planes", [stream])]
+        self._shell = state.map(_hollow)
         self._token = _Save.apply(anchor(tensors[0].device), *tensors)
 
-    def load(self) -> State:
+    def load(self) -> Streams:
         saved = iter(self._token.grad_fn.saved_tensors)
 
-        def fill(shell: Accumulator | None) -> Accumulator | Tensor:
+        def fill(shell: Accumulator | None) -> Any:
             if shell is None:
-                tensor: Tensor = next(saved)
-                return tensor
+                return next(saved)
             return replace(shell, planes=tuple(next(saved) for _ in shell.planes))
 
-        return read_only(each(fill, self._shell))
+        return self._shell.map(fill)
 
 
 def _hollow(stream: Accumulator | Tensor) -> Accumulator | None:

@@ -1,28 +1,29 @@
 """A replay's inputs, made to look as they did in the forward."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from revcore._numerics.grid import Accumulator, read
+from revcore._numerics.grid import Accumulator
 
+from .. import _private
 from .._arrays import anchor
+from .._update import decode
 
 
-class MemoryLayout(NamedTuple):
+class Look(NamedTuple):
     """What, besides its values, decides how a function treats a tensor."""
 
+    shape: tuple[int, ...]
+    dtype: torch.dtype
     requires_grad: bool
     strides: tuple[int, ...]
 
 
-def layout_of(x: Tensor) -> MemoryLayout:
-    return MemoryLayout(x.requires_grad, x.stride())
-
-
-def laid_out(x: Tensor, layout: MemoryLayout) -> Tensor:
-    strides = layout.strides
+def laid_out(x: Tensor, look: Look) -> Tensor:
+    strides = look.strides
     if x.stride() == strides or not strides or 0 in strides:
         return x
     return x.new_empty_strided(x.shape, strides).copy_(x)
@@ -39,8 +40,16 @@ def is_same(x: Tensor, view: Tensor) -> bool:
     )
 
 
-def decoded(stream: Accumulator, layout: MemoryLayout) -> Tensor:
-    return laid_out(read(stream), layout)
+def decoded(stream: Accumulator, look: Look) -> Tensor:
+    return laid_out(decode(stream), look)
+
+
+def as_it_looked(stream: Accumulator | Tensor, look: Look, anchor: Tensor) -> Tensor:
+    """A stream as the forward saw it, cut off from any graph."""
+    x = stream.detach() if isinstance(stream, Tensor) else decode(stream)
+    if x.stride() != look.strides:
+        x = laid_out(x, look)
+    return _stand_in(anchor, [x]) if look.requires_grad else x
 
 
 def stand_in(x: Tensor) -> Tensor:
@@ -63,3 +72,6 @@ class _StandIn(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *_: Any) -> tuple[None, None]:
         return None, None
+
+
+_stand_in: Callable[..., Tensor] = _private.bare_apply(_StandIn)

@@ -1,27 +1,37 @@
-"""The kinds of span, which differ in where a step's input comes from."""
+"""The kinds of runner, which differ in where a step's input comes from."""
 
-from typing import final
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, cast, final
 
 import torch
 from torch import Tensor
 
-from revcore._base.types import State, Tree
-from revcore._chunked import has_chunked_branch, sliced_call
-from revcore._numerics.grid import read
+from revcore._base.state import Streams
+from revcore._base.types import Tree
+from revcore._chunked import Chunked, has_chunked_branch, sliced_call
+from revcore._numerics.grid import Accumulator, is_exact, read
 from revcore._numerics.guard import how_rebuilt
+from revcore._program.coupling import BoundCoupling
 from revcore._program.spans import Kind, Span
-from revcore._program.steps import BoundCoupling, BoundStep, Update
+from revcore._program.steps import BoundStep, Update
 from revcore._strategies.binomial import Snapshots
 
 from .. import _private
 from .checkpoint import SavedState, detached, read_only
 from .frame import Frame
 from .guard import PendingChecks
+from .inputs import as_it_looked
+from .options import CallOptions
 from .slices import Slice, slices_of
-from .span import CallOptions, SpanRunner
+from .span import SpanRunner
+
+# Decoding an input twice is worth its time only where the input takes some memory.
+_DEFERRED = 2**14
+_MAY_BE_CHUNKED = Chunked, partial
 
 
-def new_runner(options: CallOptions, span: Span, state: State) -> SpanRunner:
+def new_runner(options: CallOptions, span: Span, state: Streams) -> SpanRunner:
     """What will run `span` from `state`."""
     if span.mode == "invert":
         return Inverted(options)
@@ -41,30 +51,26 @@ class Inverted(SpanRunner):
     def __init__(self, options: CallOptions) -> None:
         super().__init__(options)
         self._kept: SavedState | None = None
-        self._cursor: State = None
+        self._cursor: Any = None
         self._position = 0
 
-    def apply(self, step: BoundStep, state: State) -> tuple[Update, Tree, Tree]:
-        self.rebuilt = how_rebuilt(state)
-        call = None
-        if has_chunked_branch(step):
+    def begin(self, state: Streams) -> None:
+        self._guard.rebuilt = how_rebuilt(state)
+        # After an inverse that rounds, a mask may differ where nothing depends on it.
+        self.samples_constants = is_exact(state)
+
+    def apply(self, step: BoundStep, state: Streams) -> tuple[Update, Tree, Tree]:
+        if isinstance(step.holder, _MAY_BE_CHUNKED) and has_chunked_branch(step):
             inputs = [read(state[i]) for i in step.inputs(state)]
-            call = sliced_call(step, inputs, state[step.step.update].shape)
-        if call is None:
-            return super().apply(step, state)
-        assert isinstance(step, BoundCoupling)
-        apply = super().apply
-        value = call.join([apply(*pair)[1] for pair in slices_of(step, call, state)])
-        return step.update(state, value), value, None
+            if (call := sliced_call(step, state, inputs)) is not None:
+                apply, slices = super().apply, slices_of(step, call, state)
+                value = (torch.cat([apply(*pair)[1][0] for pair in slices], call.axis),)
+                return step.update(state, value), value, None
+        return SpanRunner.apply(self, step, state)
 
-    def adopt(self, frame: Frame, value: Tree, before: State, after: State) -> None:
-        if not isinstance(frame.step, Slice):
-            self.rebuilt = how_rebuilt(before)
-        super().adopt(frame, value, before, after)
-
-    def finish(self, state: State) -> None:
+    def finish(self, state: Streams) -> None:
         super().finish(state)
-        self._kept = self._options.keep(state)
+        self._kept = self.options.keep(state)
 
     def release(self) -> None:
         with self._lock:
@@ -72,96 +78,124 @@ class Inverted(SpanRunner):
             if self._kept is not None:
                 self._cursor = None
 
-    def _fill(self, index: int, pending: PendingChecks) -> None:
-        self._empty()
-        if self._kept is not None and (self._cursor is None or self._position < index):
-            self._cursor, self._position = self._kept.load(), len(self._frames)
-        if not _private.graph_is_retained():
-            self._kept = None
+    def _fill(self, pending: PendingChecks, index: int) -> None:
+        if self._kept is not None:
+            if self._cursor is None or self._position < index:
+                self._cursor, self._position = self._kept.load(), len(self._frames)
+            if not _private.graph_is_retained():
+                self._kept = None
+        if self._position <= index:
+            self._empty()
         while self._position < index:
-            self._cursor = self._again(
-                self._frames[self._position], pending, move_on=True
-            )
+            self._cursor = self._again(pending, self._frames[self._position])
+            self._empty()
             self._position += 1
         if self._position == index:
-            self._again(self._frames[index], pending, move_on=False)
+            self._again(pending, self._frames[index])
         while self._position > index:
             self._empty()
-            self._cursor = self._undo(self._frames[self._position - 1], pending)
+            self._cursor = self._undo(pending, self._frames[self._position - 1])
             self._position -= 1
         if self._position == 0 and self._kept is not None:
             self._cursor = None
 
-    def _again(self, frame: Frame, pending: PendingChecks, *, move_on: bool) -> State:
-        """Replay the step at the cursor: for its output, or else to fill its residuals."""
-        step = frame.step
-        if not isinstance(step, Slice):
-            after = self._replay(frame, read_only(self._cursor), pending)[1]
-            self._filled.append(frame)
-            return after
-        value = self._replay_slice(frame, step, pending)
-        if not move_on:
-            return None
-        self._empty()
-        return step.shift(self._cursor, value, undo=False)
-
-    def _replay_slice(
-        self, frame: Frame, step: Slice, pending: PendingChecks
-    ) -> Tensor:
-        value: Tensor = self._replay(frame, step.taken_from(self._cursor), pending)[0]
-        self._filled.append(frame)
-        return value.detach()
-
-    def _undo(self, frame: Frame, pending: PendingChecks) -> State:
-        """Replay the step before the cursor, and return its input."""
-        step, after = frame.step, self._cursor
+    def _again(self, pending: PendingChecks, frame: Frame) -> Streams:
+        """Replay the step at the cursor, which stays as it is, and return its output."""
+        step, state = frame.step, read_only(self._cursor)
         if isinstance(step, Slice):
             return step.shift(
-                after, self._replay_slice(frame, step, pending), undo=True
+                state, self._replay_slice(pending, frame, step), undo=False
             )
-        value = before = None
-        inputs: dict[int, Tensor] = {}
-        if not isinstance(step, BoundCoupling):
-            with frame.restored(), torch.no_grad():
-                before = detached(step.revert(after, None, frame.like))
-        with frame.refilling():
-            if before is None:
-                inputs = {i: frame.leaf(i, read(after[i])) for i in step.inputs(after)}
-                value, _ = step.evaluate(*(inputs[i] for i in step.inputs(after)))
-                with torch.no_grad():
-                    before = detached(step.revert(after, value, frame.like))
-            if step.kind is not Kind.ADDS:
-                step.update(frame.leaves(before, step.targets(before)), value)
+        update, _, _ = self._replay(pending, frame, state)
         self._filled.append(frame)
-        self._check_replay(frame, pending, value, before, after)
-        frame.drop_sample()
-        if self.rebuilt == "exactly":
-            for i, view in inputs.items():
+        return detached(update.state)
+
+    def _replay_slice(
+        self, pending: PendingChecks, frame: Frame, step: Slice
+    ) -> Tensor:
+        _, (value,), _ = self._replay(pending, frame, step.taken_from(self._cursor))
+        self._filled.append(frame)
+        return cast(Tensor, value.detach())
+
+    def _undo(self, pending: PendingChecks, frame: Frame) -> Streams:
+        """Replay the step before the cursor, and return its input."""
+        step, after, inputs = frame.step, self._cursor, list[Tensor]()
+        if type(step) is Slice:
+            return step.shift(
+                after, self._replay_slice(pending, frame, step), undo=True
+            )
+        reads = step.inputs(after)
+        if (
+            step.kind is Kind.ADDS
+        ):  # Adding saves nothing, and runs no code of the user's.
+            value, saved = frame.refill(self._evaluate, frame, reads, inputs)
+            reverted = step.revert(after, value, frame.like, self._project)
+        else:
+            (value, reverted), saved = self._undo_in_floating_point(frame, reads)
+        self._filled.append(frame)
+        self._check(pending, frame, reverted.state, value, reverted, saved)
+        for i, view in zip(reads, inputs, strict=False):
+            if view.numel() > _DEFERRED and isinstance(after[i], Accumulator):
                 frame.defer(i, view, after[i])
-        return before
+        return reverted.state
+
+    def _evaluate(
+        self, frame: Frame, reads: Sequence[int], inputs: list[Tensor]
+    ) -> Tree:
+        """The value of the branch before the cursor. This fills `inputs`."""
+        after, anchor = self._cursor, self.options.anchor
+        for i in reads:
+            inputs.append(as_it_looked(after[i], frame.like[i], anchor))
+        return frame.step.evaluate(after.structure, inputs)[0]
+
+    def _undo_in_floating_point(
+        self, frame: Frame, reads: Sequence[int]
+    ) -> tuple[tuple[Tree, Update], list[Tensor]]:
+        """Revert a step, and run it again for what its update saves."""
+        step, like = frame.step, frame.like
+
+        def revert(value: Tree) -> Update:
+            with torch.no_grad():
+                return Update(detached(step.revert(self._cursor, value, like).state))
+
+        def update_again(reverted: Update | None) -> tuple[Tree, Update]:
+            value = self._evaluate(frame, reads, [])
+            reverted = reverted or revert(value)
+            step.update(
+                frame.as_it_looked(
+                    reverted.state, step.targets(like), self.options.anchor
+                ),
+                value,
+            )
+            return value, reverted
+
+        # An inverse may draw the forward's random numbers, so it has its own replay.
+        first = None if isinstance(step, BoundCoupling) else frame.replay(revert, None)
+        return frame.refill(update_again, first)
 
 
 @final
 class Recomputed(SpanRunner):
     """Keeps its first state, and replays its steps from there."""
 
-    def __init__(self, options: CallOptions, state: State) -> None:
+    def __init__(self, options: CallOptions, state: Streams) -> None:
         super().__init__(options)
         self._kept = options.keep(state)
 
-    def _fill(self, index: int, pending: PendingChecks) -> None:
+    def _fill(self, pending: PendingChecks, index: int) -> None:
         self._empty()
-        self._redo(self._frames[: index + 1], self._kept.load(), pending, fill=True)
+        state = self._kept.load()
+        for frame in self._frames[: index + 1]:
+            state = self._redo(pending, frame, state, fill=True)
 
 
 @final
 class Binomial(SpanRunner):
     """Keeps a few states, and replays one step at a time."""
 
-    def __init__(self, options: CallOptions, state: State, slots: int) -> None:
+    def __init__(self, options: CallOptions, state: Streams, slots: int) -> None:
         super().__init__(options)
         self._kept, self._slots = options.keep(state), slots
-
         self._snapshots: Snapshots[SavedState] | None = None
 
     def release(self) -> None:
@@ -169,15 +203,15 @@ class Binomial(SpanRunner):
             super().release()
             self._snapshots = None
 
-    def _fill(self, index: int, pending: PendingChecks) -> None:
+    def _fill(self, pending: PendingChecks, index: int) -> None:
         self._empty()
 
-        def advance(index: int, state: State) -> State:
-            return self._redo([self._frames[index]], state, pending, fill=False)
+        def advance(index: int, state: Streams) -> Streams:
+            return self._redo(pending, self._frames[index], state, fill=False)
 
         if self._snapshots is None:
             self._snapshots = Snapshots(len(self._frames), self._slots, self._kept)
         state = self._snapshots.reach(
-            index, advance, self._options.keep, SavedState.load
+            index, advance, self.options.keep, SavedState.load
         )
-        self._redo([self._frames[index]], state, pending, fill=True)
+        self._redo(pending, self._frames[index], state, fill=True)

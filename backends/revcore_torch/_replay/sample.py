@@ -1,45 +1,60 @@
-"""A few elements of what a step saved, for the guard."""
+"""A few elements of what a step saved, for the guard.
 
-from collections.abc import Sequence, Set
-from typing import Any
+A replay can give the right value from the wrong activations, as when they meet a weight
+of zero.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _private
+_TENSORS, _ELEMENTS = 24, 16
+LONGEST = _TENSORS * _ELEMENTS
 
-_MOST = 24
+
+class Pick(NamedTuple):
+    """Where to sample which residual, and whether that has a gradient, unlike a mask."""
+
+    residual: int
+    elements: Tensor
+    moving: bool
 
 
-def worth_sampling(
-    saved: Sequence[Tensor], streams: Set[tuple[int, ...]]
-) -> list[tuple[int, bool]]:
-    """The indices of some activations, and whether each has a gradient.
+def choose(
+    saved: Sequence[Tensor], moving: Sequence[bool | None], shapes: Sequence[Any]
+) -> list[Pick]:
+    """Some plain, floating tensors on one device. Leave out those that `moving` omits.
 
-    Of those without, only what is shaped like a stream counts. Others may be a kernel's
-    workspace, and partly uninitialised.
+    What has no gradient and none of the streams' `shapes` may be a kernel's workspace,
+    and partly uninitialised.
     """
-    plain = [
-        (i, x, _private.base(x).grad_fn is not None)
+    found = [
+        (i, x)
         for i, x in enumerate(saved)
         if type(x) is Tensor
         and x.layout == torch.strided
         and not x.is_nested
         and x.is_floating_point()
-        and x.is_contiguous()
+        and x.numel()
+        and moving[i] is not None
+        and (moving[i] or x.shape in shapes)
     ]
-    found = [
-        (i, moving)
-        for i, x, moving in plain
-        if x.device == plain[0][1].device and (moving or x.shape in streams)
-    ]
-    if len(found) <= _MOST:
-        return found
-    return [found[k * len(found) // _MOST] for k in range(_MOST)]
+    found = [(i, x) for i, x in found if x.device == found[0][1].device]
+    if len(found) > _TENSORS:
+        found = [found[k * len(found) // _TENSORS] for k in range(_TENSORS)]
+    return [Pick(i, _spread(x), bool(moving[i])) for i, x in found]
 
 
-def spread(x: Any) -> Tensor:
-    """A view of up to 16 elements, from all over a contiguous tensor."""
-    count = min(x.numel(), 16)
-    view: Tensor = x.detach().as_strided((count,), (max((x.numel() - 1) // 15, 1),))
-    return view
+def sample(
+    picks: Sequence[Pick], saved: Sequence[Tensor], constants: bool
+) -> Tensor | None:
+    """The elements picked, of the tensors with a gradient and perhaps of `constants`."""
+    parts = [saved[i].data.take(at) for i, at, moving in picks if moving or constants]
+    return torch.cat(parts) if len(parts) > 1 else parts[0] if parts else None
+
+
+def _spread(x: Tensor) -> Tensor:
+    stride = max((x.numel() - 1) // (_ELEMENTS - 1), 1)
+    return torch.arange(min(x.numel(), _ELEMENTS), device=x.device) * stride

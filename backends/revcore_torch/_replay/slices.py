@@ -5,19 +5,22 @@ taken off that slice of the stream, so the backward never holds the whole value.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import final
+from dataclasses import dataclass
+from typing import Any, final
 
+import torch
 from torch import Tensor
 
-from revcore._base.state import Spec, put
-from revcore._base.types import State, Tree
-from revcore._numerics.grid import Accumulator, read
+from revcore._base.state import Spec, Streams, flat_tuple
+from revcore._base.types import Function, Tree
+from revcore._chunked import checked_slice
+from revcore._numerics.grid import Accumulator
+from revcore._program.coupling import BoundCoupling
 from revcore._program.slices import Piece, SlicedCall
 from revcore._program.spans import Kind
-from revcore._program.steps import BoundCoupling, BoundStep, Update
+from revcore._program.steps import BoundStep, Update
 
-from .._arrays import is_read_only
+from .._update import decode
 
 
 @final
@@ -42,78 +45,93 @@ class Slice(BoundStep):
 
     kind = Kind.ADDS
 
-    def inputs(self, state: State) -> tuple[int, ...]:
+    def __post_init__(self) -> None:
+        self._decide(holder=(self.piece.fn, self.piece.args, self.piece.kwargs))
+
+    def inputs(self, state: Streams) -> tuple[int, ...]:
         return tuple(range(len(state)))
 
-    def targets(self, state: State) -> tuple[int, ...]:
+    def targets(self, state: Streams) -> tuple[int, ...]:
         return ()
 
-    def evaluate(self, *inputs: Tensor) -> tuple[Tree, Tree]:
-        value = self.piece(self.index, [*self.bound, *inputs])
-        self.whole.check_slice(value, self.like.shape, self.axis, self.length)
-        return value, None
+    def apply(
+        self, state: Streams, sketch: Function | None = None
+    ) -> tuple[Update, Tree, Tree]:
+        value = self.piece(self.index, [*self.bound, *state])
+        term = checked_slice(self.whole, value, self.like.shape, self.axis, self.length)
+        return (
+            Update(state, sketches=[sketch(term.detach())] if sketch else ()),
+            (term,),
+            None,
+        )
 
-    def update(self, state: State, value: Tree) -> Update:
-        return Update(state)
+    def update(
+        self, state: Streams, value: Tree, sketch: Function | None = None
+    ) -> Update:
+        raise AssertionError("The coupling adds all its slices at once")
 
-    def taken_from(self, state: State) -> tuple[Tensor, ...]:
+    def taken_from(self, state: Streams) -> Streams:
         """Its state, from the coupling's."""
-        return tuple(read(self._cut(state[i])) for i in self.whole.inputs(state))
+        parts = [_read(self._cut(state[i])) for i in self.whole.inputs(state)]
+        return Streams.of(parts, flat_tuple(len(parts)))
 
-    def shift(self, state: State, value: Tensor, *, undo: bool) -> State:
+    def shift(self, state: Streams, value: Tensor, *, undo: bool) -> Streams:
         """The coupling's state, which may be written, with this slice added or removed."""
-        target = self.whole.step.update
-        stream = state[target]
-        # The target is pinned whenever a kept state shares it.
-        if isinstance(stream, Accumulator):
-            stream = replace(
-                stream,
-                planes=tuple(
-                    p.clone() if is_read_only(p) else p for p in stream.planes
-                ),
-            )
-        else:
+        (i,) = targets = self.whole.targets(state)
+        stream = state[i]
+        if isinstance(stream, Tensor):
             stream = stream.clone()  # Earlier replays have saved views of it.
-        part = put(state, target, old := self._cut(stream))
-        if undo:
-            new = self.whole.revert(
-                part, value, put(state, target, Spec(tuple(old.shape), stream.dtype))
-            )[target]
-        else:
-            new = self.whole.update(part, value).state[target]
+        elif not stream.owned:
+            stream = stream.holding(
+                tuple(map(torch.clone, stream.planes)), stream.dtype
+            )
+        part = state.put(targets, [old := self._cut(stream)])
+        update = (
+            self.whole.revert(part, (value,), part)
+            if undo
+            else self.whole.update(part, (value,))
+        )
+        new = update.state[i]
         for into, x in zip(
             getattr(old, "planes", [old]), getattr(new, "planes", [new]), strict=True
         ):
-            into.copy_(x)
-        if isinstance(stream, Accumulator):
-            stream = replace(stream, dtype=self.like.dtype if undo else new.dtype)
+            if x is not into:
+                into.copy_(x)
+        if not isinstance(stream, Tensor):
+            stream = stream.holding(
+                stream.planes, self.like.dtype if undo else new.dtype
+            )
         elif undo and self.index == 0:
             stream = stream.to(self.like.dtype)
-        return put(state, target, stream)
+        return state.put(targets, [stream])
 
-    def _cut(self, stream: Accumulator | Tensor) -> Accumulator | Tensor:
+    def _cut(self, stream: Accumulator | Tensor) -> Any:
         where = self.axis, self.start, self.length
-        if isinstance(stream, Accumulator):
-            return replace(
-                stream, planes=tuple(p.narrow(*where) for p in stream.planes)
-            )
-        return stream.narrow(*where)
+        if isinstance(stream, Tensor):
+            return stream.narrow(*where)
+        return stream.holding(
+            tuple([p.narrow(*where) for p in stream.planes]), stream.dtype
+        )
 
 
 def slices_of(
-    step: BoundCoupling, call: SlicedCall, state: State
-) -> list[tuple[Slice, tuple[Tensor, ...]]]:
+    step: BoundCoupling, call: SlicedCall, state: Streams
+) -> list[tuple[Slice, Streams]]:
     """A step for each slice, and its state."""
-    target, count, start, slices = (
-        state[step.step.update],
-        len(step.inputs(state)),
-        0,
-        [],
-    )
-    like = Spec(tuple(target.shape), target.dtype)
+    (i,), count, start, slices = step.targets(state), len(step.inputs(state)), 0, []
+    like = Spec(tuple(state[i].shape), state[i].dtype)
     columns = zip(*(x.split(call.sizes, call.axis) for x in call.arrays), strict=True)
     for index, (size, own) in enumerate(zip(call.sizes, columns, strict=True)):
         parts = step, like, call.piece, own[:-count], index, call.axis, start, size
-        slices.append((Slice(step.label, step.backend, *parts), own[-count:]))
+        slices.append(
+            (
+                Slice(step.label, step.backend, *parts),
+                Streams.of(own[-count:], flat_tuple(count)),
+            )
+        )
         start += size
     return slices
+
+
+def _read(stream: Accumulator | Tensor) -> Tensor:
+    return stream if isinstance(stream, Tensor) else decode(stream)

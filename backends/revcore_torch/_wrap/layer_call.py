@@ -16,8 +16,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from revcore._base.callables import Transparent, reachable
 from revcore._base.errors import Label
+from revcore._base.state import Streams, flat_tuple
 from revcore._base.trees import Place, Skeleton
-from revcore._base.types import Function, State
+from revcore._base.types import Function
 from revcore._numerics.guard import overwritten
 from revcore._program.steps import BoundLayer
 from revcore._steps.steps import Layer
@@ -25,6 +26,7 @@ from revcore._steps.steps import Layer
 from .. import _arrays, _private
 from .._arrays import Watch
 from .._budget.meter import storages
+from .._context.discovery import listening
 from .._replay.inputs import stand_in
 from .._replay.span import SpanRunner
 from .._trees import flatten
@@ -69,13 +71,12 @@ class LayerCall:
             moving = [x for x in floats if x is not None and x.requires_grad]
             chained = floats if previous is None else (moving or floats)[:1]
         device = next((x.device for x in self.arguments if isinstance(x, Tensor)), None)
-        self.state = tuple(
-            torch.zeros((), device=device) if x is None else x for x in chained
-        )
+        streams = [torch.zeros((), device=device) if x is None else x for x in chained]
+        self.state = Streams.of(streams, flat_tuple(len(streams)))
 
-    def restart(self) -> State:
+    def restart(self) -> Streams:
         """The state, to keep. The model may go on to write the original."""
-        return tuple(x.detach().clone() for x in self.state)
+        return self.state.map(lambda x: x.detach().clone())
 
     def held(self) -> dict[StorageWeakRef, int]:
         """The sizes of the other activations among the arguments."""
@@ -121,9 +122,10 @@ class LayerCall:
         before = {name: _contents(x) for name, x in named.items()}
         first: list[Any] = [self.directly]
         replay = _Replay(self.label, self._module, self._inner, skeleton, held, first)
-        update, _, _ = runner.apply(
-            BoundLayer(self.label, _arrays, Layer(replay)), self.state
-        )
+        with listening(runner.options.tracker.notice):
+            update, _, _ = runner.apply(
+                BoundLayer(self.label, _arrays, Layer(replay)), self.state
+            )
         result = first.pop()
         for name, x in named.items():
             if _contents(x) != before[name]:
@@ -182,7 +184,7 @@ class _Replay(Transparent):
     held: list[_Held]
     first: list[Any]
 
-    def __call__(self, state: State) -> State:
+    def __call__(self, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         if self.first:
             self.first.append(result := self.first.pop()())
         else:

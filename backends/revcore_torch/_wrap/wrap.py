@@ -21,9 +21,10 @@ from revcore._strategies.strategies import Budget, Checkpoint
 from .. import _private
 from .._budget import cache
 from .._budget.profiling import Profiler
-from .._context.settings import Settings, forget_casts
-from .._execute import can_replay, new_options
+from .._context.settings import Settings
+from .._execute import can_replay, warn_of_duals
 from .._replay.modes import new_runner
+from .._replay.options import CallOptions
 from .._replay.span import SpanRunner
 from .layer_call import LayerCall
 
@@ -102,7 +103,8 @@ class Wrapping:
     @_private.never_compiled
     def _call(self, hook: "_Hook", args: Any, kwargs: Any) -> Any:
         if not can_replay(self.memory):
-            return hook.inner(*args, **kwargs)
+            warn_of_duals(self.memory, result := hook.inner(*args, **kwargs))
+            return result
         label = Label((hook.position,), name_of(hook.module))
         forward: _Forward | None = getattr(self._local, "forward", None)
         call = LayerCall(
@@ -146,7 +148,7 @@ class _Forward:
         self.outputs: list[tuple[weakref.ref[Tensor], int]] = []
         self.position = -1
         self._wrapping, self._memory = wrapping, wrapping.memory
-        self._options = new_options(self._memory.guard, self._memory, first.state)
+        self._options = CallOptions(self._memory.guard, self._memory, first.state)
         self._seen: Counter[int] = Counter()
         self._visits: list[Visit] = []
         self._runner: Any = lambda: None
@@ -174,13 +176,15 @@ class _Forward:
         self._held = call.held()
         if runner is None:
             self.outputs = call.outputs_of(result := call.directly())
-            return result
-        runner.settings = Settings(call.state)
-        self._runner = weakref.ref(runner)
-        result, self.outputs = call.through(runner)
-        forget_casts(call.state[0].device)
-        if isinstance(runner, Profiler) and visit == self._wrapping.visits[-1]:
-            runner.review()
+        else:
+            runner.settings = Settings(call.state)
+            self._runner = weakref.ref(runner)
+            result, self.outputs = call.through(runner)
+            runner.settings.forget_casts()
+        if visit == self._wrapping.visits[-1]:
+            if isinstance(runner, Profiler):
+                runner.review()
+            self._options.settle()
         return result
 
     def end(self) -> None:

@@ -56,17 +56,22 @@ def test_subtraction_fails_that_law(backend):
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [("float32", 32), ("float64", 64)])
-def test_sums_are_exact_up_to_two_to_the_twenty(backend, dtype, bits):
+@pytest.mark.parametrize("chosen", [True, False], ids=["chosen", "default"])
+def test_sums_are_exact_over_the_documented_range(backend, dtype, bits, chosen):
     """Against rational arithmetic, with a huge term that comes and goes."""
     rng = np.random.default_rng(0)
     terms = (rng.normal(size=(6, 200)) * 2.0 ** rng.integers(-40, 3, (6, 200))).astype(
         dtype
     )
     terms[0, :4] = np.array([0.5, 1.5, -0.5, -2.5]) * 2.0**-bits  # Ties.
-    terms[1], terms[4] = 2.0**20 - 64, 64 - 2.0**20
+    two_floats = backend.name == "jax" and dtype == "float32" and not chosen
+    huge = 2.0 ** (16 if two_floats else 20) - 64
+    terms[1], terms[4] = huge, -huge
     x, *values = backend.arrays(list(terms), dtype)
     steps = [rc.Coupling(partial(lambda v: v, v), update=0, reads=[]) for v in values]
-    (got,) = backend.numpy(rc.forward(steps, (x,)))
+    (got,) = backend.numpy(
+        rc.forward(steps, (x,), exact=2.0**-bits if chosen else True)
+    )
     exact = [
         sum(round(Fraction(float(t)) * 2**bits) for t in column) for column in terms.T
     ]
@@ -87,13 +92,13 @@ def test_nan_and_infinity_propagate(backend, dtype):
 
 
 @pytest.mark.parametrize(("size", "word"), [(1e-9, "too little"), (1e9, "beyond")])
-def test_a_stream_that_does_not_fit_the_grid_warns_with_one_that_fits(
+def test_a_stream_that_does_not_fit_a_chosen_grid_warns_with_one_that_fits(
     backend, size, word
 ):
     a, b = backend.arrays([size * x for x in normal(0, 50, 50)], "float32")
     steps = rc.alternate([lambda x: 0.5 * x] * 2)
     with pytest.warns(RuntimeWarning, match=word) as caught:
-        rc.forward(steps, (a, b))
+        rc.forward(steps, (a, b), exact=2.0**-32)
     assert caught[0].filename == __file__
     power = int(str(caught[0].message).split("exact=2.0**")[1].split("`")[0])
     got = rc.forward(steps, (a, b), exact=2.0**power)  # Warnings are errors.

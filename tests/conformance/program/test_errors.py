@@ -86,14 +86,14 @@ REFUSALS = {
         r"Step 2.*single array.*\(x, x\)",
     ),
     "a layer's dict": (
-        rc.Layer(lambda s: {"x": s}),
+        rc.Layer(lambda s: {"x": s, "name": "E"}),
         TypeError,
-        "Step 1.*type dict.*flat tuple",
+        "Step 1.*stream 'name'.*type str.*registered as pytrees",
     ),
-    "a layer's mask": (
-        rc.Layer(lambda s: s[0] > 0),
+    "adding to a mask": (
+        [rc.Layer(lambda s: (s[0] > 0, s[1])), GOOD],
         TypeError,
-        "Step 1.*bool.*floating",
+        "Step 2.*holds bool",
     ),
     "a lossy Rearrange": (
         rc.Rearrange(first, same),
@@ -108,6 +108,16 @@ REFUSALS = {
 }
 
 
+@pytest.mark.parametrize(
+    ("dtype", "exact"),
+    [("float32", 2.0**-32), ("float64", 2.0**-64), ("float64", True)],
+)
+def test_a_computing_rearrange_is_refused_in_every_layout(backend, dtype, exact):
+    step, kind, message = REFUSALS["a computing Rearrange"]
+    with pytest.raises(kind, match=message):
+        rc.forward([GOOD, step], backend.arrays(two_streams(), dtype), exact=exact)
+
+
 @pytest.mark.parametrize("memory", [rc.Reverse(), rc.Store()], ids=["Reverse", "Store"])
 @pytest.mark.parametrize("name", REFUSALS)
 def test_a_bad_step_is_named(backend, name, memory):
@@ -120,12 +130,12 @@ def test_a_bad_step_is_named(backend, name, memory):
 
 def test_a_bad_state_is_described(backend):
     x, ids = backend.arrays((np.ones(3), np.arange(3)), "float32")
-    with pytest.raises(TypeError, match=r"stream 1.*int.*floating point.*cast"):
-        rc.forward(GOOD, (x, ids))
+    with pytest.raises(TypeError, match=r"Step 0.*float32.*holds int"):
+        rc.forward(GOOD, (ids, x))
     with pytest.raises(TypeError, match=r"stream 0.*numpy.ndarray.*torch.as_tensor"):
         rc.forward(GOOD, (np.ones(3), x))
-    with pytest.raises(TypeError, match=r"stream 1.*tuple of 2.*flat tuple"):
-        rc.forward(GOOD, (x, (x, x)))
+    with pytest.raises(TypeError, match=r"stream 1\.1.*type float.*Convert a number"):
+        rc.forward(GOOD, (x, (x, 1.0)))
     with pytest.raises(ValueError, match="at least one stream"):
         rc.forward(GOOD, ())
 

@@ -212,3 +212,10 @@ def test_check_leaves_the_modules_alone():
     before = jax.tree.leaves(nnx.state(fs, nnx.Not(nnx.RngKey)))
     assert rc.check(rc.Repeat(lambda _: rc.alternate(list(fs)), length=2), state()).ok
     assert_close(jax.tree.leaves(nnx.state(fs, nnx.Not(nnx.RngKey))), before, 0)
+
+
+def test_a_dict_goes_through_by_its_keys():
+    (e, h), (f, g) = state(), (nnx.Linear(4, 4, rngs=nnx.Rngs(i)) for i in range(2))
+    model = Sequential([rc.Coupling(f, update="E"), rc.Coupling(g, update="H")])
+    want = dict(zip("EH", plain_couplings([f, g], (e, h)), strict=True))
+    assert_close(model({"H": h, "E": e}), want, ROUNDING["float32"])

@@ -266,8 +266,8 @@ def test_a_repeat_must_keep_its_shapes():
         rc.forward(shrink, jnp.ones(4))
 
 
-def test_a_stream_that_does_not_fit_the_grid_warns_under_jit():
-    run = jax.jit(lambda x: rc.forward(rc.alternate([jnp.sin]), (x, x)))
+def test_a_stream_that_does_not_fit_a_chosen_grid_warns_under_jit():
+    run = jax.jit(lambda x: rc.forward(rc.alternate([jnp.sin]), (x, x), exact=2.0**-32))
     with pytest.warns(RuntimeWarning, match="too little for a grid"):
         jax.block_until_ready((run(jnp.full(2, 1e-9)), jax.effects_barrier()))
 

@@ -10,9 +10,11 @@ import torch
 from torch import nn
 
 import revcore as rc
+from revcore._base.state import streams_of
 from revcore._offload.destination import destination
 from revcore._offload.files import File
 from revcore._offload.queue import SLACK, queue
+from revcore_torch import _arrays
 from revcore_torch._offload import copies
 from revcore_torch._offload.store import OffloadStore
 from revcore_torch._replay.checkpoint import SavedState
@@ -119,7 +121,7 @@ def test_a_tape_through_a_slow_lane(slow_offload):
 
 def keep(store, state):
     with store.hooks():
-        return SavedState(state)
+        return SavedState(streams_of(_arrays, state))
 
 
 def test_states_are_read_at_once_in_any_order_and_again(slow_offload):
@@ -127,7 +129,7 @@ def test_states_are_read_at_once_in_any_order_and_again(slow_offload):
     states = torch.randn(6, 5, 7)
     kept = [keep(store, x.clone().T) for x in states]
     for index in (5, 4, 0, 5, 2, 2):
-        got = kept[index].load()
+        got = kept[index].load().tree()
         assert torch.equal(got, states[index].T)
         assert got.stride() == (1, 7)
 
@@ -141,7 +143,7 @@ def test_a_state_is_written_once_unless_it_changed(tmp_path):
     store.settle()
     assert on_disk(tmp_path) == 32
     third = keep(store, x.add_(1))
-    assert third.load().tolist() == [1] * 8
+    assert third.load().tree().tolist() == [1] * 8
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         first.load()
     del first, second
@@ -159,7 +161,7 @@ def test_a_state_that_is_dropped_before_it_is_written_leaves_nothing(tmp_path):
     gate.set()
     queue().start(int).result()
     assert not files(tmp_path)
-    assert keep(store, torch.ones(1)).load().item() == 1
+    assert keep(store, torch.ones(1)).load().tree().item() == 1
 
 
 def test_the_backward_reads_ahead_and_reads_each_file_once(tmp_path, monkeypatch):

@@ -121,7 +121,7 @@ def test_grad_scaler_skips_an_overflowed_step(options, where):
     assert all(map(torch.equal, before, fs.parameters()))
 
 
-def test_the_split_layout_gives_what_the_wide_one_does(monkeypatch):
+def test_two_planes_give_what_one_wide_plane_does(monkeypatch):
     """It serves devices without float64, such as MPS."""
     wide = gradients(24, torch.float32, None)
     monkeypatch.setattr("revcore_torch._arrays.prefers_float64", lambda x: False)

@@ -1,0 +1,55 @@
+"""What the spans of one call share."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+from revcore._base.state import Streams
+from revcore._numerics.guard import Guard
+from revcore._program.spans import Strategy
+
+from .._arrays import anchor
+from .._context.settings import Settings
+from .._context.tracker import ModuleTracker
+from .._offload.store import OffloadStore
+from .checkpoint import SavedState
+from .guard import SketchTable
+
+
+@final
+class CallOptions:
+    """One call's strategy and settings, and what its steps need only one of.
+
+    Attributes:
+        kinds: What frames work out from shapes, by those. A deep model repeats a few.
+    """
+
+    def __init__(
+        self, guard: Guard, memory: Strategy, streams: Sequence[Tensor]
+    ) -> None:
+        self.guard, self.destination = guard, memory.destination
+        self.settings, self.tracker = Settings(streams), ModuleTracker()
+        self.store = memory.destination and OffloadStore(
+            memory.destination, immediately=True
+        )
+        self.table = SketchTable()
+        self.anchor = anchor(streams[0].device)
+        self.kinds: dict[Any, Any] = {}
+
+    def frees(self, device: torch.device) -> bool:
+        """Whether a kept state leaves the memory of `device`."""
+        to = self.destination
+        return to is not None and (to.folder is not None or device.type != "cpu")
+
+    def settle(self) -> None:
+        """Wait for kept states to reach their folder, so that a full disk raises now."""
+        if self.store and self.destination and self.destination.folder:
+            self.store.settle()
+
+    def keep(self, state: Streams) -> SavedState:
+        hooks = self.store.hooks() if self.store else contextlib.nullcontext()
+        with hooks, torch.enable_grad():
+            return SavedState(state)

@@ -1,0 +1,160 @@
+"""Sketches: a few numbers by which to tell how far an array is from one that is gone.
+
+A sketch of an array is four pseudo-random projections of it. Changing the array by `d`
+moves each of them by about `|d|`, wherever in the array the change falls, so two
+sketches tell the relative error between two arrays that never existed together. One
+changed token in a million moves them by 1e-3 of the array's norm, and float32 noise by
+1e-7.
+"""
+
+import functools
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+from .._base.backend import Backend, widened
+from .._base.types import Array, Function
+
+_PROJECTIONS = 4
+
+
+class Sketch(NamedTuple):
+    """What the forward keeps of an array. A replay needs only the projections."""
+
+    projections: Array
+    norm: Array
+
+
+def projections(backend: Backend, x: Array) -> Array:
+    x = _as_reals(backend, x)
+    return _projector(backend, x.shape, x.dtype, backend.device_of(x))(x)
+
+
+def forward_sketch(backend: Backend, x: Array) -> Sketch:
+    x = _as_reals(backend, x)
+    project = _projector(backend, x.shape, x.dtype, backend.device_of(x))
+    return Sketch(project(x), backend.norm(x))
+
+
+def sketcher(backend: Backend, x: Array) -> Function | None:
+    """`projections` for detached arrays like `x`, if they need no conversion."""
+    if x.dtype not in (backend.xp.float32, backend.xp.float64):
+        return None
+    return _projector(backend, x.shape, x.dtype, backend.device_of(x))
+
+
+def sketch_rows(backend: Backend, rows: Array, most: int) -> Sketch:
+    """Of each row of a matrix. Padding the rows with zeros, up to `most`, changes none."""
+    rows = _as_reals(backend, rows)
+    probes = _probes(backend.xp, most, 1, rows.dtype, backend.device_of(rows))
+    terms = rows[:, None] * probes[:, : rows.shape[1]]
+    return Sketch(
+        backend.xp.sum(terms, axis=2), backend.xp.linalg.vector_norm(rows, axis=1)
+    )
+
+
+def largest_element(backend: Backend, x: Array) -> Array:
+    """The largest magnitude in `x`, which is finite if all of `x` is."""
+    xp = backend.xp
+    if backend.number(x) != "real":
+        x = _as_reals(backend, x)
+    return widened(xp, xp.sum(x) if 0 in x.shape else xp.maximum(xp.max(x), -xp.min(x)))
+
+
+def size_of(backend: Backend, x: Array) -> Array:
+    """The norm of `x`, or its largest element if the squares leave the range."""
+    xp, largest = backend.xp, largest_element(backend, x)
+    norm = backend.norm(_as_reals(backend, x))
+    return xp.where(xp.isfinite(norm) & (norm > largest), norm, largest)
+
+
+def size_in(backend: Backend, sketch: Sketch) -> Array:
+    """The norm, or the projections' estimate of it if the squares left the range."""
+    xp, norm = backend.xp, sketch.norm
+    estimate = xp.max(xp.abs(sketch.projections), axis=-1)
+    return xp.where(xp.isfinite(norm) & (norm > estimate / 8), norm, estimate)
+
+
+def drift(backend: Backend, kept: Sketch, replayed: Array, scale: Array) -> Array:
+    """The relative error of a replay. Leading axes are batch axes.
+
+    It is zero where the forward was not finite: the gradient then is not finite either,
+    and loss scaling depends on seeing that rather than an exception.
+
+    Args:
+        kept: The forward's sketch.
+        replayed: The replay's `projections`.
+        scale: The span's `state_norm`, for arrays that were all zero.
+    """
+    xp, size = backend.xp, size_in(backend, kept)
+    gap = xp.mean(xp.abs(replayed - kept.projections), axis=-1)
+    error = gap / xp.where(size > 0, size, xp.astype(scale, size.dtype))
+    error = xp.where(xp.isnan(error), math.inf, error)
+    return xp.where(xp.isfinite(size) & xp.isfinite(scale) & (gap != 0), error, 0.0)
+
+
+def _as_reals(backend: Backend, x: Array) -> Array:
+    """Floats of 32 bits or more that change when `x` does, with no derivative."""
+    xp, x = backend.xp, backend.detach(x)
+    if x.dtype in (xp.float32, xp.float64):
+        return x
+    match backend.number(x):
+        case "real":
+            return xp.astype(x, xp.float32)
+        case "complex":
+            return widened(xp, xp.stack([xp.real(x), xp.imag(x)], axis=-1))
+        case "key":
+            x = backend.key_data(x)
+    # An integer that is off by one is wrong, however large it is.
+    bits = _scrambled(xp.astype(x, xp.int32) + 1) >> 16
+    return xp.astype(bits, xp.asarray(0.0).dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _projector(
+    backend: Backend, shape: tuple[int, ...], dtype: Any, device: Any
+) -> Function:
+    """Projects arrays of `shape` as matrices whose probes are much smaller than they are.
+
+    Any axis may be sharded, and merging or cutting one would gather it.
+    """
+    reshape, axis = backend.xp.reshape, len(shape) - 1
+    matrix = partial(backend.projector, dtype=dtype, device=device, probes=_probes)
+    if not shape:
+        return lambda x: _projector(backend, (1,), dtype, device)(x[None])
+    while axis and math.prod(shape[axis:]) < 32:
+        axis -= 1
+    if math.prod(shape[:axis]) >= 32 or math.prod(shape[axis:]) <= 2**12:
+        return matrix(shape, axis)
+    # A few long rows. Split off an axis that takes the shards, and fold what is left.
+    outer, inner = shape[:axis], shape[axis + 1 :]
+    shards = math.gcd(shape[axis], backend.most_shards())
+    outer, length = (*outer, shards), shape[axis] // shards
+    block = 256 // math.prod(inner)
+    rows, rest = divmod(length, block)
+    folded, front = (*outer, rows, block, *inner), (slice(None),) * len(outer)
+    head, tail = (
+        matrix(folded, len(outer) + 1),
+        matrix((*outer, rest, *inner), len(outer)),
+    )
+
+    def project(x: Array) -> Array:
+        x = reshape(x, (*outer, length, *inner))
+        total = head(reshape(x[*front, : rows * block], folded))
+        return total + tail(x[*front, rows * block :]) if rest else total
+
+    return project
+
+
+def _scrambled(bits: Array) -> Array:
+    for factor in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B):
+        bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * factor
+    return bits
+
+
+def _probes(xp: Any, count: int, side: int, dtype: Any, device: Any) -> Array:
+    """Weights of random sign and a size from 0.5 to 1.5, which use no generator."""
+    indices = xp.arange(_PROJECTIONS * count, dtype=xp.int32, device=device)
+    bits = _scrambled(indices + (2 - side) * 0x1234567)
+    size = xp.astype((bits >> 12) & 0xFFFF, dtype) * 2.0**-16 + 0.5
+    return xp.reshape(xp.where(bits < 0, -size, size), (_PROJECTIONS, count))
