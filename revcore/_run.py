@@ -48,7 +48,7 @@ def forward(
         memory: What the backward keeps, and what it rebuilds.
         exact: Whether segments that only add and rearrange keep their streams in wide
             accumulators, where they reverse bit for bit. By default each stream's grid
-            suits the size that it enters with. A number sets one resolution for all,
+            suits its size. A number sets one resolution for all,
             rounded down to a power of two.
 
     Returns:
@@ -112,9 +112,9 @@ def prepare(
     batch_dims: int | None = None,
 ) -> tuple[Program, Streams]:
     """Check a call's arguments, and bundle them for a backend."""
-    if not (frameworks := frameworks_in(state)):
+    if (framework := next(frameworks_in(state), None)) is None:
         raise no_streams("The state", state)
-    backend = load(frameworks[0])
+    backend = load(framework)
     streams = checked(backend, state, lambda: "The state")
     check_strategy(memory)
     if not isinstance(exact, bool) and not (

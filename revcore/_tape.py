@@ -171,7 +171,7 @@ def record(fn: Function, *args: Tree, offload: Offload = None) -> Tape:
 
 
 def _backend_for(args: tuple[Tree, ...]) -> Backend:
-    found = frameworks_in(args)
+    found = list(frameworks_in(args))
     if len(found) > 1:
         raise TypeError(
             "record: the arguments hold both torch and jax arrays, and one call cannot "

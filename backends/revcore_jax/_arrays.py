@@ -85,6 +85,10 @@ def attach(decode: Function, planes: Sequence[Array], terms: Sequence[Array]) ->
     return cast(Array, _private.standing_for(view, rounded))
 
 
+def or_else(x: Array, fallback: Function, *args: Any) -> Array:
+    return xp.where(x == 0, fallback(*args), x)
+
+
 @functools.cache
 def fuse(formula: Function) -> Function:
     return jax.jit(formula, static_argnums=0)

@@ -86,6 +86,12 @@ def projector(
 device_of = operator.attrgetter("device")
 
 
+def or_else(x: Tensor, fallback: Function, *args: Any) -> Tensor:
+    if x.is_cpu and type(x) is Tensor and not _private.in_func_transform():
+        return x if x.item() else cast(Tensor, fallback(*args))
+    return torch.where(x == 0, fallback(*args), x)
+
+
 def prefers_float64(x: Tensor) -> bool:
     # Other devices have no float64, or only some of their models do.
     return x.device.type in ("cpu", "cuda", "meta")

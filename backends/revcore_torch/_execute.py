@@ -58,6 +58,7 @@ def execute(program: Program, state: Streams) -> Outcome:
         outcome.state = outcome.state.map(
             lambda x: x if _is_copy(steps[-1], x) else x.clone()
         )
+    options.table.gather()
     options.settle()
     warn_of_duals(program.memory, tuple(outcome.state))
     report_checks(outcome.checks, may_wait=program.guard.on_drift == "raise")

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast
 
@@ -73,6 +73,9 @@ class Backend(Hashable, Protocol):
     ) -> tuple[Any, Any]:
         """`revcore._numerics.grid.update_stream`, or a kernel with the same bits."""
 
+    def or_else(self, x: Array, fallback: Function, /, *args: Any) -> Array:
+        """The scalar `x`, or `fallback(*args)` if it is zero. It waits for no device."""
+
     def fuse(self, formula: Function, /) -> Function:
         """`formula`, or something faster. Its first argument is hashable."""
 
@@ -129,10 +132,16 @@ def load(framework: str) -> Backend:
     return cast(Backend, sys.modules.get(name) or importlib.import_module(name))
 
 
-def frameworks_in(tree: Tree) -> list[str]:
-    """The frameworks whose arrays `tree` holds. Each knows only its own containers."""
-    imported = [name for name in FRAMEWORKS if sys.modules.get(name) is not None]
-    return [n for n in imported if n in map(framework_of, load(n).flatten(tree)[0])]
+def frameworks_in(tree: Tree) -> Iterator[str]:
+    """The frameworks whose arrays `tree` holds. Each knows only its own containers.
+
+    Take no more than is needed: Torch's compiler cannot trace JAX's `flatten`.
+    """
+    for name in FRAMEWORKS:
+        if sys.modules.get(name) and name in map(
+            framework_of, load(name).flatten(tree)[0]
+        ):
+            yield name
 
 
 def backend_of(x: Array) -> Backend:
@@ -179,3 +188,8 @@ def describe(x: object) -> str:
     kind = type(x)
     module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
     return f"an object of type {module}{kind.__qualname__}"
+
+
+def smallest_positive(xp: Any, x: Array) -> Array:
+    """Of the elements of `x`, none of which is negative; zero if all are."""
+    return xp.min(xp.where(x > 0, x, xp.max(x)))

@@ -1,6 +1,5 @@
 """The state: any pytree of arrays to the user, and a flat tuple of streams inside."""
 
-import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -112,9 +111,16 @@ class Streams(tuple[Any, ...]):
 ONE_ARRAY, _NONE = Structure(), Structure(lambda _: None)
 
 
-@functools.lru_cache(maxsize=64)
-def flat_tuple(count: int) -> Structure:
+def _new_tuple(count: int) -> Structure:
     return Structure(tuple, (ONE_ARRAY,) * count, tuple(range(count)))
+
+
+# A table, since Torch's compiler traces this far, and warns of a cached function.
+_TUPLES = tuple(map(_new_tuple, range(16)))
+
+
+def flat_tuple(count: int) -> Structure:
+    return _TUPLES[count] if count < len(_TUPLES) else _new_tuple(count)
 
 
 def _take_apart(backend: Backend, node: Tree, leaves: list[Any]) -> Structure:

@@ -66,7 +66,7 @@ def _largest(backend: Backend, x: Array) -> Array:
 
 def _limit(grid: Grid) -> float:
     """The magnitude up to which sums are exact."""
-    return cast(float, grid.fixed) * 2.0 ** (113 if grid.double else 52)
+    return cast(float, grid.fixed) * grid.steps
 
 
 def _out_of_range(grid: Grid, x: Array) -> Array:

@@ -13,14 +13,13 @@ A sum has one form in each, so undoing an addition restores the very planes. Eve
 product here is by a power of two, so no compiler's fusion changes a bit.
 """
 
-import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, TypeAlias, cast, final
 
-from .._base.backend import Backend, wide
+from .._base.backend import Backend, smallest_positive, wide
 from .._base.state import Streams
 from .._base.types import Array, Function
 
@@ -71,6 +70,13 @@ class Grid:
         """How many planes a real stream has."""
         return 1 if self.layout == "wide" else 2
 
+    @property
+    def steps(self) -> float:
+        """How many an accumulator holds."""
+        if self.layout == "pair":
+            return 2.0 ** (106 if self.double else 48)
+        return 2.0 ** (113 if self.double else 52)
+
     def resolution(self, x: Array) -> Array:
         """The size of a step, for a stream that enters as `x`."""
         return self.backend.fuse(_resolution)(self, self.backend.detach(x))
@@ -90,8 +96,8 @@ class Grid:
 def _resolution(grid: Grid, x: Array) -> Array:
     """2^-32, or 2^-64 for doubles, from a size of 1/8 up, and finer in proportion below.
 
-    Too fine a grid only makes the reversal inexact, which the guard sees. Too coarse a
-    one spoils the forward. So a stream of zeros, whose size is unknown, gets none.
+    Too fine a grid only makes the reversal inexact, where too coarse a one spoils the
+    forward. So zeros, whose size is unknown, get none.
     """
     backend, xp = grid.backend, grid.backend.xp
     if grid.fixed or 0 in x.shape:
@@ -183,7 +189,8 @@ class Accumulator:
         planes: The exact value. It has no derivative.
         view: The value in the stream's dtype, which carries the derivatives; or `None`
             where none are needed, to save its memory.
-        resolution: The size of a step, a power of two; or zero, for no rounding.
+        resolution: The size of a step, a power of two. For a stream that enters as
+            zeros it is zero, until a value gives it a size.
         grid: What the planes mean.
         dtype: The stream's dtype.
         owned: Whether an update may write the planes, since no checkpoint holds them.
@@ -200,6 +207,24 @@ class Accumulator:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.planes[0].shape)
 
+    @property
+    def limit(self) -> Array:
+        """The magnitude up to which its sums are exact."""
+        return self.resolution * self.grid.steps
+
+    def sized_by(self, value: Array) -> "Accumulator":
+        """This stream, with a grid for `value` if it has none.
+
+        All that was added before is zero on any grid, so it is undone as well on this.
+        """
+        grid = self.grid
+        resolution = grid.backend.or_else(self.resolution, grid.resolution, value)
+        return (
+            self
+            if resolution is self.resolution
+            else replace(self, resolution=resolution)
+        )
+
     def holding(self, planes: Planes, dtype: Any, *terms: Array) -> "Accumulator":
         """A stream on this grid that holds `planes`, differentiated as `sum(terms)`."""
         grid = self.grid
@@ -211,21 +236,27 @@ class Accumulator:
         return Accumulator(planes, view, self.resolution, grid, dtype)
 
 
+def finest(backend: Backend, resolutions: Sequence[Array]) -> Array:
+    """The smallest that is not zero, if there is one."""
+    return smallest_positive(backend.xp, backend.xp.stack(resolutions))
+
+
 def onto_grid(
     backend: Backend, state: Streams, exact: bool | float, *, together: bool
 ) -> Streams:
     """`state`, with an accumulator for each floating stream.
 
     Args:
-        together: Whether elements will move between streams, which must then all have
-            the finest of their resolutions.
+        together: Whether elements will move between streams. All that have a size then
+            share the finest resolution.
     """
     indices = [i for i, x in enumerate(state) if backend.is_inexact(x)]
     arrays = [state[i] for i in indices]
     grid = Grid.fit(backend, arrays, exact)
     resolutions = list(map(grid.resolution, arrays))
     if together and arrays:
-        resolutions = [functools.reduce(backend.xp.minimum, resolutions)] * len(arrays)
+        shared = finest(backend, resolutions)
+        resolutions = [backend.xp.minimum(own, shared) for own in resolutions]
 
     def accumulator(x: Array, resolution: Array) -> Accumulator:
         empty = Accumulator((), x, resolution, grid, x.dtype)
@@ -249,9 +280,8 @@ def update_stream(
         terms = (
             [stream.view, value if sign > 0 else -value] if stream.planes else [value]
         )
-    return stream.holding(planes, dtype, *terms), sketch and sketch(
-        stream.grid.backend.detach(value)
-    )
+    sketched = sketch and sketch(stream.grid.backend.detach(value))
+    return stream.holding(planes, dtype, *terms), sketched
 
 
 def read(stream: Accumulator | Array) -> Array:

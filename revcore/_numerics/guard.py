@@ -3,17 +3,16 @@
 `sketch.py` has the measurement.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, final
 
-from .._base.backend import Backend, framework_of
+from .._base.backend import Backend, framework_of, smallest_positive
 from .._base.errors import Label, ReconstructionError
 from .._base.state import Streams
 from .._base.types import Array, Tree
-from .grid import is_exact, read
-from .sketch import size_of
+from .grid import Accumulator, is_exact, read
+from .sketch import largest_element, size_of
 
 OnDrift: TypeAlias = Literal["raise", "nan", "ignore"]
 Rebuilt: TypeAlias = Literal["exactly", "by inversion", "by recomputation"]
@@ -68,12 +67,30 @@ def guarded_arrays(
     return arrays + [read(state[i]) for i in indices]
 
 
-def state_norm(backend: Backend, state: Streams) -> Array:
-    """The size of a span's last state. It is not finite if that state is not."""
-    xp, measure = backend.xp, backend.fuse(size_of)
-    floats = list(filter(backend.is_inexact, state)) or state
-    sizes = [measure(backend, backend.detach(read(stream))) for stream in floats]
-    return functools.reduce(lambda a, b: xp.maximum(a, xp.astype(b, a.dtype)), sizes)
+def scale_of(backend: Backend, state: Streams) -> Array:
+    """Two sizes from a span's last state, by which to judge arrays that have little.
+
+    The first is the largest stream's, for arrays that were all zero. It is not finite if
+    the state is not. The second is the least that any array counts for. That is zero,
+    unless a stream has outgrown its grid: then it comes back only to the rounding of its
+    later size, which may be all there is of an early value, such as a pulse's tail.
+    """
+    streams = tuple(filter(backend.is_inexact, state)) or tuple(state)
+    arrays = [backend.detach(read(stream)) for stream in streams]
+    limits = [x.limit if type(x) is Accumulator else None for x in streams]
+    return backend.fuse(_scale)(backend, arrays, limits)
+
+
+def _scale(backend: Backend, arrays: list[Array], limits: list[Array | None]) -> Array:
+    xp, sizes = backend.xp, [size_of(backend, x) for x in arrays]
+    like = {"dtype": sizes[0].dtype, "device": backend.device_of(sizes[0])}
+    stacked = xp.stack([xp.asarray(size, **like) for size in sizes])
+    least = xp.zeros((), **like)
+    for x, limit in zip(arrays, limits, strict=True):
+        if limit is not None:
+            outgrown = xp.astype(largest_element(backend, x), limit.dtype) > limit
+            least = xp.where(outgrown, 2.0**-8 * smallest_positive(xp, stacked), least)
+    return xp.stack([xp.max(stacked), least])
 
 
 _REPLAY_ADVICE = (

@@ -84,13 +84,14 @@ def drift(backend: Backend, kept: Sketch, replayed: Array, scale: Array) -> Arra
     Args:
         kept: The forward's sketch.
         replayed: The replay's `projections`.
-        scale: The span's `state_norm`, for arrays that were all zero.
+        scale: The span's `scale_of`.
     """
     xp, size = backend.xp, size_in(backend, kept)
     gap = xp.mean(xp.abs(replayed - kept.projections), axis=-1)
-    error = gap / xp.where(size > 0, size, xp.astype(scale, size.dtype))
+    largest, least = xp.unstack(xp.astype(scale, size.dtype), axis=-1)
+    error = gap / xp.where(size > 0, xp.maximum(size, least), largest)
     error = xp.where(xp.isnan(error), math.inf, error)
-    return xp.where(xp.isfinite(size) & xp.isfinite(scale) & (gap != 0), error, 0.0)
+    return xp.where(xp.isfinite(size) & xp.isfinite(largest) & (gap != 0), error, 0.0)
 
 
 def _as_reals(backend: Backend, x: Array) -> Array:

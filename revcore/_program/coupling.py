@@ -192,14 +192,13 @@ class BoundCoupling(BoundStep):
                 if term.dtype != dtype or type(old) is not Accumulator:
                     dtype = self._dtype_of_sum(old, term)
             if type(old) is Accumulator:
+                old = old.sized_by(term) if like is None else old
                 new[i], own = self.backend.update_stream(
                     old, term, 1 if plus else -1, dtype, sketch
                 )
             else:
-                new[i], own = (
-                    old + term if plus else old - term,
-                    sketch and sketch(self.backend.detach(term)),
-                )
+                new[i] = old + term if plus else old - term
+                own = sketch and sketch(self.backend.detach(term))
                 if like is not None:
                     new[i] = self._cast(new[i], like[i])
             sketches.append(own)

@@ -15,8 +15,9 @@ from .._numerics.checks import DeferredCheck
 from .._numerics.guard import Guard
 from .._steps.steps import Bijection, Coupling, Layer, Rearrange, Repeat, Step, Steps
 from .coupling import BoundCoupling
+from .rearrange import BoundRearrange
 from .spans import Kind, Strategy
-from .steps import BoundBijection, BoundLayer, BoundRearrange, BoundStep, Node, Update
+from .steps import BoundBijection, BoundLayer, BoundStep, Node, Update
 
 _BOUND: dict[type, Callable[..., BoundStep]] = {
     Coupling: BoundCoupling,

@@ -11,26 +11,19 @@ of a branch serves both to undo the step and to differentiate it.
 """
 
 import abc
-import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from typing import Any, ClassVar, NamedTuple, final
 
 from .._base.backend import Backend, describe, framework_of, wide
 from .._base.callables import Transparent
 from .._base.errors import Label, ReconstructionError
-from .._base.state import Streams, Structure, checked, streams_of
+from .._base.state import Streams, Structure, checked
 from .._base.types import Array, Function, Tree
-from .._numerics.checks import (
-    DeferredCheck,
-    arithmetic_in,
-    range_checks,
-    refuse_arithmetic,
-)
-from .._numerics.grid import Accumulator, onto_grid, read
+from .._numerics.checks import DeferredCheck, range_checks
+from .._numerics.grid import onto_grid, read
 from .._numerics.guard import Rebuilt
-from .._steps.steps import Bijection, Layer, Rearrange, Repeat
+from .._steps.steps import Bijection, Layer, Repeat
 from .spans import Kind, Outline
 
 _OUTLINES = {kind: Outline(kind, moves=kind is Kind.MOVES) for kind in Kind}
@@ -289,83 +282,6 @@ class BoundBijection(BoundStep):
 
     def _forward(self, state: Streams) -> tuple[Any, Tree]:
         return self._without_aux(self.step.forward(state.tree()), "`forward`", "state")
-
-
-@final
-@dataclass(frozen=True)
-class BoundRearrange(BoundStep):
-    """A `Rearrange`."""
-
-    step: Rearrange
-    kind = Kind.MOVES
-
-    def __post_init__(self) -> None:
-        self._decide(holder=self.step)
-
-    def update(
-        self, state: Streams, value: Tree, sketch: Function | None = None
-    ) -> Update:
-        do = self.step.inverse if self.backwards else self.step.forward
-        moved = self._returned(do(state.map(read).tree()), state.structure)
-        if self._elements(moved) != self._elements(state):
-            refuse_arithmetic(self.label)
-        new = self._with_planes(do, state, moved)
-        checks = tuple(
-            arithmetic_in(self.label, stream, x)
-            for stream, x in zip(new, moved, strict=True)
-            if isinstance(stream, Accumulator)
-        )
-        return Update(new, None, checks)
-
-    def revert(
-        self, state: Streams, value: Tree, like: Streams, sketch: Function | None = None
-    ) -> Update:
-        undo = self.step.forward if self.backwards else self.step.inverse
-        moved = self._rebuilt(undo(state.map(read).tree()), like)
-        return Update(self._with_planes(undo, state, moved))
-
-    def _elements(self, state: Streams) -> list[int]:
-        """How many have no derivative, and how many have one."""
-        counts = [0, 0]
-        for stream in state:
-            counts[self.backend.is_inexact(stream)] += math.prod(stream.shape)
-        return counts
-
-    def _with_planes(self, move: Function, state: Streams, moved: Streams) -> Streams:
-        """`moved` as accumulators, if `state` has any, by moving each plane in turn."""
-        sums = [stream for stream in state if isinstance(stream, Accumulator)]
-        if not sums:
-            return moved
-        backend, first = self.backend, sums[0]
-        indices = [i for i, x in enumerate(moved) if backend.is_inexact(x)]
-        depth = first.grid.depth
-
-        def plane(k: int, stream: Any) -> Array:
-            if not isinstance(stream, Accumulator):
-                return stream
-            planes = stream.planes  # A real stream has no imaginary ones.
-            return (
-                planes[k]
-                if k < len(planes)
-                else backend.xp.zeros_like(planes[k - depth])
-            )
-
-        layers = []
-        for k in range(max(len(stream.planes) for stream in sums)):
-            result = streams_of(backend, move(state.map(partial(plane, k)).tree()))
-            layers.append(layer := result.arranged_as(moved.structure) or result)
-            if any(layer[i].dtype != first.planes[k % depth].dtype for i in indices):
-                refuse_arithmetic(self.label)
-
-        def accumulator(i: int) -> Accumulator:
-            x = moved[i]
-            own = layers if backend.number(x) == "complex" else layers[:depth]
-            terms = [] if first.view is None else [x]
-            new = first.holding(tuple(layer[i] for layer in own), x.dtype, *terms)
-            new.owned = all(stream.owned for stream in sums)
-            return new
-
-        return moved.put(indices, map(accumulator, indices))
 
 
 @final

@@ -24,7 +24,8 @@ def bind(
     kind: str, forward: Function, args: tuple[Tree, ...], options: dict[str, Any]
 ) -> tuple[list[Array], Signature]:
     """Take the arrays out of a call's arguments, and refuse any that would be missed."""
-    found = [name for name in map(framework_of, args) if name] or frameworks_in(args)
+    found = [name for name in map(framework_of, args) if name]
+    found = found or list(frameworks_in(args))
     if not found:
         _refuse_iterators(kind, forward, args)
         raise TypeError(

@@ -56,7 +56,7 @@ class Site:
     def map(self, fn: Function, state: State) -> State:
         """`fn` applied to the chosen stream, or to all if none is."""
         if self.stream is None:
-            return streams_of(load(frameworks_in(state)[0]), state).map(fn).tree()
+            return streams_of(load(next(frameworks_in(state))), state).map(fn).tree()
         return self.replace(state, fn(self.pick(state)))
 
     def axis_in(self, x: Array) -> int:

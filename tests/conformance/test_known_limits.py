@@ -45,3 +45,27 @@ def test_a_stream_that_is_almost_zero(on_torch):
 
     want = on_torch.gradients(partial(loss, memory=rc.Store()), w)
     assert_close(on_torch.gradients(loss, w), want, 1e-5)
+
+
+@gap("A stream has one resolution")
+def test_a_kink_at_an_element_far_below_the_rest(backend):
+    xp, x = backend.xp, backend.arrays(np.array([1.0, 1e-12]), "float32")
+    step = rc.Coupling(lambda b: xp.where(b > 0, b, 0), update=0)
+    (got,) = backend.gradients(lambda b: xp.sum(rc.forward(step, (x, b))[0]), x)
+    np.testing.assert_allclose(got, [1, 1])
+
+
+@gap("A stream that has outgrown its grid comes back only to rounding")
+def test_a_kink_at_a_seed_that_grows_by_twenty_orders(backend):
+    xp, (seed, x) = (
+        backend.xp,
+        backend.arrays((np.full(3, 1e-20), np.ones(3)), "float32"),
+    )
+    steps = rc.alternate([lambda b: xp.where(b > 0, b, 0), lambda a: a / 3, xp.sin])
+    steps += rc.alternate([xp.sin, lambda a: 1e-9 * a, xp.sin, lambda a: 1e-13 * a])
+
+    def loss(seed, **options):
+        return xp.sum(rc.forward(steps, (x, seed), **options)[0])
+
+    want = backend.gradients(partial(loss, memory=rc.Store()), seed)
+    assert_close(backend.gradients(loss, seed), want, 1e-5)

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from revcore._base.state import Streams
 from revcore._base.types import Array, Tree
 from revcore._numerics.grid import read
-from revcore._numerics.guard import Guard, state_norm
+from revcore._numerics.guard import Guard, scale_of
 from revcore._offload.destination import Destination
 from revcore._strategies.binomial import Snapshots
 
@@ -202,7 +202,7 @@ class Inverted(SpanRunner):
         # No replay may start before the backward has reached this span.
         state, of_state = barrier((self.load(held), of_state))
         guard = self.guard
-        scale = None if guard.on_drift == "ignore" else state_norm(_arrays, state)
+        scale = None if guard.on_drift == "ignore" else scale_of(_arrays, state)
         backward = Backward(env, active, guard, self.tolerance, scale, cotangents, [])
         _, of_state = undo(self.nodes, backward, state, of_state, saved)
         if guard.on_drift == "raise":

@@ -50,7 +50,7 @@ class Backward(NamedTuple):
         active: The vars whose cotangents are wanted.
         guard: What to do about drift.
         tolerance: The relative error that counts as drift.
-        scale: The norm of the span's last state, for guarded arrays that are all zero.
+        scale: The span's `scale_of`, for guarded arrays that are faint or all zero.
         cotangents: Of the vars, so far.
         drifts: In the order found.
     """

@@ -26,7 +26,7 @@ _PATIENCE = 1.0
 class ForwardContext:
     """The settings, the generators and the modules of one step."""
 
-    __slots__ = ("_rng", "modules", "settings")
+    __slots__ = ("_rng", "_shared", "modules", "settings")
 
     def capture(
         self,
@@ -43,7 +43,7 @@ class ForwardContext:
             before = [read() for read in settings.rng_readers]
             self.modules = tracker.begin(holder)
             result = fn(*args)
-            tracker.end()
+            self._shared = tracker.end()
             after = [read() for read in settings.rng_readers]
             unused = all(map(Tensor.equal, before, after))
             self._rng = None if unused else RngState(settings, before)
@@ -65,6 +65,10 @@ class ForwardContext:
         try:
             _private.set_grad_enabled(True)
             as_it_was = self.modules.are_current(label) and self.settings.are_current()
+            changed = self._shared and [
+                m.states for m in self._shared if m.has_changed()
+            ]
+            as_it_was = as_it_was and not changed
             if as_it_was and not (self._rng or protect or _private.has_compiled()):
                 return fn(*args)
             with contextlib.ExitStack() as stack:
@@ -73,7 +77,8 @@ class ForwardContext:
                 if self._rng:
                     self._rng.restore(stack)
                 if not as_it_was:
-                    self.modules.restore(stack)
+                    for states in (*changed, self.modules):
+                        states.restore(stack)
                     self.settings.restore(stack)
                 if _private.has_compiled():
                     # Compiled code guards on the hooks, and must find the same ones.

@@ -92,10 +92,8 @@ class ModuleStates:
             or _any_tensor(frozenset(types))
             or (not all(self._flags) and any(map(_is_frozen_state, tensors)))
         )
-        for key, x in (
-            {id(x): x for x in self._buffers}.items() if self._buffers else ()
-        ):
-            if key in self.copies:
+        for x in self._buffers:
+            if (key := id(x)) in self.copies:
                 copy, version = self.copies[key]
                 if copy is None or not _is_written(x, copy, version):
                     del self.copies[key]
@@ -103,33 +101,22 @@ class ModuleStates:
                     self._versions.append(version)
         self.has_stepping_hooks = any(map(_private.grad_hooks, tensors))
 
-    def wrote_buffers_of(self, module: nn.Module) -> bool:
-        """Whether the step counted a write to a buffer of `module`."""
-        buffers = (self.records[id(module)][3] or {}).values()
-        return any(
-            id(x) in self.copies and self.copies[id(x)][1] != _private.version(x)
-            for x in buffers
-        )
-
     def are_current(self, label: Label) -> bool:
         """Whether `restore` would have nothing to do. Raises if it could not succeed."""
         if _private.versions(self.watched) != self._versions:
             raise overwritten(label, self._name_of_changed())
-        if self._stateful or list(map(_requires_grad, self.watched)) != self._flags:
-            return False
+        return not self._stateful and self.are_set_as_found()
+
+    def are_set_as_found(self) -> bool:
+        """Whether the modes and the parameters' bindings and flags are unchanged."""
         for module, training, parameters, _ in self.records.values():
-            if module.training != training or (
-                parameters
-                and any(
-                    map(
-                        operator.is_not,
-                        _private.parameters(module).values(),
-                        parameters.values(),
-                    )
-                )
-            ):
+            if module.training != training:
                 return False
-        return True
+            if parameters:
+                now = _private.parameters(module).values()
+                if any(map(operator.is_not, now, parameters.values())):
+                    return False
+        return list(map(_requires_grad, self.watched)) == self._flags
 
     def restore(self, stack: contextlib.ExitStack) -> None:
         """Put the modules back as they were, until `stack` closes."""

@@ -3,7 +3,7 @@
 A step's modules are those that it calls, those in plain sight in its function, and the
 descendants of both: `MultiheadAttention` reads a child's weights and never calls it.
 But many steps may refer to one model, and each call a small part. Once a step has shown
-that of a module or a list, later steps follow it only where they call it.
+that of a module or a list, it is recorded once for all later steps, as a `SharedModel`.
 """
 
 from collections.abc import Iterable
@@ -36,15 +36,41 @@ class LongContainer(metaclass=_IsLong):
 
 
 @final
+class SharedModel:
+    """Modules that many steps refer to, and that any of them may use without a call.
+
+    Attributes:
+        root: What holds them, so that its id stays its own.
+        buffered: Those with buffers. Only a step's own record shows what it wrote.
+        states: Of the others.
+    """
+
+    def __init__(self, root: object, modules: list[nn.Module]) -> None:
+        self.root, self.states = root, ModuleStates()
+        self.buffered = [m for m in modules if len(_private.buffers(m))]
+        self.states.add(m for m in modules if not len(_private.buffers(m)))
+        self.states.settle()
+        self._checked_in: int | None = None
+
+    def has_changed(self) -> bool:
+        """Whether a replay must restore `states`. It looks once in each backward."""
+        if (backward := _private.backward_id()) is None or backward != self._checked_in:
+            self._changed = not self.states.are_set_as_found()
+            self._checked_in = backward
+        return self._changed
+
+
+@final
 class ModuleTracker:
     """Follows the steps of one call. `notice` must hear of each module that is called."""
 
     def __init__(self) -> None:
         self._states: ModuleStates | None = None
         self._called: set[int] = set()
+        self._met: dict[SharedModel, None] = {}
         self._large: list[tuple[object, list[nn.Module], int]] = []  # Of this step.
-        # By id, each with the object, so that the id stays its own.
-        self._shared: dict[int, object] = {}
+        self._shared: dict[int, SharedModel] = {}
+        # By id, each with the function, so that the id stays its own.
         self._compiled: dict[int, tuple[object, list[nn.Module]]] = {}
 
     def begin(self, holder: object) -> ModuleStates:
@@ -62,59 +88,71 @@ class ModuleTracker:
             if id(module) not in self._states.records:
                 self._add_tree(module)
 
-    def end(self) -> None:
-        states, self._states = self._states, None
+    def end(self) -> tuple[SharedModel, ...]:
+        """Finish the step, and give the shared models that it referred to."""
+        states, self._states, met = self._states, None, tuple(self._met)
         assert states is not None
         states.settle()
         while self._large:
             root, modules, size = self._large.pop()
-            idle = [m for m in modules if id(m) not in self._called]
-            if size > _FEW + 4 * (len(modules) - len(idle)) and not any(
-                map(states.wrote_buffers_of, idle)
-            ):
-                self._shared[id(root)] = root
+            # A root with a shared model inside it was not searched to the end.
+            if not met and size > _FEW + 4 * len(self._called & set(map(id, modules))):
+                self._shared[id(root)] = SharedModel(root, modules)
         self._called.clear()
+        self._met.clear()
+        return met
 
-    def _search(self, holder: object) -> None:
+    def _search(self, holder: object) -> list[nn.Module]:
+        """Add the modules in plain sight, and give them with their descendants."""
         assert self._states is not None
+        modules = []
         for found in find(holder, (nn.Module, MethodType, FunctionType, LongContainer)):
             if isinstance(found, nn.Module):
-                self._add_tree(found)
+                modules += self._add_tree(found)
             elif isinstance(found, MethodType):
                 # The owner may be the whole model. The hook finds what it calls.
-                owner = found.__self__
-                if isinstance(owner, nn.Module):
+                if isinstance(owner := found.__self__, nn.Module):
                     self._states.add([owner])
+                    modules.append(owner)
             elif isinstance(found, FunctionType):
-                self._add_compiled(found)
-            elif id(found) not in self._shared:
-                before = set(self._states.records)
-                for item in LongContainer.items(found):
-                    self._search(item)
-                modules = [
-                    r[0] for key, r in self._states.records.items() if key not in before
-                ]
-                self._large.append((found, modules, max(len(found), len(modules))))
+                modules += self._add_compiled(found)
+            elif id(found) in self._shared:
+                self._meet(found)
+            else:
+                own = [m for x in LongContainer.items(found) for m in self._search(x)]
+                self._large.append((found, own, max(len(found), len(own))))
+                modules += own
+        return modules
 
-    def _add_compiled(self, fn: FunctionType) -> None:
-        if _private.compiler_is_loaded():
-            if id(fn) not in self._compiled:
-                self._compiled[id(fn)] = fn, behind_compiled_function(fn)
-            for module in self._compiled[id(fn)][1]:
-                self._add_tree(module, whole=True)
+    def _meet(self, root: object) -> None:
+        assert self._states is not None
+        shared = self._shared[id(root)]
+        self._met[shared] = None
+        self._states.add(shared.buffered)
 
-    def _add_tree(self, root: nn.Module, *, whole: bool = False) -> None:
+    def _add_compiled(self, fn: FunctionType) -> list[nn.Module]:
+        if not _private.compiler_is_loaded():
+            return []
+        if id(fn) not in self._compiled:
+            self._compiled[id(fn)] = fn, behind_compiled_function(fn)
+        roots = self._compiled[id(fn)][1]
+        return [m for root in roots for m in self._add_tree(root, whole=True)]
+
+    def _add_tree(self, root: nn.Module, *, whole: bool = False) -> list[nn.Module]:
         modules, seen = [root], {id(root)}
         for module in modules:
-            if whole or id(module) not in self._shared:
-                for child in _private.children(module).values():
-                    if child is not None and id(child) not in seen:
-                        seen.add(id(child))
-                        modules.append(child)
+            if not whole and id(module) in self._shared:
+                self._meet(module)
+                continue
+            for child in _private.children(module).values():
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    modules.append(child)
         assert self._states is not None
         self._states.add(modules)
         if len(modules) > _FEW and not (whole or any(map(_runs_unseen, modules))):
             self._large.append((root, modules, len(modules)))
+        return modules
 
 
 def _runs_unseen(module: nn.Module) -> bool:

@@ -122,6 +122,7 @@ class Frame:
     )
 
     sketches: Any
+    _outside: Sequence[tuple[weakref.ref[Tensor], int]]
 
     def record(
         self,
@@ -131,8 +132,9 @@ class Frame:
         sketch: Function | None,
         retain: bool = False,
     ) -> tuple[Update, Tree, Tree, Tensor | None]:
-        """`step.apply`, and a sample of what it saved. The graph keeps none of that, unless
-        told to `retain` it (rule 1).
+        """`step.apply`, and a sample of what it saved.
+
+        The graph keeps none of that, unless told to `retain` it (rule 1).
         """
         options, residuals, own = runner.options, _Residuals(), list(map(read, state))
         self.step, self.context, self.sketches = step, ForwardContext(), None
@@ -142,38 +144,13 @@ class Frame:
             update, value, aux = self.context.capture(
                 runner.settings, options.tracker, step.holder, step.apply, state, sketch
             )
-            # Rule 4: watch what was saved, unless it is ours or the modules are watched.
-            modules = self.context.modules
-            saved, outside, described = list(map(_tensor_of, residuals)), [], []
-            seen = {*map(id, own), *map(id, modules.watched), *modules.copies}
-            sketched = set(map(id, value)) if type(value) is tuple else ()
-            for x in saved:
-                root = x if (root := _private.viewed(x)) is None else root
-                moving = None if id(x) in sketched else root.grad_fn is not None
-                described.append(
-                    (
-                        () if x.is_nested else x.shape,
-                        x.dtype,
-                        x.device,
-                        type(x),
-                        x.layout,
-                        moving,
-                    )
-                )
-                if id(root) not in seen:
-                    seen.add(id(root))
-                    outside.append((_weakref(root), _private.counter(root)))
+            saved = list(map(_tensor_of, residuals))
+            described = self._survey(saved, own, value)
             key = id(state.structure), *looks, *described
-            self.like, self._saved, self.picks = options.kinds.get(
-                key
-            ) or options.kinds.setdefault(
-                key,
-                _kind(
-                    Streams.of(map(Look._make, looks), state.structure),
-                    saved,
-                    described,
-                ),
-            )
+            if (kind := options.kinds.get(key)) is None:
+                like = Streams.of(map(Look._make, looks), state.structure)
+                kind = options.kinds[key] = _kind(like, saved, described)
+            self.like, self._saved, self.picks = kind
             part = sketch and sample(self.picks, saved, runner.samples_constants)
             self._residuals = tuple(map(_weakref, residuals))
         finally:
@@ -181,10 +158,25 @@ class Frame:
             for residual in residuals:
                 residual.tensor = residual.tensor.detach() if retain else None
             residuals.clear()
-        del saved[:]
-        x = root = None  # What only the graph held is now gone, and needs no watching.
-        self._outside = [pair for pair in outside if pair[0]() is not None]
+        del saved  # What only the graph held is now gone, and needs no watching.
+        self._outside = tuple([pair for pair in self._outside if pair[0]() is not None])
         return update, value, aux, part
+
+    def _survey(self, saved: list[Tensor], own: list[Tensor], value: Tree) -> list[Any]:
+        """Describe each saved tensor, and watch those that nothing else does (rule 4)."""
+        modules, described, outside = self.context.modules, [], []
+        watched = {*map(id, own), *map(id, modules.watched), *modules.copies}
+        sketched = set(map(id, value)) if type(value) is tuple else ()
+        for x in saved:
+            root = x if (root := _private.viewed(x)) is None else root
+            moving = None if id(x) in sketched else root.grad_fn is not None
+            shape = () if x.is_nested else x.shape
+            described.append((shape, x.dtype, x.device, type(x), x.layout, moving))
+            if id(root) not in watched:
+                watched.add(id(root))
+                outside.append((_weakref(root), _private.counter(root)))
+        self._outside = outside
+        return described
 
     def replay(self, fn: Callable[..., T], *args: Any) -> T:
         """`fn(*args)` under the conditions of the forward. It leaves no trace."""

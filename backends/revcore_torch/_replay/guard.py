@@ -36,8 +36,14 @@ from .._arrays import can_read
 from .._context.settings import Settings
 from .sample import LONGEST
 
-# A small tensor takes 500 bytes of the host's memory, so this many are gathered in one.
-_BATCH = 32
+# A small tensor takes 500 bytes of the host's memory, and an operation on it is all
+# overhead. So steps wait in a batch, until their samples have about this many elements.
+_BATCH = 768
+
+
+def _weight(sample: Tensor | None) -> int:
+    """What a step counts for in a batch."""
+    return 16 if sample is None else 16 + sample.numel()
 
 
 @final
@@ -48,26 +54,29 @@ class SketchTable:
     tensors cost least in a batch, so the samples are sketched here, all at once.
     """
 
-    __slots__ = ("_ends", "_loose", "_rows")
+    __slots__ = ("_ends", "_loose", "_rows", "_weight")
 
     def __init__(self) -> None:
         self._loose: list[tuple[list[Sketch], Tensor | None]] | None = []
+        self._weight = 0
 
     def add(self, sketches: list[Sketch], sample: Tensor | None) -> "Entry":
         table, loose = self, self._loose
-        if loose is None or len(loose) >= _BATCH:
-            self._gather()
+        if loose is None or self._weight >= _BATCH:
+            self.gather()
             table = SketchTable()
             loose = table._loose = []
         loose.append((sketches, sample))
+        table._weight += _weight(sample)
         return table, len(loose) - 1
 
     def rows(self, index: int) -> Tensor:
         """Those of one step. Each has a sketch's projections, and then its norm."""
-        self._gather()
+        self.gather()
         return self._rows[self._ends[index] : self._ends[index + 1]]
 
-    def _gather(self) -> None:
+    def gather(self) -> None:
+        """Sketch the samples, and put all in one tensor."""
         if loose := self._loose:
             sampled = iter(
                 zip(*map(torch.unbind, _sketched([x for _, x in loose])), strict=True)
@@ -126,8 +135,9 @@ class SpanGuard:
 
     @cached_property
     def scale(self) -> Tensor:
-        """The span's `state_norm`. Set it, or `last_rows`, the last state's sketches."""
-        return cast(Tensor, size_in(_arrays, _as_sketch(self.last_rows())).max())
+        """The span's `scale_of`. Set it, or `last_rows`, the last state's sketches."""
+        size = size_in(_arrays, _as_sketch(self.last_rows())).max()
+        return torch.stack([size, torch.zeros_like(size)])
 
     @property
     def tolerance(self) -> float:
@@ -184,6 +194,7 @@ class PendingChecks:
     def __init__(self) -> None:
         self.runners: set[weakref.ref[Any]] = set()
         self._pairs: list[SketchPair] = []
+        self._weight = 0
         self._errors: list[Tensor] = []
         self._about: list[tuple[SpanGuard, Label, int]] = []
         self._lock = threading.Lock()  # Each device has a thread of its own.
@@ -191,7 +202,8 @@ class PendingChecks:
     def add(self, pair: SketchPair) -> None:
         with self._lock:
             self._pairs.append(pair)
-            if len(self._pairs) >= _BATCH:
+            self._weight += _weight(pair[-1])
+            if self._weight >= _BATCH:
                 self._compare()
 
     def close(self) -> None:
@@ -215,7 +227,7 @@ class PendingChecks:
 
     def _compare(self) -> None:
         if pairs := self._pairs:
-            self._pairs = []
+            self._pairs, self._weight = [], 0
             found, counts = errors(pairs)
             self._errors.append(found)
             self._about += [(p[0], p[1], n) for p, n in zip(pairs, counts, strict=True)]

@@ -125,9 +125,7 @@ class Inverted(SpanRunner):
                 after, self._replay_slice(pending, frame, step), undo=True
             )
         reads = step.inputs(after)
-        if (
-            step.kind is Kind.ADDS
-        ):  # Adding saves nothing, and runs no code of the user's.
+        if step.kind is Kind.ADDS:  # That saves nothing, and runs no user's code.
             value, saved = frame.refill(self._evaluate, frame, reads, inputs)
             reverted = step.revert(after, value, frame.like, self._project)
         else:

@@ -17,7 +17,7 @@ from torch import Tensor
 from revcore._base.state import Streams
 from revcore._base.types import Function, Tree
 from revcore._numerics.grid import read
-from revcore._numerics.guard import guarded_arrays, state_norm
+from revcore._numerics.guard import guarded_arrays, scale_of
 from revcore._program.steps import BoundLayer, BoundStep, Update
 
 from .. import _arrays, _private
@@ -38,10 +38,8 @@ class SpanRunner(abc.ABC):
     def __init__(self, options: CallOptions) -> None:
         self.options, self.settings = options, options.settings  # Of the next step.
         self._guard = SpanGuard(options.guard, options.settings)
-        self._on_drift, guarded = (
-            options.guard.on_drift,
-            options.guard.on_drift != "ignore",
-        )
+        self._on_drift = options.guard.on_drift
+        guarded = self._on_drift != "ignore"
         self._sketch = self._guard.sketch if guarded else None
         self._project = self._guard.project if guarded else None
         self._frames: list[Frame] = []
@@ -96,7 +94,7 @@ class SpanRunner(abc.ABC):
             (table, index), count = last.sketches, len(state)
             self._guard.last_rows = lambda: table.rows(index)[:count]
         else:
-            self._guard.scale = state_norm(_arrays, state)
+            self._guard.scale = scale_of(_arrays, state)
 
     def fetch(self, residual: Residual) -> Tensor | None:
         """The residual's tensor, or `None` if it now has another runner."""
@@ -146,9 +144,11 @@ class SpanRunner(abc.ABC):
             on_drift = "nan"
         # A router fed with NaN may take any path, and loss scaling must still go on.
         if on_drift == "nan" or (
-            on_drift == "raise" and can_read(span.scale) and not span.scale.isfinite()
+            on_drift == "raise"
+            and can_read(span.scale)
+            and not span.scale[0].isfinite()
         ):
-            self._nan_factor = span.scale * torch.nan
+            self._nan_factor = span.scale[0] * torch.nan
             frame.fill_with_nan()
             self._filled.append(frame)
             return
@@ -227,10 +227,8 @@ class SpanRunner(abc.ABC):
     ) -> Any:
         """Of the branch's value and of the guarded streams."""
         rebuilt, made = self._guard.rebuilt, update.sketches
-        if (
-            made and rebuilt != "by inversion"
-        ):  # An addition's stream follows from them.
-            return made
+        if made and rebuilt != "by inversion":
+            return made  # An addition's stream follows from them.
         state = update.state if rebuilt == "by recomputation" else before
         arrays = guarded_arrays(
             _arrays,

@@ -3,6 +3,8 @@
 The truth is that loop in NumPy's float64. Warnings are errors.
 """
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -99,3 +101,80 @@ def test_check_sees_a_grid_that_store_shares(backend):
     assert report.gradient_error <= report.gradient_tolerance
     assert not report.ok
     assert "plain loop" in next(x for x in repr(report).splitlines() if "WRONG" in x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("between", ["nothing", "a roll", "a swap"])
+def test_a_start_from_rest_comes_back_as_zeros(backend, between):
+    """Softmax adds values with long tails, and a kink tells a residue from a zero."""
+    xp, (ws, x) = backend.xp, normal(3, (6, 2, 32, 32), (64, 32))
+
+    def roll(shift):
+        return lambda state: tuple(xp.roll(x, shift, axis=1) for x in state)
+
+    def swap(state):
+        return state[::-1]
+
+    def kink(w, x):
+        return xp.where(x > 0, x, 0) @ w / 20
+
+    def softmax(w, x):
+        weights = xp.exp(x @ w)
+        return weights / xp.sum(weights, axis=1, keepdims=True) / 50
+
+    moves = {"a roll": (roll(1), roll(-1)), "a swap": (swap, swap)}.get(between)
+
+    def body(w):
+        steps = rc.alternate([partial(kink, w[0]), partial(softmax, w[1])])
+        return [steps, rc.Rearrange(*moves)] if moves else steps
+
+    def loss(b, **options):
+        a, b = rc.forward(rc.Repeat(body, ws), (x, b), **options)
+        return xp.sum(a * a) + xp.sum(b * b)
+
+    ws, x, zeros = backend.arrays((ws, x, 0 * x), "float32")
+    want = backend.gradients(partial(loss, memory=rc.Store()), zeros)
+    assert_close(backend.gradients(loss, zeros), want, ROUNDING["float32"])
+
+
+@pytest.mark.slow
+def test_a_swap_takes_each_grid_along(backend):
+    q, zeros = backend.arrays((Q, 0 * Q), "float32")
+    swap = rc.Rearrange(lambda s: s[::-1], lambda s: s[::-1])
+    kicks = [rc.Coupling(lambda q: 1e-20 * q, update=i) for i in (1, 0)]
+    got, _ = rc.forward([kicks[0], swap, kicks[1]], (q, zeros))
+    assert_close(backend.numpy(got), np.float32(2e-20) * Q, 1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("delay", [40, 60])
+def test_a_pulse_that_rises_from_nothing_raises_no_alarm(backend, delay):
+    xp, time = backend.xp, (np.arange(200) - delay) / 10
+    pulse, source = backend.arrays((np.exp(-(time**2)), np.eye(64)[32]), "float32")
+
+    def body(amplitude):
+        return rc.alternate(
+            [
+                lambda h: 0.5 * (h - xp.roll(h, 1)) + amplitude * source,
+                lambda e: 0.5 * (xp.roll(e, -1) - e),
+            ]
+        )
+
+    def loss(pulse, **options):
+        e, h = rc.forward(rc.Repeat(body, pulse), (0 * source, 0 * source), **options)
+        return xp.sum(e * e + h * h)
+
+    want = backend.gradients(partial(loss, memory=rc.Store(), exact=False), pulse)
+    assert_close(backend.gradients(loss, pulse), want, ROUNDING["float32"])
+
+
+def test_a_small_stream_beside_a_large_one_is_guarded(backend):
+    xp, calls = backend.xp, iter(range(1, 9))
+    large, small = backend.arrays((1e9 * Q, 1e-9 * P), "float32")
+
+    def unsteady(large):
+        return 1e-9 * xp.sin(1e-9 * large) * backend.from_host(calls.__next__, large)
+
+    steps = [rc.Coupling(unsteady, update=1), rc.Coupling(lambda s: 1e18 * s, update=0)]
+    with backend.raises_drift("Step 0"):
+        backend.gradients(lambda x: xp.sum(rc.forward(steps, (x, small))[0]), large)
