@@ -124,6 +124,7 @@ def test_a_wide_branch_no_longer_sets_the_peak(backend):
     assert peak(8, sliced) <= 1.05 * peak(2, sliced) < 0.3 * peak(2, lambda f: f)
 
 
+@pytest.mark.slow
 def test_each_slice_has_its_own_key(on_jax):
     import jax
 

@@ -36,6 +36,7 @@ def modules_named(data):
 
 
 @pytest.mark.parametrize("name", COMPUTATIONS)
+@pytest.mark.slow
 def test_a_pickle_computes_what_it_did(backend, name):
     _, use = COMPUTATIONS[name]
     assert_outputs(name, objects.value_and_gradient(backend, use, load(name)))
@@ -101,6 +102,7 @@ def test_a_torch_state_dict(torch, torch_models):
     assert_outputs("torch_all", torch_models.outputs(model))
 
 
+@pytest.mark.slow
 def test_a_pickled_nnx_container(flax_models):
     assert_outputs("nnx", flax_models.nnx_outputs(load("nnx")), "float32")
 
@@ -112,6 +114,7 @@ def test_nnx_state(flax_models):
 
 
 @pytest.mark.parametrize("pickled", [False, True])
+@pytest.mark.slow
 def test_linen_variables(flax_models, pickled):
     jax = flax_models.jax
     model = load("linen") if pickled else flax_models.linen_container()

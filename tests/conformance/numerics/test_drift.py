@@ -236,6 +236,7 @@ def test_a_state_that_underflows_to_zero_is_noticed(backend):
     assert error_of(got, want) < RIGHT
 
 
+@pytest.mark.slow
 def test_every_keeps_one_state_for_each_k_steps(backend):
     xp, chain = backend.xp, CHAINS[0]
     w, state = backend.arrays((W, tuple(normal(1, (4096, 2), (4096, 2)))), "float32")

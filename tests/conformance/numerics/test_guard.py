@@ -148,6 +148,7 @@ def test_one_element_is_noticed_in_any_shape(backend, shape, place):
 
 
 @pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.slow
 def test_a_forward_that_overflows_gives_nan_and_no_error(backend, exact):
     (w, state), xp = ALTERNATE.inputs(backend, "float16"), backend.xp
 

@@ -77,6 +77,7 @@ def test_torch_and_jax_agree(on_torch, on_jax, case, dtype):
 
 
 @invertible
+@pytest.mark.slow
 def test_inverse_undoes_the_plain_loop(backend, case):
     w, state = case.inputs(backend)
     back = rc.inverse(case.steps(backend.xp, w), case.plain(backend.xp, w, state))

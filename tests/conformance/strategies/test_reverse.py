@@ -46,12 +46,14 @@ def test_memory_is_flat_when_unrolled(backend, exact):
     assert_flat(*(peak(backend, n, rolled=False, exact=exact) for n in (4, deep)))
 
 
+@pytest.mark.slow
 def test_store_grows_under_the_same_meter(backend):
     shallow, deep = (peak(backend, n, memory=rc.Store()) for n in (4, 16))
     assert deep > 2.5 * shallow
     assert deep > 3 * peak(backend, 4)
 
 
+@pytest.mark.slow
 def test_a_lowering_that_leaks_one_stream_a_layer_is_caught(backend):
     """Such as one that took every pass for a segment of its own."""
     leaky = rc.Reverse(every=2)

@@ -124,6 +124,7 @@ class Mask(nn.Module):
 
 
 @pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.slow
 def test_each_pass_has_its_own_dropout_mask_and_replays_it(tied):
     def code(state):
         mask = Mask()
@@ -197,6 +198,7 @@ def test_sequential_adopts_its_modules_under_stable_names(train):
     assert_close(got, step(Host(plain)), ROUNDING["float32"])
 
 
+@pytest.mark.slow
 def test_sequential_stacks_splits_and_inverts():
     model = LinenSequential(
         rc.Repeat(rc.alternate, [nn.Dense(4), nn.Dense(4)], length=2), split_axis=1

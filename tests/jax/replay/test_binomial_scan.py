@@ -18,6 +18,7 @@ def decayed(length, slots, x):
     ).sum()
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_steps_in_twenty_slots(on_jax):
     x = on_jax.arrays(np.linspace(0.5, 1.5, 64))
     short, long = (

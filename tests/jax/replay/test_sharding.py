@@ -98,6 +98,7 @@ def test_named_sharding(on_jax, layout):
     assert gathers[0] <= gathers[1]
 
 
+@pytest.mark.slow
 def test_explicit_sharding(on_jax):
     args = placed(whole := inputs(on_jax), "data", AxisType.Explicit)
     with jax.set_mesh(mesh(AxisType.Explicit)):
