@@ -297,6 +297,20 @@ def _push_jvp(operands: Any, tangents: Any, *, how: _Linear) -> Any:
     return jax.jvp(push, ({i: operands[i] for i in moving},), (moving,))
 
 
+def unsplit(fn: Function, *primals: Tree) -> Tree:
+    """`fn(*primals)` in a `custom_jvp` rule, hidden from the tracing of its tangents.
+
+    That would move all that is constant out of each scan, and hold it in memory.
+    """
+    known = partial_eval.JaxprTracer not in map(type, jax.tree.leaves(primals))
+    with core.take_current_trace() as trace:
+        splits = (
+            known and type(trace).__name__ == "JaxprTrace"
+        )  # Which is not exported.
+        with core.set_current_trace(trace.parent_trace if splits else trace):
+            return fn(*primals)
+
+
 def _drop_primals(trace: Any, *operands: Any, how: _Linear) -> Any:
     """Once the tangents are split off to be transposed, `push` will never run."""
     primals, residuals, tangents = how.groups(

@@ -200,3 +200,17 @@ def test_a_linear_map_is_pushed_forward_and_pulled_back():
 
     for derivative, factor in [(jax.jacfwd, 2), (jax.grad, 3)]:
         assert np.array_equal(jax.jit(jax.vmap(derivative(f)))(X), factor * X)
+
+
+def test_an_unsplit_scan_keeps_its_constants_inside():
+    def loop(x):
+        return jax.lax.scan(lambda x, _: (x + jnp.arange(3.0), None), x, length=2)[0]
+
+    def outside(call):
+        f = jax.custom_jvp(loop)
+        f.defjvp(lambda primals, tangents: (call(loop, *primals), tangents[0]))
+        jaxpr = jax.make_jaxpr(jax.value_and_grad(lambda x: f(x).sum()))(X)
+        return {equation.primitive.name for equation in jaxpr.eqns}
+
+    assert "iota" in outside(lambda fn, x: fn(x))
+    assert "iota" not in outside(_private.unsplit)

@@ -116,7 +116,7 @@ class SpanRunner(TracedNode):
         """The tangents as a linear map: forward mode runs it, and `grad` transposes it."""
         given = _nonzero(tangents[0])
         streams = _nonzero(dict(enumerate(views(tangents[1]))))
-        outputs, residuals = self._record(given, *primals)
+        outputs, residuals = _private.unsplit(partial(self._record, given), *primals)
 
         def push(primals: Tree, tangents: Tree) -> Tree:
             env, state = primals
