@@ -43,14 +43,12 @@ def sketcher(backend: Backend, x: Array) -> Function | None:
     return _projector(backend, x.shape, x.dtype, backend.device_of(x))
 
 
-def sketch_rows(backend: Backend, rows: Array, most: int) -> Sketch:
-    """Of each row of a matrix. Padding the rows with zeros, up to `most`, changes none."""
-    rows = _as_reals(backend, rows)
-    probes = _probes(backend.xp, most, 1, rows.dtype, backend.device_of(rows))
-    terms = rows[:, None] * probes[:, : rows.shape[1]]
-    return Sketch(
-        backend.xp.sum(terms, axis=2), backend.xp.linalg.vector_norm(rows, axis=1)
-    )
+def sketch_rows(backend: Backend, rows: Array) -> Sketch:
+    """Of each row of a matrix. Padding the rows with zeros changes none."""
+    xp, rows = backend.xp, _as_reals(backend, rows)
+    probes = _probes(xp, rows.shape[1], 1, rows.dtype, backend.device_of(rows))
+    projected = backend.matmul(rows, xp.reshape(probes, (-1, _PROJECTIONS)))
+    return Sketch(projected, xp.linalg.vector_norm(rows, axis=1))
 
 
 def largest_element(backend: Backend, x: Array) -> Array:

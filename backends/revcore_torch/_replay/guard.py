@@ -34,7 +34,6 @@ from revcore._numerics.sketch import (
 from .. import _arrays, _private
 from .._arrays import can_read
 from .._context.settings import Settings
-from .sample import LONGEST
 
 # A small tensor takes 500 bytes of the host's memory, and an operation on it is all
 # overhead. So steps wait in a batch, until their samples have about this many elements.
@@ -102,7 +101,7 @@ def _sketched(samples: Sequence[Tensor | None]) -> Sequence[Tensor]:
     rows = pad_sequence(
         [x.to(found[0].device, widest) for x in found], batch_first=True
     )
-    return sketch_rows(_arrays, rows, LONGEST)
+    return sketch_rows(_arrays, rows)
 
 
 @final

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 _TENSORS, _ELEMENTS = 24, 16
-LONGEST = _TENSORS * _ELEMENTS
 
 
 class Pick(NamedTuple):
