@@ -58,7 +58,7 @@ def projector(
     shape: tuple[int, ...], axis: int, dtype: Any, device: Any, probes: Function
 ) -> Function:
     rows, width = math.prod(shape[:axis]), math.prod(shape[axis:])
-    autocasts = torch.amp.is_autocast_available(kind := device.type)
+    autocasts = has_autocast(kind := device.type)
 
     @functools.cache
     def matrices() -> tuple[Any, Tensor]:
@@ -134,10 +134,17 @@ def anchor(device: torch.device) -> Tensor:
     return torch.empty(0, device=device, requires_grad=True)
 
 
+def has_autocast(kind: str) -> bool:
+    """Whether Torch has it for this type of device."""
+    if torch.compiler.is_compiling():  # Torch 2.11 cannot trace the question.
+        return kind != "meta"
+    return torch.amp.is_autocast_available(kind)
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """A context in which operations compute in the dtypes given."""
     kind = device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    if has_autocast(kind) and torch.is_autocast_enabled(kind):
         return torch.autocast(kind, enabled=False)
     return contextlib.nullcontext()
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import _private
+from .._arrays import has_autocast
 
 _CPU = torch.device("cpu")
 _KERNELS = (
@@ -30,7 +31,7 @@ class Autocast:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         kinds = sorted({"cpu", *[x.device.type for x in tensors]})
-        self.kinds = [k for k in kinds if torch.amp.is_autocast_available(k)]
+        self.kinds = [k for k in kinds if has_autocast(k)]
         enabled = [kind for kind in self.kinds if torch.is_autocast_enabled(kind)]
         self.dtypes = {kind: torch.get_autocast_dtype(kind) for kind in enabled}
 

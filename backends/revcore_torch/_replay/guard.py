@@ -205,6 +205,7 @@ class PendingChecks:
             if self._weight >= _BATCH:
                 self._compare()
 
+    @_private.never_traced
     def close(self) -> None:
         for runner in filter(None, map(operator.call, list(self.runners))):
             runner.release()
