@@ -200,31 +200,28 @@ def oldest(session):
     )
 
 
-def on_device(session, framework, device):
-    """In the Python that runs nox, which installs nothing and so needs no network."""
-    python = in_checkout(session, sys.executable)
-    python(
-        "-m",
-        "pytest",
-        "-q",
-        "--backend",
-        framework,
-        "--device",
-        device,
-        *session.posargs,
-    )
+def on_device(session, job, device="gpu"):
+    """In the Python that runs nox, with no network. See `gpu.py`."""
+    command = [sys.executable, str(ROOT / "gpu.py"), job, "--device", device]
+    session.run(*command, *session.posargs, external=True)
 
 
 @nox.session(name="torch-cuda")
 def torch_cuda(session):
     """The Torch suite on a GPU, in the current environment."""
-    on_device(session, "torch", "cuda")
+    on_device(session, "torch")
 
 
 @nox.session(name="jax-gpu")
 def jax_gpu(session):
     """The JAX suite on a GPU, in the current environment."""
-    on_device(session, "jax", "gpu")
+    on_device(session, "jax")
+
+
+@nox.session(name="cross-backend-gpu")
+def cross_backend_gpu(session):
+    """Torch against JAX on a GPU, in the current environment."""
+    on_device(session, "cross-backend")
 
 
 @nox.session(name="jax-tpu")

@@ -1,10 +1,12 @@
 """Which backends and which device a run tests.
 
 `--backend` may be given twice, and defaults to both. A backend or a device that was
-asked for and is missing fails the run. Nothing is ever skipped for want of one.
+asked for and is missing fails the run. Nothing is ever skipped for want of one. A run
+on a device ends with a list of the tests that did not use it.
 """
 
 import importlib
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -34,9 +36,13 @@ def harness(framework):
     return importlib.import_module(f"tests.harness.on_{framework}")
 
 
+def device(config):
+    return config.getoption("--device").replace("cuda", "gpu")
+
+
 def pytest_configure(config):
     for framework in requested(config):
-        harness(framework).select_device(config.getoption("--device"))
+        harness(framework).select_device(device(config))
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -53,8 +59,8 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Leave out what is marked for a backend that this run is not about."""
-    absent = set(FRAMEWORKS) - set(requested(config))
+    """Leave out what is marked for a backend or a device that this run is not about."""
+    absent = {*FRAMEWORKS, "gpu"} - {*requested(config), device(config)}
     for item in items:
         if item.nodeid.startswith("tests/examples/"):
             item.add_marker("slow")
@@ -66,6 +72,33 @@ def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if any(map(item.get_closest_marker, absent))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if not any(map(item.get_closest_marker, absent))]
+
+
+@pytest.fixture(autouse=True)
+def _note_if_on_cpu(request):
+    if device(request.config) == "cpu":
+        yield
+        return
+    counters = [harness(name).allocations for name in requested(request.config)]
+    before = [count() for count in counters]
+    yield
+    if marker := request.node.get_closest_marker("on_cpu"):
+        request.node.user_properties.append(("on_cpu", marker.args[0]))
+    elif [count() for count in counters] == before:
+        request.node.user_properties.append(("on_cpu", "made no array on the device"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    stayed = Counter(
+        (report.nodeid.partition("::")[0], reason)
+        for report in terminalreporter.getreports("")
+        for name, reason in report.user_properties
+        if name == "on_cpu"
+    )
+    if stayed:
+        terminalreporter.section(f"{stayed.total()} tests stayed on the CPU")
+        for (file, reason), count in sorted(stayed.items()):
+            terminalreporter.line(f"{count:4} in {file}: {reason}")
 
 
 @pytest.fixture

@@ -19,10 +19,11 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [torch-cuda, jax-gpu]
+        job: [torch, jax, cross-backend]
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      # The runner's own Python has nox, the framework and the test dependencies.
-      - run: python -m nox -s ${{ matrix.session }}
+      # The runner's own Python has the frameworks and the test dependencies.
+      - run: python gpu.py fetch --python "$(python -c 'import platform; print(platform.python_version())')"
+      - run: python gpu.py ${{ matrix.job }}

@@ -8,7 +8,9 @@ from pathlib import Path
 from tests.benchmarks.measure import keep_freed_memory, table
 
 FRAMEWORKS = {"torch": "Torch", "jax": "JAX"}
-PARTS = ["workloads", "depths", "host", "residual", "gpt2"]
+PARTS = ["workloads", "depths", "host", "residual", "gpt2", "llama"]
+# The others measure the host, or need a download.
+DEVICE_PARTS = ["workloads", "llama"]
 
 
 def plot(curves, path):
@@ -44,24 +46,24 @@ def main():
     parser.add_argument(
         "--backend", choices=FRAMEWORKS, nargs="+", default=list(FRAMEWORKS)
     )
-    parser.add_argument("--only", choices=PARTS, nargs="+", default=PARTS)
+    parser.add_argument("--only", choices=PARTS, nargs="+")
     parser.add_argument(
-        "--seconds", type=float, default=30, help="of timing per workload"
+        "--seconds", type=float, help="of timing per workload: 30, or on a device 5"
     )
     parser.add_argument("--plot", type=Path, help="where to draw memory against depth")
     args = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Keep Torch's profiler quiet.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leave Torch room.
+    device = args.device.replace("cuda", "gpu")
+    size = "cpu" if device == "cpu" else "device"
+    args.only = args.only or (PARTS if device == "cpu" else DEVICE_PARTS)
+    args.seconds = args.seconds or (30 if device == "cpu" else 5)
     keep_freed_memory()
     curves = {}
     for name in args.backend:
-        device = {("jax", "cuda"): "gpu", ("torch", "gpu"): "cuda"}.get(
-            (name, args.device), args.device
-        )
         importlib.import_module(f"tests.harness.on_{name}").select_device(device)
         suite = importlib.import_module(f"tests.benchmarks.on_{name}")
         if "workloads" in args.only:
-            for title, sizes in suite.WORKLOADS.items():
+            for title, sizes in suite.WORKLOADS[size].items():
                 suite.compare(title, *sizes, args.seconds)
         if "depths" in args.only:
             peaks = curves[FRAMEWORKS[name]] = suite.depths([4, 16, 64, 250, 1000])
@@ -76,6 +78,11 @@ def main():
             suite.residual_net()
         if name == "torch" and "gpt2" in args.only:
             importlib.import_module("tests.benchmarks.gpt2").compare()
+        if name == "torch" and "llama" in args.only:
+            importlib.import_module("tests.benchmarks.llama").compare(
+                size, args.seconds
+            )
+        suite.release()
     if args.plot and curves:
         plot(curves, args.plot)
 

@@ -1,15 +1,18 @@
 """revcore beside a plain scan, and `jax.checkpoint` in one."""
 
+import itertools
+import math
 import statistics
 from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import revcore as rc
 from tests.benchmarks.measure import interleaved, ratio, relative_times, table, verdict
 from tests.harness import relative_error
+
+REMAT = "`jax.checkpoint`"
 
 
 def norm(x):
@@ -17,8 +20,13 @@ def norm(x):
 
 
 def attention(w, x):
-    q, k, v = jnp.unstack((norm(x) @ w[0]).reshape(*x.shape[:2], 3, 4, -1), axis=2)
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ w[1]
+    heads = max(4, x.shape[-1] // 128)
+    qkv = jnp.unstack((norm(x) @ w[0]).reshape(*x.shape[:2], 3, heads, -1), axis=2)
+    flash = jax.default_backend() == "gpu" and x.dtype == jnp.bfloat16
+    mixed = jax.nn.dot_product_attention(
+        *qkv, is_causal=True, implementation="cudnn" if flash else None
+    )
+    return mixed.reshape(x.shape) @ w[1]
 
 
 def mlp(w, x):
@@ -50,7 +58,7 @@ CONVOLUTIONS = (conv, conv), [[(3, 3, 3, 16, 16)]] * 2, 4, (8, 8, 8, 8, 16)
 TINY = (tiny, tiny), [[(32, 32)]] * 2, 100, (64, 32)
 # For each: the model whose memory is measured, the one that is timed, and the ratio to
 # the time of `jax.checkpoint` that revcore should keep within.
-WORKLOADS = {
+SMALL = {
     "Transformer": (transformer(16, (8, 256, 64)), transformer(8, (8, 128, 256)), 1.05),
     "Transformer, bfloat16": (
         (*transformer(16, (8, 256, 64)), "bfloat16"),
@@ -60,16 +68,35 @@ WORKLOADS = {
     "3-D convolutions": (CONVOLUTIONS, CONVOLUTIONS, 1.05),
     "Tiny steps": (TINY, TINY, 1.2),
 }
+LARGE_TRANSFORMER = (*transformer(12, (32, 2048, 1024)), "bfloat16")
+LARGE_CONVOLUTIONS = (
+    (conv, conv),
+    [[(3, 3, 3, 64, 64)]] * 2,
+    12,
+    (8, 64, 64, 64, 64),
+    "bfloat16",
+)
+LARGE = {
+    "Transformer, bfloat16": (LARGE_TRANSFORMER, LARGE_TRANSFORMER, 1.05),
+    "3-D convolutions, bfloat16": (LARGE_CONVOLUTIONS, LARGE_CONVOLUTIONS, 1.05),
+    "Tiny steps": SMALL["Tiny steps"],
+}
+WORKLOADS = {"cpu": SMALL, "device": LARGE}
+release = jax.clear_caches
 
 
 def compiled(branches, shapes, layers, shape, dtype="float32", only=None):
     """Each contender's gradient, and their arguments."""
-    rng, (f, g) = np.random.default_rng(0), branches
+    keys, (f, g) = map(jax.random.key, itertools.count()), branches
+
+    def normal(shape, scale=1.0):
+        return (scale * jax.random.normal(next(keys), shape)).astype(dtype)
+
     ws = [
-        [rng.normal(size=(layers, *s)) * 0.5 / np.prod(s[:-1]) ** 0.5 for s in own]
+        [normal((layers, *s), 0.5 / math.prod(s[:-1]) ** 0.5) for s in own]
         for own in shapes
     ]
-    args = jax.tree.map(lambda x: jnp.asarray(x, dtype), (ws, rng.normal(size=shape)))
+    args = ws, normal(shape)
 
     def layer(state, w):
         a = state[0] + f(w[0], state[1])
@@ -83,7 +110,7 @@ def compiled(branches, shapes, layers, shape, dtype="float32", only=None):
 
     runs = {
         "plain scan": lambda ws, state: jax.lax.scan(layer, state, ws)[0],
-        "`jax.checkpoint`": lambda ws, state: jax.lax.scan(
+        REMAT: lambda ws, state: jax.lax.scan(
             jax.checkpoint(layer, prevent_cse=False), state, ws
         )[0],
         "revcore, `exact=False`": partial(ours, exact=False),
@@ -110,7 +137,7 @@ def compare(title, for_memory, for_time, most_time, seconds):
     if for_time != for_memory:
         programs, args = compiled(*for_time)
     wide = jax.tree.map(lambda x: x.astype("float32"), args)
-    want = compiled(*for_time[:4], only="plain scan")[0]["plain scan"](*wide)
+    want = compiled(*for_time[:4], only=REMAT)[0][REMAT](*wide)
     errors = {name: relative_error(f(*args), want) for name, f in programs.items()}
     assert max(errors.values()) < max(1e-2, 5 * errors["plain scan"]), errors
     times = interleaved(
@@ -131,7 +158,7 @@ def compare(title, for_memory, for_time, most_time, seconds):
     )
     verdict(
         "Time against `jax.checkpoint`",
-        ratio(times, "revcore", ["`jax.checkpoint`"]),
+        ratio(times, "revcore", [REMAT]),
         most_time,
     )
 

@@ -1,5 +1,6 @@
 """revcore beside the plain loop, `torch.utils.checkpoint` and the reversible libraries."""
 
+import gc
 import multiprocessing
 import statistics
 import warnings
@@ -36,8 +37,9 @@ class Attention(nn.Module):
         )
 
     def forward(self, x):
+        heads = max(4, x.shape[-1] // 128)
         q, k, v = (
-            self.qkv(self.norm(x)).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+            self.qkv(self.norm(x)).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
         )
         return self.mix(
             F.scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -146,7 +148,7 @@ convolutions = partial(Workload, [conv, conv], 8, (8, 16, 12, 12, 12), 1)
 tiny_steps = partial(Workload, [tiny, tiny], 100, (64, 32), -1)
 # For each: the model whose memory is measured, the one that is timed, and the ratios to
 # RevTorch's time and peak that revcore should keep within.
-WORKLOADS = {
+SMALL = {
     "Transformer": (
         partial(transformer, 16, (8, 256, 64)),
         partial(transformer, 8, (8, 128, 256)),
@@ -162,6 +164,22 @@ WORKLOADS = {
     "3-D convolutions": (convolutions, convolutions, 1.1, 1.0),
     "Tiny steps": (tiny_steps, tiny_steps, 2.0, 1.0),
 }
+large_transformer = partial(transformer, 24, (32, 2048, 1024), dtype=torch.bfloat16)
+large_convolutions = partial(
+    Workload, [conv, conv], 16, (8, 64, 64, 64, 64), 1, dtype=torch.bfloat16
+)
+LARGE = {
+    "Transformer, bfloat16": (large_transformer, large_transformer, 1.0, 1.15),
+    "3-D convolutions, bfloat16": (large_convolutions, large_convolutions, 1.1, 1.15),
+    "Tiny steps": SMALL["Tiny steps"],
+}
+WORKLOADS = {"cpu": SMALL, "device": LARGE}
+
+
+def release():
+    """Leave the card to the next framework."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def compare(title, for_memory, for_time, most_time, most_memory, seconds):
@@ -178,7 +196,8 @@ def compare(title, for_memory, for_time, most_time, most_memory, seconds):
         [exact.x, *exact.weights], [work.x, *work.weights], strict=True
     ):
         ours.data.copy_(theirs)
-    want = exact.gradient(partial(exact.loop, layer))
+    want = exact.gradient(exact.contenders()["checkpoint"])
+    del exact
     errors = {
         name: float((work.gradient(run) - want).norm() / want.norm())
         for name, run in runs.items()

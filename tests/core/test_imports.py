@@ -3,11 +3,9 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
 ARRAY = {
     "torch": "import torch; x = torch.ones(2)",
     "jax": "import jax; x = jax.numpy.ones(2)",
@@ -16,9 +14,7 @@ ARRAY = {
 
 def python(code, *, without=()):
     hide = f"import sys; sys.modules.update(dict.fromkeys({without!r}))\n"
-    env = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "backends")])
-    }
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", hide + code]
     return subprocess.run(command, capture_output=True, text=True, env=env, check=False)
 

@@ -1,5 +1,8 @@
 """One interface to each framework, so that a law is written once. No revcore code here.
 
+Its module has `select_device(name)`, which leaves the framework's settings as users have
+them, and `allocations()`, a count that rises with each array made on that device.
+
 A harness has:
 
 - `name`, and `xp`, the array API namespace;

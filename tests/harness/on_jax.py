@@ -17,9 +17,14 @@ def select_device(device):
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {flags}"
         return
+    # Or the first process would take three quarters of the card.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if jax.default_backend() != device:
         raise pytest.UsageError(f"JAX has no {device} device here.")
-    jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def allocations():
+    return jax.devices()[0].memory_stats()["num_allocs"]
 
 
 def quick_compile():

@@ -3,26 +3,32 @@ import numpy as np
 import optree
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 
 def select_device(device):
+    torch.set_num_threads(1)  # The suite runs a process per core.
     if device == "cpu":
-        torch.set_num_threads(1)  # The suite runs a process per core.
         return
-    if device != "cuda" or not torch.cuda.is_available():
+    if device != "gpu" or not torch.cuda.is_available():
         raise pytest.UsageError(f"Torch has no {device} device here.")
     torch.set_default_device("cuda")
-    torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.deterministic = True
+    # cuBLAS takes a workspace for each thread at its first product, and keeps it.
+    layer, x = torch.nn.Linear(64, 64), torch.ones(64, 64, requires_grad=True)
+    checkpoint(lambda x: layer(x @ x).tanh(), x, use_reentrant=False).sum().backward()
+
+
+def allocations():
+    return torch.cuda.memory_stats()["allocation.all.allocated"]
 
 
 def peak_bytes(work):
-    """How far the allocator rises above its level at the start of `work()`."""
+    """How far the bytes asked of the allocator rise above their level before `work()`."""
     if torch.get_default_device().type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-        start = torch.cuda.memory_allocated()
+        start = torch.cuda.memory_stats()["requested_bytes.all.current"]
         work()
-        return torch.cuda.max_memory_allocated() - start
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - start
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]

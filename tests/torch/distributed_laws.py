@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from tests.conformance.models import plain_couplings
-from tests.harness.on_torch import peak_bytes
+from tests.harness.on_torch import peak_bytes, select_device
 from tests.torch.models import RUNS, data, mlp, score, stack
 
 
@@ -69,7 +69,10 @@ def ddp(run, unused):
 
 
 def sharded(run, depth=4):
-    model, mesh = Model(run, depth), init_device_mesh("cpu", (2,))
+    model, mesh = (
+        Model(run, depth),
+        init_device_mesh(torch.get_default_device().type, (2,)),
+    )
     for f in model.fs:
         fully_shard(f, mesh=mesh)
     return fully_shard(model, mesh=mesh)
@@ -119,9 +122,9 @@ LAWS = {
 }
 
 
-def main(folder):
+def main(folder, device):
     """Write a file for each law and rank: empty if it held, or else its traceback."""
-    torch.set_num_threads(1)
+    select_device(device)  # Both ranks share one card.
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     for name, law in LAWS.items():
         try:
@@ -134,4 +137,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])

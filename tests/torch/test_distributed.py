@@ -2,29 +2,28 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+import torch
 from filelock import FileLock
 
 from tests.torch.distributed_laws import LAWS
-
-ROOT = Path(__file__).parents[2]
 
 
 def run_on_two_processes(folder):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "backends")])
+    paths = os.pathsep.join(sys.path)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     where = [
         "--master-addr=127.0.0.1",
         f"--master-port={port}",
         "--local-addr=127.0.0.1",
     ]
+    device = "gpu" if torch.get_default_device().type == "cuda" else "cpu"
     result = subprocess.run(
-        [*torchrun, *where, "-m", "tests.torch.distributed_laws", folder],
+        [*torchrun, *where, "-m", "tests.torch.distributed_laws", folder, device],
         env=os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": loopback},
         capture_output=True,
         text=True,

@@ -89,7 +89,7 @@ def test_fsdp_marks_every_module_that_it_manages():
         "fake", rank=0, world_size=1, store=FakeStore()
     )
     try:
-        fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
+        fully_shard(model, mesh=init_device_mesh(torch.get_default_device().type, (1,)))
     finally:
         torch.distributed.destroy_process_group()
     assert _private.is_fully_sharded(model[0])

@@ -24,6 +24,8 @@ from tests.harness import ROUNDING, assert_close
 from tests.harness.on_jax import quick_compile
 
 WIDTH = 32
+if jax.device_count() < 4:
+    pytestmark = pytest.mark.on_cpu("needs four devices")
 
 
 def mesh(kind=AxisType.Auto):
