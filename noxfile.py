@@ -60,13 +60,11 @@ def environment(session, name, packages=None, pins=PINNED):
     return python
 
 
-def both(session, *packages):
+def both(session, *packages, own="both"):
     """An environment that borrows the Torch one's packages and the JAX one's."""
     sites = []
-    for name in ("torch", "jax", "both"):
-        python = environment(
-            session, name, ["pip", *packages] if name == "both" else None
-        )
+    for name in ("torch", "jax", own):
+        python = environment(session, name, ["pip", *packages] if name == own else None)
         sites += (ROOT / ".nox" / name).glob("lib/python*/site-packages")
         sites += (ROOT / ".nox" / name).glob("Lib/site-packages")
     (sites[-1] / "borrowed.pth").write_text("\n".join(map(str, sites[:-1])))
@@ -185,6 +183,15 @@ def bench(session):
         "revtorch",
     )
     python("-m", "tests.benchmarks", *session.posargs)
+
+
+@nox.session
+def compilers(session):
+    """XLA:GPU and Triton, compiling for an H100 with no GPU. It downloads 800 MB."""
+    python = both(session, "triton", own="compilers")
+    plugin = ["jax-cuda12-pjrt", "jax-cuda12-plugin", "nvidia-cuda-nvcc-cu12"]
+    python("-m", "pip", "install", "-q", "--no-deps", *PINNED, *plugin)
+    suite(session, python, "--compilers", "-m", "compilers")
 
 
 @nox.session

@@ -6,6 +6,7 @@ on a device ends with a list of the tests that did not use it.
 """
 
 import importlib
+import os
 from collections import Counter
 
 import pytest
@@ -26,6 +27,11 @@ settings.load_profile("revcore")
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=FRAMEWORKS)
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda", "gpu", "tpu"])
+    parser.addoption(
+        "--compilers",
+        action="store_true",
+        help="test what GPU compilers show with no GPU",
+    )
 
 
 def requested(config):
@@ -41,6 +47,8 @@ def device(config):
 
 
 def pytest_configure(config):
+    if config.getoption("--compilers") and device(config) == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
     for framework in requested(config):
         harness(framework).select_device(device(config))
 
@@ -61,6 +69,8 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     """Leave out what is marked for a backend or a device that this run is not about."""
     absent = {*FRAMEWORKS, "gpu"} - {*requested(config), device(config)}
+    if "gpu" in absent and not config.getoption("--compilers"):
+        absent.add("compilers")
     for item in items:
         if item.nodeid.startswith("tests/examples/"):
             item.add_marker("slow")

@@ -42,6 +42,7 @@ complex = jax.lax.complex
 key_data = jax.random.key_data
 norm = xp.linalg.vector_norm
 update_stream = grid.update_stream  # XLA fuses it.
+resolution_after = grid.resolution_after
 
 
 def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
@@ -83,10 +84,6 @@ def attach(decode: Function, planes: Sequence[Array], terms: Sequence[Array]) ->
     view = decode(detach(tuple(planes)))
     rounded = sum(terms[1:], terms[0]).astype(view.dtype)
     return cast(Array, _private.standing_for(view, rounded))
-
-
-def or_else(x: Array, fallback: Function, *args: Any) -> Array:
-    return xp.where(x == 0, fallback(*args), x)
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from revcore._base.types import Function
 
 from . import _private
 from ._trees import flatten, open_node  # noqa: F401
-from ._update import attach, update_stream  # noqa: F401
+from ._update import attach, resolution_after, update_stream  # noqa: F401
 
 name = "torch"
 array_type: Any = Tensor
@@ -69,8 +69,10 @@ def projector(
         if autocasts and torch.is_autocast_enabled(kind):
             with without_autocast(device):
                 return project(x)
-        # What a compiler traces with must not get into the cache.
-        weights, columns = matrices() if type(x) is Tensor else matrices.__wrapped__()
+        # What a compiler traces with must not get into the cache, and a CUDA graph must
+        # not read what the cache may drop.
+        caches = type(x) is Tensor and not (kind == "cuda" and is_captured(x))
+        weights, columns = matrices() if caches else matrices.__wrapped__()
         if weights is None:
             return x.reshape(width) @ columns
         return cast(
@@ -84,12 +86,6 @@ def projector(
 
 
 device_of = operator.attrgetter("device")
-
-
-def or_else(x: Tensor, fallback: Function, *args: Any) -> Tensor:
-    if x.is_cpu and type(x) is Tensor and not _private.in_func_transform():
-        return x if x.item() else cast(Tensor, fallback(*args))
-    return torch.where(x == 0, fallback(*args), x)
 
 
 def prefers_float64(x: Tensor) -> bool:
@@ -122,11 +118,20 @@ def key_for(key: Any, index: int) -> Any:
     )
 
 
+def is_captured(x: Tensor) -> bool:
+    """Whether operations on `x` now go into a CUDA graph."""
+    return (
+        x.is_cuda
+        and _private.holds_data(x)
+        and torch.cuda.is_current_stream_capturing()
+    )
+
+
 def can_read(x: Tensor) -> bool:
     """Whether the host may look at `x` now."""
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
-        return False
-    return _private.holds_data(x) and not _private.in_func_transform()
+    return _private.holds_data(x) and not (
+        _private.in_func_transform() or is_captured(x)
+    )
 
 
 def anchor(device: torch.device) -> Tensor:

@@ -82,13 +82,27 @@ grad_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
 set_grad_enabled = torch._C._set_grad_enabled
 function_modes = torch._C._len_torch_function_stack
 """How many there are. A default device is one."""
-attention_switches = (
-    torch._C._get_math_sdp_enabled,
-    torch._C._get_flash_sdp_enabled,
-    torch._C._get_mem_efficient_sdp_enabled,
-    torch._C._get_cudnn_sdp_enabled,
-)
-"""What `sdpa_kernel` sets."""
+_SWITCHES = [
+    (getattr(torch._C, f"_get_{getter}"), getattr(torch._C, f"_set_{setter or getter}"))
+    for getter, setter in {
+        "math_sdp_enabled": "sdp_use_math",
+        "flash_sdp_enabled": "sdp_use_flash",
+        "mem_efficient_sdp_enabled": "sdp_use_mem_efficient",
+        "cudnn_sdp_enabled": "sdp_use_cudnn",
+        "sdp_priority_order": None,
+        "cudnn_enabled": None,
+        "cudnn_benchmark": None,
+        "cudnn_deterministic": None,
+    }.items()
+] + [
+    (
+        functools.partial(torch._C._get_fp32_precision_getter, *kernel),
+        functools.partial(torch._C._set_fp32_precision_setter, *kernel),
+    )
+    for kernel in [("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn")]
+]
+switch_readers, switch_writers = zip(*_SWITCHES, strict=True)
+"""What chooses kernels: `sdpa_kernel`, `cudnn.flags`, and whether products use TF32."""
 
 
 def in_dual_level() -> bool:
@@ -249,3 +263,20 @@ def leaf_of(node: object) -> Tensor | None:
     kind = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
     leaf: Tensor | None = node.variable if isinstance(node, kind) else None
     return leaf
+
+
+def is_recorded() -> bool:
+    """Whether a tracer or a transform must see each operation, and would miss a kernel."""
+    proxy = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return proxy is not None or in_func_transform() or torch._C._is_tracing()
+
+
+def cuda_devices_in_use() -> list[torch.device]:
+    """Those on which this process has a context. Asking makes none."""
+    if not torch.cuda.is_initialized():
+        return []
+    has_context = cast(
+        Any, torch._C
+    )._cuda_hasPrimaryContext  # Only CUDA builds have it.
+    used = filter(has_context, range(torch.cuda.device_count()))
+    return [torch.device("cuda", index) for index in used]

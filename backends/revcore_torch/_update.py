@@ -11,6 +11,7 @@ from revcore._numerics import grid
 from revcore._numerics.grid import ROUNDER, Accumulator
 
 from . import _private
+from ._fused import kernels_for
 
 # So many elements of each operand, and their float64 copy, stay in a CPU's cache.
 _BLOCK = 2**15
@@ -31,13 +32,43 @@ def update_stream(
         if view is not None:  # Autograd's own node, whose value is replaced below.
             view = view + value if sign > 0 else view - value
     arrays = (plane, x) if view is None else (plane, x, view.detach())
-    if plane.numel() > _BLOCK and plane.is_cpu:
+    new = Accumulator((plane,), view, resolution, stream.grid, dtype)
+    if plane.is_cpu and plane.numel() > _BLOCK:
         for block in _blocks(arrays):
             _add(resolution, sign, *block)
+    elif x.is_cuda and (kernels := kernels_for(x)) and _are_dense_alike(arrays):
+        at_once = sketch is not None and x.is_contiguous()
+        sums = kernels.update(x, plane, resolution, view, sign, sketch=at_once)
+        return new, sketch and sketch(x, sums)
     else:
         _add(resolution, sign, *arrays)
-    new = Accumulator((plane,), view, resolution, stream.grid, dtype)
     return new, sketch and sketch(x)
+
+
+def resolution_after(stream: Accumulator, value: Tensor) -> Tensor:
+    """`grid.resolution_after`, which reads `value` only if the stream has no size."""
+    own = stream.resolution
+    if own.is_cpu and type(own) is Tensor and not _private.in_func_transform():
+        return own if own.item() else cast(Tensor, stream.grid.resolution(value))
+    if value.is_cuda and stream.grid.layout == "wide" and not stream.grid.fixed:
+        x = value.detach()
+        if (kernels := kernels_for(x)) and x.device == own.device:
+            return kernels.resolution(
+                own, x if _are_dense_alike([x]) else x.contiguous()
+            )
+    return cast(Tensor, grid.resolution_after(stream, value))
+
+
+def _are_dense_alike(arrays: Sequence[Tensor]) -> bool:
+    """Whether a kernel may take these arrays of one shape as they lie in memory."""
+    first = arrays[0]
+    for x in arrays:
+        if type(x) is not Tensor or x.device != first.device or x.is_neg():
+            return False
+    if all(map(Tensor.is_contiguous, arrays)):
+        return True
+    dense = torch.empty_like(first, device="meta").stride()
+    return all(x.stride() == dense for x in arrays)
 
 
 def _add(

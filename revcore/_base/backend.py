@@ -73,8 +73,8 @@ class Backend(Hashable, Protocol):
     ) -> tuple[Any, Any]:
         """`revcore._numerics.grid.update_stream`, or a kernel with the same bits."""
 
-    def or_else(self, x: Array, fallback: Function, /, *args: Any) -> Array:
-        """The scalar `x`, or `fallback(*args)` if it is zero. It waits for no device."""
+    def resolution_after(self, stream: Any, value: Array, /) -> Array:
+        """`revcore._numerics.grid.resolution_after`, or the same for less work."""
 
     def fuse(self, formula: Function, /) -> Function:
         """`formula`, or something faster. Its first argument is hashable."""

@@ -28,8 +28,8 @@ Planes: TypeAlias = tuple[Array, ...]
 ROUNDER = 1.5 * 2.0**52
 """Adding so many steps in float64, and taking them off again, rounds to a whole step."""
 
-# An element of this size may be a mask, and says nothing of the others.
-_MASK = 2.0**20
+MASK = 2.0**20
+"""An element of this size may be a mask, and says nothing of the others."""
 
 
 @final
@@ -105,7 +105,7 @@ def _resolution(grid: Grid, x: Array) -> Array:
             (), grid.fixed or 0, dtype=grid.real, device=backend.device_of(x)
         )
     sizes = xp.astype(xp.abs(x), xp.float64 if grid.double else xp.float32, copy=False)
-    size = xp.max(xp.where(sizes < _MASK, sizes, 0))
+    size = xp.max(xp.where(sizes < MASK, sizes, 0))
     ulp = xp.nextafter(size, xp.full_like(size, math.inf)) - size
     steps, coarsest = (2.0**-9, 2.0**-64) if grid.double else (2.0**-6, 2.0**-32)
     return xp.astype(xp.where(ulp * steps < coarsest, ulp * steps, coarsest), grid.real)
@@ -217,8 +217,7 @@ class Accumulator:
 
         All that was added before is zero on any grid, so it is undone as well on this.
         """
-        grid = self.grid
-        resolution = grid.backend.or_else(self.resolution, grid.resolution, value)
+        resolution = self.grid.backend.resolution_after(self, value)
         return (
             self
             if resolution is self.resolution
@@ -263,6 +262,16 @@ def onto_grid(
         return cast(Accumulator, backend.update_stream(empty, x, 1, x.dtype, None)[0])
 
     return state.put(indices, map(accumulator, arrays, resolutions))
+
+
+def resolution_after(stream: Accumulator, value: Array) -> Array:
+    """The stream's resolution, or one for `value` if it has none."""
+    grid, own = stream.grid, stream.resolution
+    return (
+        own
+        if grid.fixed
+        else grid.backend.xp.where(own == 0, grid.resolution(value), own)
+    )
 
 
 def update_stream(

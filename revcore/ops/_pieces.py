@@ -15,8 +15,8 @@ from .._rule.call import Rules
 from .._rule.dispatch import rules_for
 
 # A formula has a handful of temporaries, each a piece long. Much smaller pieces than
-# this would spend their time in Python.
-_PIECES, _SMALLEST = 128, 2**16
+# this would spend their time in Python, or on an accelerator in launching kernels.
+_PIECES, _SMALLEST, _SMALLEST_ON_DEVICE = 128, 2**16, 2**23
 
 
 def rules_of(x: Array, op: str = "An op") -> Rules:
@@ -39,7 +39,7 @@ def overwrite(formula: Function, x: Array, *others: Array) -> Array:
     rules = rules_of(x)
     if not rules.is_writable(x, *others):
         return xp_of(x).astype(formula(x, *others), x.dtype, copy=False)
-    for piece in _pieces(x.shape):
+    for piece in _pieces(x):
         x[piece] = formula(x[piece], *[_cut(other, piece) for other in others])
     return x
 
@@ -49,7 +49,7 @@ def multiply(formula: Function, x: Array, *others: Array) -> Array:
     rules = rules_of(x)
     if not rules.is_writable(x, *others):
         return xp_of(x).astype(x * formula(*others), x.dtype, copy=False)
-    for piece in _pieces(x.shape):
+    for piece in _pieces(x):
         part = x[piece]
         part *= formula(*[_cut(other, piece) for other in others])
     return x
@@ -71,7 +71,7 @@ def total(formula: Function, shape: tuple[int, ...], x: Array, *others: Array) -
         longest = max([(x.shape[axis], -axis) for axis in axes])
         return rules.sum_of_slices(summed, -longest[1], [x, *others])
     result = xp.zeros(shape, dtype=dtype, device=x.device)
-    for piece in _pieces(x.shape):
+    for piece in _pieces(x):
         part = _cut(result, piece)
         part += summed(x[piece], *[_cut(other, piece) for other in others])
     return result
@@ -82,9 +82,13 @@ def wide_of(x: Array) -> Any:
     return wide(xp_of(x), x.dtype)
 
 
-def _pieces(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
-    """Blocks that tile `shape`, cut along as few leading axes as will do."""
-    limit = max(_SMALLEST, math.prod(shape) // _PIECES)
+def _pieces(x: Array) -> Iterator[tuple[slice, ...]]:
+    """Blocks that tile `x`, cut along as few leading axes as will do."""
+    shape, smallest = (
+        x.shape,
+        _SMALLEST if rules_of(x).is_readable(x) else _SMALLEST_ON_DEVICE,
+    )
+    limit = max(smallest, math.prod(shape) // _PIECES)
     cuts = []
     for axis, size in enumerate(shape):
         if math.prod(shape[axis:]) <= limit:

@@ -4,6 +4,7 @@ import collections
 import copy
 import pickle
 import sys
+import warnings
 import weakref
 
 import pytest
@@ -286,7 +287,7 @@ def test_settings_are_read_as_their_contexts_set_them():
     names = "MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"
     for name in names:
         with sdpa_kernel(getattr(SDPBackend, name)):
-            on = [switch() for switch in _private.attention_switches]
+            on = [switch() for switch in _private.switch_readers[:4]]
         assert on == [other == name for other in names]
 
 
@@ -329,3 +330,46 @@ def test_a_bare_apply_makes_the_functions_node():
 
     x = torch.ones((), requires_grad=True)
     assert torch.autograd.grad(_private.bare_apply(Double)(x), x) == (2,)
+
+
+def test_each_switch_is_written_as_it_is_read():
+    def read():
+        return [reader() for reader in _private.switch_readers]
+
+    before, products = read(), torch.backends.cuda.matmul
+    with (
+        sdpa_kernel([SDPBackend.CUDNN_ATTENTION], set_priority=True),
+        torch.backends.cudnn.flags(
+            enabled=False, benchmark=True, deterministic=True, allow_tf32=False
+        ),
+    ):
+        products.fp32_precision = "tf32"
+        changed = read()
+        products.fp32_precision = before[-3]
+    assert sum(a != b for a, b in zip(before, changed, strict=True)) == len(before) - 1
+    for wanted in (changed, before):
+        for write, value in zip(_private.switch_writers, wanted, strict=True):
+            write(value)
+        assert read() == wanted
+
+
+def test_a_tracer_is_noticed():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    seen = []
+
+    def fn(x):
+        seen.append(_private.is_recorded())
+        return x + 1
+
+    fn(x := torch.ones(2))
+    make_fx(fn)(x)
+    torch.vmap(fn)(x)
+    with warnings.catch_warnings(action="ignore"):  # It is deprecated.
+        torch.jit.trace(fn, x, check_trace=False)
+    assert seen == [False, True, True, True]
+
+
+def test_a_card_is_in_use_once_it_holds_a_tensor():
+    x = torch.ones(())
+    assert _private.cuda_devices_in_use() == ([x.device] if x.is_cuda else [])

@@ -12,7 +12,7 @@ from revcore._base.errors import Label
 from .. import _private
 from .discovery import listening
 from .modules import restore_on_exit
-from .settings import RngState, Settings
+from .settings import RngState, Settings, restore_switches
 from .tracker import ModuleTracker
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ _PATIENCE = 1.0
 class ForwardContext:
     """The settings, the generators and the modules of one step."""
 
-    __slots__ = ("_rng", "_shared", "modules", "settings")
+    __slots__ = ("_rng", "_shared", "_switches", "modules", "settings")
 
     def capture(
         self,
@@ -40,13 +40,15 @@ class ForwardContext:
         self.settings, lock = settings, settings.lock
         locked = lock.acquire(True, _PATIENCE)
         try:
-            before = [read() for read in settings.rng_readers]
+            before = settings.start_drawing()
             self.modules = tracker.begin(holder)
             result = fn(*args)
-            self._shared = tracker.end()
+            self._shared, self._switches = tracker.end(), settings.switches()
             after = [read() for read in settings.rng_readers]
             unused = all(map(Tensor.equal, before, after))
-            self._rng = None if unused else RngState(settings, before)
+            self._rng = (
+                None if unused else RngState(settings, before, self.modules.watched)
+            )
             return result
         finally:
             if locked:
@@ -64,7 +66,9 @@ class ForwardContext:
         locked = lock.acquire(True, _PATIENCE)
         try:
             _private.set_grad_enabled(True)
-            as_it_was = self.modules.are_current(label) and self.settings.are_current()
+            as_it_was = self.modules.are_current(label) and self.settings.are_current(
+                self._switches
+            )
             changed = self._shared and [
                 m.states for m in self._shared if m.has_changed()
             ]
@@ -80,6 +84,7 @@ class ForwardContext:
                     for states in (*changed, self.modules):
                         states.restore(stack)
                     self.settings.restore(stack)
+                    restore_switches(stack, self._switches)
                 if _private.has_compiled():
                     # Compiled code guards on the hooks, and must find the same ones.
                     stack.enter_context(listening(lambda module: None))

@@ -178,10 +178,10 @@ def _is_frozen_state(x: Tensor) -> bool:
 
 def _is_written(x: Tensor, copy: Tensor, version: int) -> bool:
     # BatchNorm writes its statistics without counting a version.
-    # So does anything that goes through `.data`, which on the CPU we can see.
+    # So does anything that goes through `.data`, which only on the CPU we can see.
     visible = x.is_cpu and x.layout == torch.strided
     return (
-        (x.ndim <= 1 and is_small_state(x))
+        ((x.ndim <= 1 or not visible) and is_small_state(x))
         or _private.version(x) != version
         or (visible and not torch.equal(x, copy))
     )

@@ -34,6 +34,7 @@ from revcore._numerics.sketch import (
 from .. import _arrays, _private
 from .._arrays import can_read
 from .._context.settings import Settings
+from .._fused import as_sketch, kernels_for
 
 # A small tensor takes 500 bytes of the host's memory, and an operation on it is all
 # overhead. So steps wait in a batch, until their samples have about this many elements.
@@ -116,14 +117,19 @@ class SpanGuard:
         self._sketchers: dict[Any, Function | None] = {}
         self.dtypes = set(settings.autocast.dtypes.values())
 
-    def sketch(self, x: Tensor) -> Sketch:
-        """`forward_sketch` of a detached array."""
+    def sketch(self, x: Tensor, sums: Tensor | None = None) -> Sketch:
+        """Of a detached array, or from the `sums` that a kernel has made of it."""
+        if x.is_cuda and (kernels := kernels_for(x)):
+            self.dtypes.add(x.dtype)
+            return as_sketch(kernels.sums(x) if sums is None else sums)
         if (project := self._sketchers.get((x.shape, x.dtype, x.device))) is None:
             return forward_sketch(_arrays, self._meet(x))
         return Sketch(project(x), _arrays.norm(x))
 
-    def project(self, x: Tensor) -> Tensor:
-        """`projections` of a detached array."""
+    def project(self, x: Tensor, sums: Tensor | None = None) -> Tensor:
+        """The projections of `sketch`."""
+        if x.is_cuda and (kernels := kernels_for(x)):
+            return (kernels.sums(x) if sums is None else sums)[:-1]
         project = self._sketchers.get((x.shape, x.dtype, x.device))
         return cast(Tensor, project(x) if project else projections(_arrays, x))
 
@@ -135,7 +141,7 @@ class SpanGuard:
     @cached_property
     def scale(self) -> Tensor:
         """The span's `scale_of`. Set it, or `last_rows`, the last state's sketches."""
-        size = size_in(_arrays, _as_sketch(self.last_rows())).max()
+        size = size_in(_arrays, _unpacked(self.last_rows())).max()
         return torch.stack([size, torch.zeros_like(size)])
 
     @property
@@ -173,10 +179,10 @@ def errors(pairs: Sequence[SketchPair]) -> tuple[Tensor, list[int]]:
             for _ in range(count)
         ]
     )
-    return drift(_arrays, _as_sketch(kept), replayed, scales.to(kept.device)), counts
+    return drift(_arrays, _unpacked(kept), replayed, scales.to(kept.device)), counts
 
 
-def _as_sketch(rows: Tensor) -> Sketch:
+def _unpacked(rows: Tensor) -> Sketch:
     return Sketch(rows[:, :-1], rows[:, -1])
 
 

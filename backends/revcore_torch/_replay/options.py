@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, final
 
 import torch
@@ -11,7 +12,7 @@ from revcore._base.state import Streams
 from revcore._numerics.guard import Guard
 from revcore._program.spans import Strategy
 
-from .._arrays import anchor
+from .._arrays import anchor, is_captured
 from .._context.settings import Settings
 from .._context.tracker import ModuleTracker
 from .._offload.store import OffloadStore
@@ -30,6 +31,8 @@ class CallOptions:
     def __init__(
         self, guard: Guard, memory: Strategy, streams: Sequence[Tensor]
     ) -> None:
+        if guard.on_drift == "raise" and any(map(is_captured, streams)):
+            guard = replace(guard, on_drift="nan")  # A graph's replay runs no Python.
         self.guard, self.destination = guard, memory.destination
         self.settings, self.tracker = Settings(streams), ModuleTracker()
         self.store = memory.destination and OffloadStore(

@@ -17,7 +17,8 @@ class Pick(NamedTuple):
     """Where to sample which residual, and whether that has a gradient, unlike a mask."""
 
     residual: int
-    elements: Tensor
+    length: int
+    stride: int
     moving: bool
 
 
@@ -36,6 +37,7 @@ def choose(
         and x.layout == torch.strided
         and not x.is_nested
         and x.is_floating_point()
+        and x.element_size() > 1  # Torch has few operations for 8 bits.
         and x.numel()
         and moving[i] is not None
         and (moving[i] or x.shape in shapes)
@@ -43,17 +45,22 @@ def choose(
     found = [(i, x) for i, x in found if x.device == found[0][1].device]
     if len(found) > _TENSORS:
         found = [found[k * len(found) // _TENSORS] for k in range(_TENSORS)]
-    return [Pick(i, _spread(x), bool(moving[i])) for i, x in found]
+    return [Pick(i, *_spread(x), bool(moving[i])) for i, x in found]
 
 
 def sample(
     picks: Sequence[Pick], saved: Sequence[Tensor], constants: bool
 ) -> Tensor | None:
     """The elements picked, of the tensors with a gradient and perhaps of `constants`."""
-    parts = [saved[i].data.take(at) for i, at, moving in picks if moving or constants]
-    return torch.cat(parts) if len(parts) > 1 else parts[0] if parts else None
+    parts = [
+        x.as_strided((length,), (stride,))
+        if (x := saved[i].data).is_contiguous()
+        else x.take(torch.arange(0, length * stride, stride, device=x.device))
+        for i, length, stride, moving in picks
+        if moving or constants
+    ]
+    return torch.cat(parts) if parts else None
 
 
-def _spread(x: Tensor) -> Tensor:
-    stride = max((x.numel() - 1) // (_ELEMENTS - 1), 1)
-    return torch.arange(min(x.numel(), _ELEMENTS), device=x.device) * stride
+def _spread(x: Tensor) -> tuple[int, int]:
+    return min(x.numel(), _ELEMENTS), max((x.numel() - 1) // (_ELEMENTS - 1), 1)

@@ -214,7 +214,9 @@ class SpanRunner(abc.ABC):
                 errors([pair])[0].max() > span.tolerance, torch.nan, 1.0
             )
             self._nan_factor = (
-                factor if self._nan_factor is None else self._nan_factor * factor
+                factor
+                if self._nan_factor is None
+                else self._nan_factor.to(factor.device) * factor
             )
 
     def _sketches(

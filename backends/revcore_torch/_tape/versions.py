@@ -20,8 +20,8 @@ from .._arrays import Watch
 from .._offload.copies import as_bytes
 from .._offload.store import SavedTensor, is_plain
 
-# Words to sum at a time, since the CPU first widens them all.
-_CHUNK = 2**20
+# Words to sum at a time, since they are first widened. Fewer would idle an accelerator.
+_CHUNK, _DEVICE_CHUNK = 2**20, 2**22
 
 
 @final
@@ -105,6 +105,7 @@ def _sum(storage: UntypedStorage) -> Tensor:
     words = as_bytes(storage)
     if len(words) % 4 == 0 and storage.data_ptr() % 4 == 0:
         words = words.view(torch.int32)
-    first, *others = (chunk.sum(dtype=torch.int64) for chunk in words.split(_CHUNK))
+    chunks = words.split(_CHUNK if words.is_cpu else _DEVICE_CHUNK)
+    first, *others = (chunk.sum(dtype=torch.int64) for chunk in chunks)
     total: Tensor = sum(others, first)
     return total

@@ -1,0 +1,76 @@
+"""Triton's source for `_fused.py`. Importing this needs Triton.
+
+Each kernel repeats a formula of `revcore._numerics`, which stays its reference. Arrays are
+flat, and a program takes `ROWS` rows of `WIDTH` elements.
+"""
+
+import triton
+import triton.language as tl
+
+from revcore._numerics import grid
+
+ROWS, WIDTH = tl.constexpr(32), tl.constexpr(128)
+_ROUNDER, _MASK = tl.constexpr(grid.ROUNDER), tl.constexpr(grid.MASK)
+
+
+@triton.jit
+def update(
+    value: tl.tensor,
+    count: tl.tensor,
+    plane: tl.tensor,
+    resolution: tl.tensor,
+    view: tl.tensor,
+    sums: tl.tensor,
+    sign: tl.constexpr,
+) -> None:
+    """Add `value` to `plane`, decode that into `view`, and sketch `value` into `sums`.
+
+    Any of the three may be `None`. `sums` gets a row for each program, with its share of
+    the four projections and of the squared norm.
+    """
+    tile = tl.program_id(0).to(tl.int64)
+    rows, columns = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
+    at = rows[:, None] * WIDTH + columns[None, :]
+    inside = at < count
+    x = tl.load(value + at, inside, 0.0).to(tl.float32)
+    if plane is not None:
+        shift = tl.load(resolution) * _ROUNDER
+        rounded = (x.to(tl.float64) + shift) - shift
+        total = tl.load(plane + at, inside) + sign * rounded
+        tl.store(plane + at, total, inside)
+        if view is not None:
+            tl.store(view + at, total.to(tl.float32).to(view.dtype.element_ty), inside)
+    if sums is not None:
+        for k in tl.static_range(4):
+            down = _probes(rows + (count + (WIDTH - 1)) // WIDTH * k, 0)
+            across = _probes(columns + k * WIDTH, 1)
+            tl.store(sums + 5 * tile + k, tl.sum(down[:, None] * x * across[None, :]))
+        tl.store(sums + 5 * tile + 4, tl.sum(x * x))
+
+
+@triton.jit
+def _probes(indices: tl.tensor, side: tl.constexpr) -> tl.tensor:
+    bits = indices.to(tl.int32) + (2 - side) * 0x1234567
+    bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x2C1B3C6D
+    bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x297A2D39
+    bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x45D9F3B
+    size = ((bits >> 12) & 0xFFFF).to(tl.float32) * 2.0**-16 + 0.5
+    return tl.where(bits < 0, -size, size)
+
+
+@triton.jit
+def size(value: tl.tensor, count: tl.tensor, old: tl.tensor, new: tl.tensor) -> None:
+    """Raise `new` to the resolution `old`. Only if that is zero, read `value` for one."""
+    resolution = tl.load(old)
+    if resolution == 0:
+        largest = tl.zeros((ROWS * WIDTH,), tl.float32)
+        start = tl.program_id(0).to(tl.int64) * ROWS * WIDTH
+        while start < count:
+            at = start + tl.arange(0, ROWS * WIDTH)
+            x = tl.abs(tl.load(value + at, at < count, 0.0).to(tl.float32))
+            largest = tl.maximum(largest, tl.where(x < _MASK, x, 0.0))
+            start += tl.num_programs(0) * ROWS * WIDTH
+        top = tl.max(largest)
+        above = (top.to(tl.int32, bitcast=True) + 1).to(tl.float32, bitcast=True)
+        resolution = tl.minimum((above - top) * 2.0**-6, 2.0**-32).to(tl.float64)
+    tl.atomic_max(new, resolution)
