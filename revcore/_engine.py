@@ -88,8 +88,8 @@ class Engine(Protocol):
     def while_loop(self, go_on: Function, step: Function, carry: Tree) -> Tree:
         """Apply `step` for as long as `go_on` holds. It is not differentiated."""
 
-    def report(self, check: DeferredCheck) -> None:
-        """Report the check if it has failed."""
+    def report(self, check: DeferredCheck, x: Array) -> Array:
+        """`x`. A program that uses it reports the check, if that has failed."""
 
     def freeze(self, f: Function, x: Array) -> tuple[Array, Function]:
         """`f(x)`, and `f` as that call found it.

@@ -23,8 +23,8 @@ from ._trace.variables import TraceScope
 while_loop = lax.while_loop
 
 
-def report(check: DeferredCheck) -> None:
-    report_checks([check], may_call_back=True)
+def report(check: DeferredCheck, x: Array) -> Array:
+    return report_checks([check], x, may_call_back=True)
 
 
 def freeze(f: Function, x: Array) -> tuple[Array, Function]:

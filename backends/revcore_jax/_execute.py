@@ -42,7 +42,11 @@ def execute(program: Program, state: Streams) -> Outcome:
                         program, nodes, span._replace(start=i, stop=i + 1), outcome
                     )
     may_call_back = program.guard.on_drift == "raise"
-    report_checks(outcome.checks, may_call_back=may_call_back)
+    outcome.state, outcome.log_det, outcome.aux = report_checks(
+        outcome.checks,
+        (outcome.state, outcome.log_det, outcome.aux),
+        may_call_back=may_call_back,
+    )
     return outcome
 
 

@@ -8,6 +8,8 @@ import numpy as np
 from revcore._base.types import Array, Tree
 from revcore._offload.destination import Destination, no_folder
 
+from ._arrays import barrier
+
 
 def check_destination(destination: Destination | None) -> None:
     """Refuse a destination that a strategy cannot use on JAX."""
@@ -26,6 +28,15 @@ def put_away(destination: Destination | None, tree: Tree) -> Tree:
 def bring_back(destination: Destination | None, tree: Tree) -> Tree:
     """Undo `put_away`."""
     return _moved(destination, tree, jax.memory.Space.Host, jax.memory.Space.Device)
+
+
+def between(destination: Destination | None, held: Tree, beside: Tree) -> Any:
+    """`held` and `beside`, with `held` on the host when `beside` is ready.
+
+    XLA cancels a move against the move back unless something stands between them. Tying
+    it to the computation also says when: soon after it is made, and not before its use.
+    """
+    return (held, beside) if destination is None else barrier((held, beside))
 
 
 def is_movable(x: object) -> bool:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 import jax
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
@@ -226,6 +227,47 @@ ad.primitive_jvps[_STANDING_FOR] = lambda primals, tangents: (
     tangents[1],
 )
 batching.primitive_batchers[_STANDING_FOR] = _batch
+
+
+def quietly(act: Callable[..., object], *arrays: Array) -> Array:
+    """Call back with `act(*arrays)`, unknown to JAX, and give a receipt for `tied`.
+
+    JAX dispatches a program that has effects from Python, which is several times slower.
+    """
+    return _QUIETLY.bind(*arrays, act=act)
+
+
+def _act(*arrays: Array, act: Callable[..., object]) -> Array:
+    act(*arrays)
+    return jax.numpy.zeros((), bool)
+
+
+_QUIETLY = core.Primitive("quietly")
+_QUIETLY.def_impl(_act)
+_QUIETLY.def_abstract_eval(lambda *_, act: jax.core.ShapedArray((), np.dtype(bool)))
+mlir.register_lowering(
+    _QUIETLY, mlir.lower_fun(_act, multiple_results=False), cacheable=False
+)
+
+
+def tied(x: Array, receipt: Array) -> Array:
+    """`x`. While it is used, JAX does not drop what made the receipt as dead code."""
+    return _TIED.bind(x, receipt)
+
+
+_TIED = core.Primitive("tied")
+_TIED.def_impl(lambda x, receipt: x)
+_TIED.def_abstract_eval(lambda x, receipt: x)
+mlir.register_lowering(_TIED, lambda context, x, receipt: [x])
+ad.primitive_jvps[_TIED] = lambda primals, tangents: (
+    tied(*primals),
+    tied(tangents[0], primals[1]),
+)
+ad.primitive_transposes[_TIED] = lambda g, x, receipt: (
+    g if type(g) is ad.Zero else tied(g, receipt),
+    None,
+)
+batching.primitive_batchers[_TIED] = lambda operands, axes: (tied(*operands), axes[0])
 
 
 class _Linear(NamedTuple):

@@ -26,8 +26,9 @@ def while_loop(go_on: Function, step: Function, carry: Tree) -> Tree:
     return carry
 
 
-def report(check: DeferredCheck) -> None:
+def report(check: DeferredCheck, x: Tensor) -> Tensor:
     report_checks([check], may_wait=True)
+    return x
 
 
 def freeze(f: Function, x: Tensor) -> tuple[Tensor, Function]:

@@ -159,7 +159,8 @@ class Checkpoint(_Replaying, Schedule):
         shares = self._shares([count or stop - start for start, stop, count in runs])
         spans = []
         for (start, stop, count), slots in zip(runs, shares, strict=True):
-            last = stop == len(steps)
+            # XLA puts off a kept span's backward to overlap it with the copies.
+            last = stop == len(steps) and self.destination is None
             if count is not None:
                 spans.append(
                     Span("recompute", start, stop, None, _passes(count, slots, last))

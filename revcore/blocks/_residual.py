@@ -130,12 +130,15 @@ class _Iteration:
         unknown = xp.full_like(_relative(b, b), math.inf)
         last = engine.while_loop(go_on, step, _Iterate(0, b, unknown, unknown))
         solved = last.change <= self.tolerance
+        x = xp.where(solved, last.x, math.nan)
         if self.raises:
             # What was not finite from the start is no failure: loss scaling needs it.
             quiet = solved | (xp.isnan(last.change) & (last.calls == 1))
             change = xp.where(xp.isnan(last.change), math.inf, last.change)
-            engine.report(DeferredCheck(xp.where(quiet, 0.0, change), self._complain))
-        return xp.where(solved, last.x, math.nan)
+            x = engine.report(
+                DeferredCheck(xp.where(quiet, 0.0, change), self._complain), x
+            )
+        return x
 
     def _complain(self, change: float) -> None:
         outcome = (
@@ -211,8 +214,10 @@ def _dense_log_det(site: Site, raises: bool, branch: Function, state: State) -> 
     mixing = _mixing(frozen, detach(x))
     if raises:
         violation = xp.where(change > _REPEATABLE, change, 0.0)
-        engine.report(DeferredCheck(violation, partial(_refuse_randomness, site)))
-        engine.report(DeferredCheck(mixing, partial(_refuse_mixing, site)))
+        x = engine.report(
+            DeferredCheck(violation, partial(_refuse_randomness, site)), x
+        )
+        x = engine.report(DeferredCheck(mixing, partial(_refuse_mixing, site)), x)
     count, size = x.shape[0], math.prod(x.shape[1:])
 
     def on_rows(rows: Array) -> Array:

@@ -1,6 +1,7 @@
 """Each private JAX and Flax call still does what we rely on. Most are only traced."""
 
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -214,3 +215,18 @@ def test_an_unsplit_scan_keeps_its_constants_inside():
 
     assert "iota" in outside(lambda fn, x: fn(x))
     assert "iota" not in outside(_private.unsplit)
+
+
+def test_a_quiet_callback_is_no_effect_and_runs_while_its_result_is_used():
+    seen = []
+
+    def f(x):
+        note = partial(jax.debug.callback, seen.append)
+        return _private.tied(x * x, _private.quietly(note, jnp.ones(())))
+
+    assert not jax.make_jaxpr(f)(X).effects
+    jax.jit(lambda x: (f(x), x)[1])(X).block_until_ready()
+    assert not seen
+    for count, (g, want) in enumerate([(f, X * X), (jax.grad(f), 2 * X)], 1):
+        np.testing.assert_array_equal(jax.jit(jax.vmap(g))(X), want)
+        assert len(seen) == count

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from revcore._base.types import Array
+from revcore._base.types import Array, Tree
 from revcore._numerics.checks import DeferredCheck
 from revcore._numerics.guard import Guard
 
@@ -18,37 +18,44 @@ from .._arrays import flatten
 from .step import Drift
 
 
-def report_drifts(guard: Guard, drifts: Sequence[Drift]) -> None:
-    """Have the guard judge the drifts, if any of them is of interest to it."""
-    if drifts:
-        least = [-1.0 if guard.observer else drift.tolerance for drift in drifts]
-        faults = [jnp.any(d.error > bar) for d, bar in zip(drifts, least, strict=True)]
-        _if_any(faults, partial(_judge, guard), drifts)
+def report_drifts(guard: Guard, drifts: Sequence[Drift], results: Tree) -> Tree:
+    """`results`, once the guard has judged the drifts, if any is of interest to it."""
+    least = [-1.0 if guard.observer else drift.tolerance for drift in drifts]
+    faults = [jnp.any(d.error > bar) for d, bar in zip(drifts, least, strict=True)]
+    return _if_any(faults, partial(_judge, guard), drifts, results)
 
 
-def report_checks(checks: Sequence[DeferredCheck], *, may_call_back: bool) -> None:
-    """Report the checks that have failed."""
+def report_checks(
+    checks: Sequence[DeferredCheck], results: Tree, *, may_call_back: bool
+) -> Tree:
+    """`results`, once the checks that have failed are reported."""
     if not may_call_back:
         checks = [r for r in checks if not _private.is_traced(r.violation)]
-    if checks:
-        _if_any([jnp.any(check.violation > 0) for check in checks], _report, checks)
+    faults = [jnp.any(check.violation > 0) for check in checks]
+    return _if_any(faults, _report, checks, results)
 
 
-def _if_any(faults: list[Array], act: Callable[[Any], None], evidence: Any) -> None:
+def _if_any(
+    faults: list[Array], act: Callable[[Any], None], evidence: Any, results: Tree
+) -> Tree:
+    if not faults:
+        return results
     fault = jnp.any(jnp.stack(faults))
     if not _private.is_traced(fault):
         if fault:
             act(evidence)
-        return
+        return results
     leaves, rebuild = flatten(evidence)
 
     def call_back(*leaves: Array) -> None:
         jax.debug.callback(lambda *leaves: act(rebuild(leaves)), *leaves)
 
-    @jax.custom_batching.custom_vmap
-    def maybe(fault: Array, leaves: list[Array]) -> tuple[()]:
+    def if_at_fault(fault: Array, *leaves: Array) -> None:
         jax.lax.cond(fault, call_back, lambda *_: None, *leaves)
-        return ()
+
+    @jax.custom_batching.custom_vmap
+    def maybe(fault: Array, leaves: list[Array]) -> Array:
+        return _private.quietly(if_at_fault, fault, *leaves)
 
     @maybe.def_vmap
     def _(size: int, batched: Any, fault: Array, leaves: list[Array]) -> Any:
@@ -56,16 +63,17 @@ def _if_any(faults: list[Array], act: Callable[[Any], None], evidence: Any) -> N
 
         https://github.com/jax-ml/jax/blob/jax-v0.10.2/jax/_src/debugging.py#L114
         """
-        first = jnp.argmax(fault) if size else None
-        if first is not None:
-            maybe(
-                *jax.tree.map(
-                    lambda x, b: x[first] if b else x, [fault, leaves], batched
-                )
-            )
-        return (), ()
+        if not size:
+            return jnp.zeros((), bool), False
+        first = jnp.argmax(fault)
+        one = jax.tree.map(lambda x, b: x[first] if b else x, [fault, leaves], batched)
+        return maybe(*one), False
 
-    maybe(fault, jax.lax.stop_gradient(leaves))
+    receipt = maybe(fault, jax.lax.stop_gradient(leaves))
+    found, again = flatten(results)
+    return again(
+        [_private.tied(x, receipt) if isinstance(x, jax.Array) else x for x in found]
+    )
 
 
 def _judge(guard: Guard, drifts: Sequence[Drift]) -> None:

@@ -27,7 +27,7 @@ from .._arrays import (
     views,
     with_views,
 )
-from .._offload import bring_back, put_away
+from .._offload import between, bring_back, put_away
 from .._trace.jaxpr import add_cotangents
 from .._trace.variables import Env, Var, pick
 from .guard import report_drifts
@@ -79,8 +79,10 @@ class SpanRunner(TracedNode):
     def hold(self, state: Streams) -> Streams:
         return cast(Streams, put_away(self.destination, state))
 
-    def load(self, held: Streams) -> Streams:
-        return reread(bring_back(self.destination, held))
+    def load(self, held: Streams, of_state: Streams) -> tuple[Streams, Streams]:
+        """The state that was held, once the backward has come to `of_state`."""
+        held, of_state = between(self.destination, held, of_state)
+        return reread(bring_back(self.destination, held)), of_state
 
     @abc.abstractmethod
     def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
@@ -108,6 +110,7 @@ class SpanRunner(TracedNode):
         active = _Active(var for var in moving if is_inexact(var.aval))
         env = dict(given)
         last, kept = self._sweep(env, state, keep=True)
+        _, last = between(self.destination, kept, last)
         read = pick(env, (var for node in self.nodes for var in node.inputs))
         outputs = batched_with((given, state), (last, pick(env, self.outputs)))
         return outputs, (active, read, kept)
@@ -200,13 +203,16 @@ class Inverted(SpanRunner):
     ) -> Streams:
         held, saved = kept
         # No replay may start before the backward has reached this span.
-        state, of_state = barrier((self.load(held), of_state))
+        state, of_state = barrier(self.load(held, of_state))
         guard = self.guard
         scale = None if guard.on_drift == "ignore" else scale_of(_arrays, state)
         backward = Backward(env, active, guard, self.tolerance, scale, cotangents, [])
         _, of_state = undo(self.nodes, backward, state, of_state, saved)
         if guard.on_drift == "raise":
-            report_drifts(guard, backward.drifts)
+            of_state, found = report_drifts(
+                guard, backward.drifts, (of_state, cotangents)
+            )
+            cotangents.update(found)
         return of_state
 
 
@@ -233,7 +239,7 @@ class Recomputed(SpanRunner):
             # Or XLA would find that the forward has done the same, and keep its results.
             nonlocal of_state
             state: Streams
-            state, of_state = fence((self.load(held), of_state))
+            state, of_state = fence(self.load(held, of_state))
             return state
 
         def advance(index: int, state: Streams) -> Streams:

@@ -37,14 +37,21 @@ class JaxRecording:
         outputs, pull, (others, changes) = run()
         if call.nnx:
             call.nnx.commit(fn, args, changes)
-        arrays = outputs | others
-        leaves = [arrays.get(i, x) for i, x in enumerate(call.static)]
         self._structure: Any = call.structure
-        self.output = jax.tree.unflatten(call.structure, leaves)
-        self.leaves = [outputs.get(i) for i in range(len(leaves))]
         self._arguments = call.rebuild, len(call.given)
         residuals, rebuild = flatten(pull)
-        outside = set(map(id, [*before, *call.alive, *call.given, *leaves]))
+        outside = set(
+            map(
+                id,
+                [
+                    *before,
+                    *call.alive,
+                    *call.given,
+                    *outputs.values(),
+                    *others.values(),
+                ],
+            )
+        )
         own = {id(x): x for x in residuals if id(x) not in outside}
         own = {key: x for key, x in own.items() if is_movable(x)}
         if any(map(_private.is_traced, own.values())):
@@ -54,20 +61,25 @@ class JaxRecording:
         self._pull = Skeleton([places.get(id(x), x) for x in residuals], rebuild)
         self._sums = list(map(_checksum, self._pull.objects()))
         self._store = OffloadStore(destination, list(own.values()))
+        outputs = self._store.tie(outputs)
+        arrays = outputs | others
+        leaves = [arrays.get(i, x) for i, x in enumerate(call.static)]
+        self.output = jax.tree.unflatten(call.structure, leaves)
+        self.leaves = [outputs.get(i) for i in range(len(leaves))]
 
     def match(self, cotangent: Tree) -> list[Any]:
         return list(self._structure.flatten_up_to(cotangent))
 
     def backward(self, cotangents: Sequence[Array | None], keep: bool) -> Tree:
         self._check()
-        pull = self._pull.fill(self._store.fetch())
-        (found,) = pull(
+        given = self._store.tie(
             {
                 i: jnp.zeros_like(leaf) if x is None else x
                 for i, (x, leaf) in enumerate(zip(cotangents, self.leaves, strict=True))
                 if leaf is not None
             }
         )
+        (found,) = self._pull.fill(self._store.fetch())(given)
         rebuild, count = self._arguments
         return rebuild([found.get(i) for i in range(count)])
 

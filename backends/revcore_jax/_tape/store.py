@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from revcore._base.types import Array
+from revcore._base.types import Array, Tree
 from revcore._offload.destination import Destination, no_folder
 from revcore._offload.files import File
 from revcore._offload.queue import finish, queue
 
 from .. import _private
-from .._offload import bring_back, put_away
+from .._offload import between, bring_back, put_away
 
 
 @final
@@ -42,6 +42,12 @@ class OffloadStore:
         except BaseException:
             self.close()
             raise
+
+    def tie(self, beside: Tree) -> Tree:
+        """`beside`. Under `jit`, the arrays are on the host when it is ready."""
+        if any(map(_private.is_traced, self._held)):
+            self._held, beside = between(self._destination, self._held, beside)
+        return beside
 
     def fetch(self) -> list[Array]:
         """All the arrays, back where they were."""

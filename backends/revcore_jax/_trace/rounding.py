@@ -8,6 +8,9 @@ differ from the forward's in its last bits, and subtracting it would not be exac
 So each run of cheap operations goes under `jax.checkpoint`. The chain then has the same
 readers in both passes, and the backward works out what it needs from a copy of its own.
 Products, convolutions and all else that is costly or has effects is not repeated.
+
+Their results do gain a reader, and XLA:GPU folds a bias or an activation into cuBLAS or
+cuDNN only where there is none. So each ends in a barrier, and neither pass folds them.
 """
 
 import itertools
@@ -20,7 +23,9 @@ import jax
 from revcore._base.types import Array
 
 from .. import _private
+from .._arrays import barrier
 
+_PRODUCTS = "dot_general", "conv_general_dilated"
 _CHEAP = frozenset(
     """
     abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh
@@ -57,6 +62,8 @@ def evaluate(jaxpr: Any, constants: Sequence[Array], arguments: Sequence[Array])
             continue
         else:
             outputs = _private.evaluate(part, [], inputs)
+            if group[0].primitive.name in _PRODUCTS:
+                outputs = barrier(outputs)
         values.update(zip(part.outvars, outputs, strict=True))
     return [_private.value_of(v, values) for v in jaxpr.outvars]
 

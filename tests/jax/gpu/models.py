@@ -1,4 +1,4 @@
-"""What only XLA's GPU compiler shows, with its autotuner and a real card."""
+"""Programs of sizes that XLA:GPU gives to its libraries, and a way to compile them."""
 
 from functools import partial
 
@@ -7,11 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import topologies
 
 import revcore as rc
-from tests.harness import relative_error
-
-pytestmark = pytest.mark.gpu
 
 WIDTH = 256
 SHAPE = (8, 256, WIDTH)
@@ -61,102 +59,141 @@ def normal(seed, shape, dtype, scale=1.0):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape) * scale, dtype)
 
 
-@pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("f", "shapes"), BRANCHES.values(), ids=BRANCHES)
-@pytest.mark.parametrize("form", ["scan", "list"])
-def test_a_replay_has_the_forwards_bits(form, f, shapes, dtype, route):
+def each(name, table):
+    return pytest.mark.parametrize(name, table.values(), ids=table)
+
+
+def branches(f, w):
+    return [partial(f, [pair[side] for pair in w]) for side in range(2)]
+
+
+def scanned(memory, f, ws, x):
+    steps = rc.Repeat(lambda w: rc.alternate(branches(f, w)), ws)
+    return rc.forward(steps, (x, x), memory=memory)
+
+
+def unrolled(memory, f, ws, x):
+    steps = [rc.alternate(branches(f, w)) for w in zip(*ws, strict=True)]
+    return rc.forward(steps, (x, x), memory=memory)
+
+
+def plain(f, ws, x, around=lambda layer: layer):
+    def layer(state, w):
+        first, second = branches(f, w)
+        a = state[0] + first(state[1])
+        return (a, state[1] + second(a)), None
+
+    return lax.scan(around(layer), (x, x), ws)[0]
+
+
+def gradient_of(run):
+    return jax.grad(lambda *args: jnp.multiply(*run(*args)).astype("float32").mean())
+
+
+def arguments(shapes, dtype, depth=3):
     ws = [
-        normal(i, (3, 2, *s), dtype, 0.3 / np.prod(s[:-1]) ** 0.5)
+        normal(i, (depth, 2, *s), dtype, 0.3 / np.prod(s[:-1]) ** 0.5)
         for i, s in enumerate(shapes)
     ]
-
-    def branches(w):
-        return [partial(f, [each[side] for each in w]) for side in range(2)]
-
-    def reversible(ws, x):
-        # The guard's own sums may be taken in another order. One changed bit shows above.
-        memory = rc.Reverse(tolerance=1e-6)
-        steps = rc.Repeat(lambda w: rc.alternate(branches(w)), ws)
-        if form == "list":
-            steps = [rc.alternate(branches(w)) for w in zip(*ws, strict=True)]
-        return rc.forward(steps, (x, x), memory=memory)
-
-    def plain(ws, x):
-        def layer(state, w):
-            f, g = branches(w)
-            a = state[0] + f(state[1])
-            return (a, state[1] + g(a)), None
-
-        return lax.scan(layer, (x, x), ws)[0]
-
-    def gradient(run):
-        def loss(ws, x):
-            return jnp.mean(jnp.multiply(*run(ws, x)).astype("float32"))
-
-        compiled = jax.jit(jax.grad(loss), compiler_options=route)
-        return compiled(ws, normal(9, SHAPE, dtype))
-
-    # Products in float32 are TF32's by default, which rounds as float16 does.
-    eps = max(float(jnp.finfo(kind).eps) for kind in (dtype, "float16"))
-    assert relative_error(gradient(reversible), gradient(plain)) < 8 * eps
+    return ws, normal(9, SHAPE, dtype)
 
 
 def layer(w, x):
     return jnp.tanh(x @ w)
 
 
-def listed(memory, ws, x):
-    return rc.forward([rc.Layer(partial(layer, w)) for w in ws], x, memory=memory)
-
-
-def repeated(memory, ws, x):
-    steps = rc.Repeat(lambda w: rc.Layer(partial(layer, w)), ws)
-    return rc.forward(steps, x, memory=memory)
+def plain_stack(ws, x):
+    for w in ws:
+        x = layer(w, x)
+    return x
 
 
 def plain_loss(ws, x):
-    for w in ws:
-        x = layer(w, x)
-    return x.astype("float32").sum()
+    return plain_stack(ws, x).astype("float32").sum()
 
 
-def states_held(gradient, depth):
-    """On the card and on the host, once the gradient is shown to be right."""
+def listed(ws):
+    return [rc.Layer(partial(layer, w)) for w in ws]
+
+
+def repeated(ws):
+    return rc.Repeat(lambda w: rc.Layer(partial(layer, w)), ws)
+
+
+def offloaded(form, strategy, offload, ws, x):
+    memory = strategy(offload=offload, on_drift="nan")
+    return jax.grad(
+        lambda ws: rc.forward(form(ws), x, memory=memory).astype("float32").sum()
+    )(ws)
+
+
+def taped(offload, ws, x):
+    """A tape frees the card between its passes, here for a second model."""
+    tape = rc.record(lambda ws: plain_stack(ws, x), ws, offload=offload)
+    return tape.backward(jax.grad(plain_loss, 1)(ws, tape.output))[0]
+
+
+# Gradients, and how many of 24 layers' states each must put on the host.
+OFFLOADING = {
+    **{
+        f"{form.__name__}, {name}": (partial(offloaded, form, strategy), least)
+        for form in (listed, repeated)
+        for name, strategy, least in [
+            ("Reverse", rc.Reverse, 23),
+            ("Checkpoint", rc.Checkpoint, 3),
+            ("3 slots", partial(rc.Checkpoint, 3), 2),
+        ]
+    },
+    "tape": (taped, 23),
+}
+
+
+def layers(depth=24):
     ws = normal(0, (depth, WIDTH, WIDTH), "bfloat16", WIDTH**-0.5)
-    x = normal(1, (2**15, WIDTH), "bfloat16")
-    compiled = jax.jit(gradient).lower(ws, x).compile()
-    want = jax.jit(jax.grad(plain_loss))(ws, x)
-    assert relative_error(compiled(ws, x), want) < 4 * float(jnp.finfo(x.dtype).eps)
+    return ws, normal(1, (2**15, WIDTH), "bfloat16")
+
+
+H100 = {
+    "threads_per_block_limit": 1024,
+    "threads_per_warp": 32,
+    "threads_per_core_limit": 2048,
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "registers_per_core_limit": 2**16,
+    "registers_per_block_limit": 2**16,
+    "shared_memory_per_block": 48 * 2**10,
+    "shared_memory_per_block_optin": 227 * 2**10,
+    "shared_memory_per_core": 228 * 2**10,
+    "l2_cache_size": 50 * 2**20,
+    "device_memory_size": 79 * 2**30,
+    "memory_bandwidth": 3352 * 10**9,
+    "cuda_compute_capability": "{major: 9 feature_extension: ACCELERATED_FEATURES}",
+}
+
+
+def compiled_for_gpu(fn, args, options=None):
+    """For the card at hand, or with none for an H100, untuned and with no callback."""
+    if jax.default_backend() != "gpu":
+        card = " ".join(f"{name}: {value}" for name, value in H100.items())
+        config = (
+            f'gpu_device_info {{{card}}} platform_name: "CUDA" '
+            'dnn_version_info {major: 9 minor: 10} device_description_str: "NVIDIA H100"'
+        )
+        (device,) = topologies.get_topology_desc(
+            platform="cuda", target_config=config, topology="1x1x1"
+        ).devices
+        there = jax.sharding.SingleDeviceSharding(device)
+        args = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), args
+        )
+    return jax.jit(fn).lower(*args).compile(options)
+
+
+def states_held(compiled, x):
+    """On the card and on the host."""
     sizes = compiled.memory_analysis()
     return sizes.temp_size_in_bytes / x.nbytes, sizes.host_temp_size_in_bytes / x.nbytes
-
-
-@pytest.mark.parametrize("form", [listed, repeated])
-def test_offloaded_states_reach_the_host(form):
-    def gradient(ws, x):
-        memory = rc.Reverse(offload="host")
-        return jax.grad(lambda ws: form(memory, ws, x).astype("float32").sum())(ws)
-
-    card, host = states_held(gradient, 32)
-    assert card < 12
-    assert host >= 31
-
-
-@pytest.mark.parametrize("form", [listed, repeated])
-@pytest.mark.parametrize("slots", [None, 3])
-def test_offloaded_checkpoints_reach_the_host(form, slots):
-    def gradient(ws, x):
-        memory = rc.Checkpoint(slots, offload="host")
-        return jax.grad(lambda ws: form(memory, ws, x).astype("float32").sum())(ws)
-
-    assert states_held(gradient, 16)[1] >= 2
-
-
-def test_a_tape_inside_jit_reaches_the_host():
-    def gradient(ws, x):
-        return rc.record(lambda ws: plain_loss(ws, x), ws, offload="host").backward()[0]
-
-    card, host = states_held(gradient, 32)
-    assert card < 16
-    assert host >= 31

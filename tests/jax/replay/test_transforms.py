@@ -248,7 +248,7 @@ def test_one_example_at_fault_raises_through_one_callback(on_jax):
         return jax.vmap(lambda x: rc.forward(wrong, x))(xs).sum()
 
     gradient, xs = jax.jit(jax.grad(loss)), jnp.ones((50, 2))
-    assert str(gradient.trace(xs).jaxpr).count("debug_callback[") == 1
+    assert len(re.findall(r"@\w*callback", gradient.lower(xs).as_text())) == 1
     assert (gradient(xs) == 2).all()
     with on_jax.raises_drift("Step 0"):
         gradient(xs.at[17].set(-1)).block_until_ready()
@@ -324,3 +324,18 @@ def test_xla_gives_a_transformers_replay_the_same_bits(on_jax, dtype):
     assert all(
         np.isfinite(g).all() for g in on_jax.gradients(loss, w, optimised=True)[0]
     )
+
+
+def test_the_default_guard_leaves_the_dispatch_to_jaxs_cpp(on_jax):
+    wrong = rc.Bijection(jnp.square, jnp.sqrt)  # Right unless its input is negative.
+    gradient = jax.jit(jax.grad(lambda x: rc.forward(wrong, x).sum()))
+    good, bad, calls = jnp.ones(3), -jnp.ones(3), []
+    gradient(good)
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame))
+    try:
+        gradient(good)
+    finally:
+        sys.setprofile(None)
+    assert not calls
+    with on_jax.raises_drift("Step 0"):
+        gradient(bad).block_until_ready()
