@@ -13,7 +13,7 @@ from ._base.errors import Label
 from ._base.sizes import format_size
 from ._base.types import Array, State
 from ._engine import Measurement, engine_of
-from ._numerics.guard import Guard
+from ._numerics.guard import Guard, coarsest
 from ._numerics.sketch import size_of
 from ._program.program import flatten_steps
 from ._program.spans import Strategy
@@ -44,6 +44,8 @@ class Report:
         plain_error: The worst relative error of an output or a gradient against the
             plain loop, which has no grid. `Store()` shares the grid, and cannot see it.
         plain_tolerance: What the plain loop's own rounding can explain of that.
+        repairs: How many steps `Reverse(slots=k)` recomputed, because an inverse drifted.
+            On JAX, a pass of a `Repeat` counts as one.
     """
 
     steps: tuple[StepError, ...]
@@ -53,6 +55,7 @@ class Report:
     stored_peak: int
     plain_error: float | None = None
     plain_tolerance: float = 0.0
+    repairs: int = 0
 
     @property
     def ok(self) -> bool:
@@ -79,6 +82,8 @@ class Report:
                 "" if error <= tolerance else f"  WRONG (tolerance {tolerance:.0e})"
             )
             lines.append(f"{name:{width}}  {error:.1e}{verdict}")
+        if self.repairs:
+            lines.append(f"Repaired by recomputing: {self.repairs} steps")
         peaks = f"{format_size(self.peak)}, against {format_size(self.stored_peak)}"
         return "\n".join([*lines, f"Peak activation memory: {peaks} under Store()"])
 
@@ -111,10 +116,15 @@ def check(
 
     storing = replace(program, memory=Store(), guard=Store().guard)
     stored = measure(storing, streams)
-    tried = measure(
-        replace(program, guard=Guard("raise", memory.guard.tolerance, observe)), streams
+    repairs: list[int] = []
+    guard = Guard("raise", memory.guard.tolerance, observe, repairs.append)
+    tried, eps = (
+        measure(replace(program, guard=guard), streams),
+        coarsest(backend, streams),
     )
-    tolerance = plain_tolerance = Guard().limit(backend, "by inversion", streams)
+    tolerance = plain_tolerance = (
+        1e-6 if 0 < eps < 1e-9 else 1e-3 if eps < 1e-6 else 5e-2
+    )
     plain = measure(replace(storing, exact=False), streams) if exact else stored
     plain_error = _distance(backend, stored, plain)
     if plain_error > tolerance:
@@ -131,6 +141,7 @@ def check(
         stored.peak,
         plain_error,
         plain_tolerance,
+        sum(repairs),
     )
 
 

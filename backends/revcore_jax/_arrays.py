@@ -207,6 +207,24 @@ def _never_for_each(
     return xp.broadcast_to(_never(inputs), (size,)), True
 
 
+def anywhere(flags: Sequence[Array]) -> Array:
+    """Whether any is true, in any example of a `vmap` and any shard of a `shard_map`."""
+    flag = _in_any_example(functools.reduce(xp.logical_or, flags, xp.zeros((), bool)))
+    if axes := tuple(_private.varying_axes(flag)):
+        return cast(Array, jax.lax.pmax(flag.astype(xp.int32), axes) > 0)
+    return cast(Array, flag)
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_example(flag: Array) -> Array:
+    return flag
+
+
+@_in_any_example.def_vmap
+def _over_examples(size: int, batched: Tree, flags: Array) -> tuple[Array, bool]:
+    return _in_any_example(xp.any(flags)), False
+
+
 def fenced(fn: Function, *args: Tree) -> Tree:
     """`fn(*args)`, fused with nothing that comes before or after it.
 

@@ -16,12 +16,14 @@ import jax.numpy as jnp
 from revcore._base.state import Streams
 from revcore._base.types import Tree
 from revcore._engine import StepProfiles
+from revcore._numerics.grid import is_exact
 from revcore._numerics.guard import Guard
 from revcore._program.program import Program
 from revcore._program.spans import Schedule, Span
 from revcore._program.steps import Node
 from revcore._strategies.costs import ELEMENT_COST, Profile, peak, undo_cost
 from revcore._strategies.planner import best_spans, least_budget, too_small
+from revcore._strategies.repair import in_fixed_parts
 from revcore._strategies.strategies import Budget
 
 from . import _private
@@ -43,7 +45,8 @@ def spans_for(
     if isinstance(program.memory, Budget) and nodes:
         return _choose(program, nodes, jax.tree.map(jax.typeof, state))
     outlines = [node.outline for node in nodes]
-    return cast(Schedule, program.memory).spans(outlines) if nodes else []
+    spans = cast(Schedule, program.memory).spans(outlines) if nodes else []
+    return in_fixed_parts(spans, outlines)
 
 
 def profile_steps(program: Program, state: Streams) -> StepProfiles:
@@ -67,6 +70,7 @@ def _choose(program: Program, nodes: Sequence[Node], state: Streams) -> Sequence
         spans = best_spans(profiles, target, _MOST_REPETITIONS)
         assert spans is not None
         predicted = peak(profiles, spans)
+        spans = tuple(in_fixed_parts(spans, [node.outline for node in nodes]))
         measured = _compiled_peak(program, nodes, spans, state) or predicted
         if measured <= budget:
             break
@@ -87,7 +91,9 @@ def _compiled_peak(
         return None
     scope = TraceScope(trial=True)
     tracer = SpanTracer(
-        replace(program, guard=replace(program.guard, observer=None)), scope, state
+        replace(program, guard=replace(program.guard, observer=None, on_repair=None)),
+        scope,
+        state,
     )
     traced = tracer.spans(nodes, spans)
 
@@ -131,7 +137,7 @@ def _profiles(
 def _profile(tracer: SpanTracer, node: Node) -> Profile:
     before, (kind, _, passes, _) = tracer.state, node.outline
     traced = tracer.spans([replace(node, leaves=False)], [Span("keep", 0, 1)])
-    end = _bytes(_kept(tracer.state))
+    end, drifts = _bytes(_kept(tracer.state)), not is_exact(tracer.state)
     traced += tracer.leave(node)
 
     def residuals(weights: Env, others: Env, state: Streams) -> Any:
@@ -157,6 +163,7 @@ def _profile(tracer: SpanTracer, node: Node) -> Profile:
         cost=cost,
         undo=undo_cost(kind, cost),
         passes=passes,
+        drifts=drifts,
     )
 
 

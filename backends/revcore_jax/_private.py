@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -99,6 +99,14 @@ def used(jaxpr: Any) -> list[bool]:
     )
     read = set(map(id, atoms))
     return [id(v) in read for v in parameters(jaxpr)]
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """All that it has, at any depth."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in called(equation):
+            yield from equations(inner)
 
 
 def does_io(jaxpr: Any) -> bool:

@@ -48,7 +48,7 @@ def freeze(f: Function, x: Tensor) -> tuple[Tensor, Function]:
         return context.replay(label, (), run, x, torch.is_grad_enabled())
 
     with torch.no_grad(), listening(tracker.notice), contextlib.ExitStack() as stack:
-        settings.restore(stack)  # Keep casts with no graph out of autocast's cache.
+        settings.autocast.restore(stack, cache=False)  # Casts with no graph stay out.
         return context.capture(settings, tracker, f, f, x), frozen
 
 

@@ -19,7 +19,7 @@ from revcore._steps.steps import Repeat
 from revcore._strategies.strategies import Budget, Store
 
 from . import _private
-from ._arrays import flatten, is_inexact
+from ._arrays import can_read, flatten, is_inexact
 from ._budget import cache
 from ._budget.profiling import Profiler
 from ._context.discovery import listening
@@ -58,11 +58,25 @@ def execute(program: Program, state: Streams) -> Outcome:
         outcome.state = outcome.state.map(
             lambda x: x if _is_copy(steps[-1], x) else x.clone()
         )
+    _spoil_if_lossy(outcome, options.losses)
     options.table.gather()
     options.settle()
     warn_of_duals(program.memory, tuple(outcome.state))
     report_checks(outcome.checks, may_wait=program.guard.on_drift == "raise")
     return outcome
+
+
+def _spoil_if_lossy(outcome: Outcome, losses: Sequence[Tensor]) -> None:
+    """Behind an overflow the guard cannot see, and an inverse that rounds has no proof."""
+    if not losses:
+        return
+    lossy = torch.stack([x.to(losses[0].device) for x in losses]).any()
+    if lossy.is_cpu and can_read(lossy) and not lossy:
+        return
+    factor = torch.where(lossy, torch.nan, 1.0)
+    for x in flatten((tuple(outcome.state), outcome.log_det, outcome.aux))[0]:
+        if isinstance(x, Tensor) and x.grad_fn is not None:
+            x.register_hook(lambda g: g if g is None else g * factor.to(g))
 
 
 def _run(

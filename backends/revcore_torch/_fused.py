@@ -45,7 +45,7 @@ class Kernels:
     ) -> Tensor | None:
         """Write `plane` and `view`. If asked, give the `sums` of `x`, in memory's order."""
         tiles = -(-x.numel() // self._tile)
-        sums = x.new_empty((tiles, 5), dtype=torch.float32) if sketch else None
+        sums = x.new_empty((tiles, 6), dtype=torch.float32) if sketch else None
         with torch.cuda.device(self._index):
             self._source.update[tiles,](
                 x, x.numel(), plane, resolution, view, sums, sign
@@ -53,7 +53,7 @@ class Kernels:
         return sums if sums is None else sums.sum(0) if tiles > 1 else sums[0]
 
     def sums(self, x: Tensor) -> Tensor:
-        """Four projections of `x` and its squared norm, whatever its layout."""
+        """The projections of `x` and its squared norm, whatever its layout."""
         sums = self.update(x.resolve_neg().contiguous(), sketch=True)
         assert sums is not None
         return sums
@@ -86,7 +86,7 @@ class Kernels:
 
 
 def as_sketch(sums: Tensor) -> Sketch:
-    return Sketch(sums[:4], sums[4].sqrt())
+    return Sketch(sums[:-1], sums[-1].sqrt())
 
 
 _TRIED: dict[tuple[torch.device, torch.dtype], Kernels | None] = {}

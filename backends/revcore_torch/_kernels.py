@@ -26,7 +26,7 @@ def update(
     """Add `value` to `plane`, decode that into `view`, and sketch `value` into `sums`.
 
     Any of the three may be `None`. `sums` gets a row for each program, with its share of
-    the four projections and of the squared norm.
+    the projections, the count of holes among them, and the squared norm.
     """
     tile = tl.program_id(0).to(tl.int64)
     rows, columns = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
@@ -41,11 +41,14 @@ def update(
         if view is not None:
             tl.store(view + at, total.to(tl.float32).to(view.dtype.element_ty), inside)
     if sums is not None:
+        finite = tl.abs(x) < float("inf")
+        x = tl.where(finite, x, 0.0)
         for k in tl.static_range(4):
             down = _probes(rows + (count + (WIDTH - 1)) // WIDTH * k, 0)
             across = _probes(columns + k * WIDTH, 1)
-            tl.store(sums + 5 * tile + k, tl.sum(down[:, None] * x * across[None, :]))
-        tl.store(sums + 5 * tile + 4, tl.sum(x * x))
+            tl.store(sums + 6 * tile + k, tl.sum(down[:, None] * x * across[None, :]))
+        tl.store(sums + 6 * tile + 4, tl.sum(tl.where(finite, 0.0, 1.0)))
+        tl.store(sums + 6 * tile + 5, tl.sum(x * x))
 
 
 @triton.jit

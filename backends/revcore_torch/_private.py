@@ -1,10 +1,13 @@
 """Every use of Torch's private interface. `tests/torch/test_private.py` pins each."""
 
+import contextlib
 import functools
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from contextlib import AbstractContextManager
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 import torch.utils._pytree as pytree
@@ -52,6 +55,44 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return list(map(version, tensors))
 
 
+def set_version(x: Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((x,), (version,))
+
+
+def saver(x: Tensor) -> Literal["argument", "custom", "internal"]:
+    """Where a constant comes from. Only a pack hook that has not yet stored it may ask.
+
+    Python has no reference to what a kernel has made for itself, but for the hook's own.
+    """
+    if sys._getframe(1).f_back.f_code is _APPLY:  # type: ignore[union-attr]
+        return "custom"
+    return "argument" if sys.getrefcount(x) > _least_references() else "internal"
+
+
+_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+
+
+@functools.cache
+def _least_references() -> int:
+    """What `saver` counts for the indices of a maximum."""
+    counts: list[int] = []
+
+    def count(x: Tensor) -> None:
+        counts.append(sys.getrefcount(x))
+
+    def pack(x: Tensor) -> None:
+        count(x)
+
+    with (
+        torch._C.DisableTorchFunction(),
+        torch.utils._python_dispatch._disable_current_modes(),
+        torch.autograd.graph.saved_tensors_hooks(pack, torch.clone),
+        torch.enable_grad(),
+    ):
+        torch.ones(1, device="cpu", requires_grad=True).max(0)
+    return counts[0]
+
+
 def base(x: Tensor) -> Tensor:
     """The tensor that `x` is a view of, or `x`."""
     return x if x._base is None else x._base
@@ -76,33 +117,93 @@ parameters = operator.attrgetter("_parameters")
 """The table of a module's own parameters, which `functional_call` writes too."""
 buffers = operator.attrgetter("_buffers")
 tables = operator.attrgetter("_parameters", "_buffers")
+hook_tables = operator.attrgetter(
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+"""A module's forward hooks by their handles' ids, and then the options of those."""
 children = operator.attrgetter("_modules")
 grad_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
 """Those of `register_post_accumulate_grad_hook`, if any."""
 set_grad_enabled = torch._C._set_grad_enabled
-function_modes = torch._C._len_torch_function_stack
-"""How many there are. A default device is one."""
-_SWITCHES = [
-    (getattr(torch._C, f"_get_{getter}"), getattr(torch._C, f"_set_{setter or getter}"))
-    for getter, setter in {
-        "math_sdp_enabled": "sdp_use_math",
-        "flash_sdp_enabled": "sdp_use_flash",
-        "mem_efficient_sdp_enabled": "sdp_use_mem_efficient",
-        "cudnn_sdp_enabled": "sdp_use_cudnn",
-        "sdp_priority_order": None,
-        "cudnn_enabled": None,
-        "cudnn_benchmark": None,
-        "cudnn_deterministic": None,
-    }.items()
-] + [
-    (
-        functools.partial(torch._C._get_fp32_precision_getter, *kernel),
-        functools.partial(torch._C._set_fp32_precision_setter, *kernel),
-    )
-    for kernel in [("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn")]
-]
+count_function_modes = torch._C._len_torch_function_stack
+function_modes = torch.overrides._get_current_function_mode_stack
+"""From the outermost. A default device is one."""
+_SWITCHES = (
+    [
+        (
+            getattr(torch._C, f"_get_{getter}"),
+            getattr(torch._C, f"_set_{setter or getter}"),
+        )
+        for getter, setter in {
+            "math_sdp_enabled": "sdp_use_math",
+            "flash_sdp_enabled": "sdp_use_flash",
+            "mem_efficient_sdp_enabled": "sdp_use_mem_efficient",
+            "cudnn_sdp_enabled": "sdp_use_cudnn",
+            "sdp_priority_order": None,
+            "cudnn_enabled": None,
+            "cudnn_benchmark": None,
+            "cudnn_deterministic": None,
+        }.items()
+    ]
+    + [
+        (
+            functools.partial(torch._C._get_fp32_precision_getter, *kernel),
+            functools.partial(torch._C._set_fp32_precision_setter, *kernel),
+        )
+        for kernel in itertools.product(["cuda", "mkldnn"], ["matmul", "conv", "rnn"])
+    ]
+    + [
+        (
+            torch._C._get_deterministic_algorithms,
+            lambda on: torch._C._set_deterministic_algorithms(on, warn_only=True),
+        )
+    ]
+)
 switch_readers, switch_writers = zip(*_SWITCHES, strict=True)
 """What chooses kernels: `sdpa_kernel`, `cudnn.flags`, and whether products use TF32."""
+
+
+def older_switches() -> list[Callable[[], object]]:
+    """What sets again the older twins of those. Torch raises where the two disagree."""
+    found: list[Callable[[], object]] = [
+        functools.partial(
+            torch._C._set_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+    ]
+    for name in "float32_matmul_precision", "cudnn_allow_tf32":
+        with contextlib.suppress(RuntimeError):  # Only the newer switch is in use.
+            value = getattr(torch._C, f"_get_{name}")()
+            found.append(functools.partial(getattr(torch._C, f"_set_{name}"), value))
+    return found
+
+
+def float32_precision(device: torch.device, kernel: str) -> str:
+    """That of `"matmul"` or `"conv"` there, such as `"tf32"`."""
+    return torch._C._get_fp32_precision_getter(
+        "cuda" if device.type == "cuda" else "mkldnn", kernel
+    )
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    """Make these the active ones, without entering or leaving any."""
+    while count_function_modes():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def allowing_draws() -> AbstractContextManager[object]:
+    """The `vmap` of `is_grads_batched` refuses them, though a replay is not batched."""
+    keys: Any = torch._C
+    return keys._ExcludeDispatchKeyGuard(
+        keys.DispatchKeySet(keys._parse_dispatch_key("VmapMode"))
+    )  # type: ignore[no-any-return]
 
 
 def in_dual_level() -> bool:
@@ -147,9 +248,8 @@ def uncompiled(module: Any) -> Any:
     return getattr(module, "_orig_mod", module)
 
 
-def next_node_number() -> int:
-    """Graph nodes are numbered as this thread makes them."""
-    return torch.autograd._get_sequence_nr()
+next_node_number = torch.autograd._get_sequence_nr
+"""Graph nodes are numbered as this thread makes them."""
 
 
 def node_number(node: torch.autograd.graph.Node) -> int:

@@ -15,7 +15,7 @@ def parse_size(owner: str, size: object) -> int:
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         number, prefix, binary, _ = match.groups()
         power = _PREFIXES.index(prefix.lower()) + 1 if prefix else 0
-        count = round(float(number) * (1024 if binary else 1000) ** power)
+        count = round(float(number) * (1024 if binary else 1000) ** power, 0)
     if hasattr(count, "__index__") and not isinstance(count, bool):
         count = count.__index__()
     if (

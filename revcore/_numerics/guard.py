@@ -1,21 +1,43 @@
 """The guard: what a replay must reproduce, how closely, and the error if it does not.
 
-`sketch.py` has the measurement.
+`sketch.py` and `drift.py` have the measurement.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, final
 
-from .._base.backend import Backend, framework_of, smallest_positive
+from .._base.backend import Backend
 from .._base.errors import Label, ReconstructionError
 from .._base.state import Streams
-from .._base.types import Array, Tree
-from .grid import Accumulator, is_exact, read
-from .sketch import largest_element, size_of
+from .grid import is_exact
 
 OnDrift: TypeAlias = Literal["raise", "nan", "ignore"]
 Rebuilt: TypeAlias = Literal["exactly", "by inversion", "by recomputation"]
+
+
+_SINGLE = 2.0**-23
+
+
+@final
+@dataclass(slots=True)
+class Noise:
+    """What decides how far a span's replays may fairly be from its forward.
+
+    Attributes:
+        eps: Of the coarsest precision that its steps compute in.
+        depth: How many steps it has.
+        kinks: Whether the slope of some operation may jump, as that of `relu` does.
+    """
+
+    eps: float = 0.0
+    depth: int = 0
+    kinks: bool = False
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.eps > _SINGLE
 
 
 @final
@@ -25,26 +47,38 @@ class Guard:
 
     Attributes:
         observer: If given, it is told each replay's error and tolerance instead.
+        on_repair: If given, it is told how many steps of a span were repaired.
     """
 
     on_drift: OnDrift = "raise"
     tolerance: float | None = None
     observer: Callable[[Label, float, float], None] | None = None
+    on_repair: Callable[[int], None] | None = None
 
-    def limit(self, backend: Backend, rebuilt: Rebuilt, seen: Iterable[Any]) -> float:
-        """The relative error allowed in a span that has `seen` such arrays or specs.
+    def limit(self, rebuilt: Rebuilt, noise: Noise) -> float:
+        """The relative error allowed in a span.
 
-        The default is well above rounding, and below what one changed token makes.
+        The default is above the noise of kernels that sum in any order, which builds up
+        as a random walk does. In 32 bits it is below what one changed token makes. An
+        inverse that rounds may drift as far as leaves its gradients about as good as
+        plain autodiff's, which is not far if a slope may jump.
         """
         if self.tolerance is not None:
             return self.tolerance
-        floats = filter(backend.is_inexact, seen)
-        bits = min((backend.xp.finfo(x.dtype).bits for x in floats), default=32)
-        if bits == 64:
+        eps, depth = noise.eps or _SINGLE, min(noise.depth, 100)
+        if eps < _SINGLE:
             return 1e-6
         if rebuilt != "by inversion":
-            return 3e-4  # The replay should be bit for bit, in any dtype.
-        return 1e-3 if bits == 32 else 5e-2
+            return max(3e-4, min(eps * (2 + math.sqrt(depth) / 2), 0.25))
+        roundings = max(1.25, 0.42 * math.sqrt(depth)) if noise.kinks else 1 + depth / 4
+        return max(1e-3, min(eps * roundings, 0.25))
+
+    def repair_limit(self, noise: Noise) -> float:
+        """From what error on a step is recomputed: what a plain loop's rounding makes."""
+        if self.tolerance is not None:
+            return self.tolerance
+        eps = noise.eps or _SINGLE
+        return 1e-12 if eps < _SINGLE else max(eps / 2, 1e-5)
 
     def judge(self, label: Label, rebuilt: Rebuilt, error: float, limit: float) -> None:
         """Raise if a replay's error is too large."""
@@ -54,50 +88,27 @@ class Guard:
             raise _drifted(label, rebuilt, error, limit)
 
 
+def coarsest(backend: Backend, seen: Iterable[Any]) -> float:
+    """The largest `eps` among arrays, or anything else with a dtype."""
+    floats = filter(backend.is_inexact, seen)
+    return max((float(backend.xp.finfo(x.dtype).eps) for x in floats), default=0.0)
+
+
 def how_rebuilt(state: Streams) -> Rebuilt:
     """How reversal rebuilds a state like this one."""
     return "exactly" if is_exact(state) else "by inversion"
 
 
-def guarded_arrays(
-    backend: Backend, value: Tree, state: Streams, indices: Sequence[int]
-) -> list[Array]:
-    """What is sketched of one step: its branch's value, and the streams at `indices`."""
-    arrays = list(filter(framework_of, backend.flatten(value)[0]))
-    return arrays + [read(state[i]) for i in indices]
-
-
-def scale_of(backend: Backend, state: Streams) -> Array:
-    """Two sizes from a span's last state, by which to judge arrays that have little.
-
-    The first is the largest stream's, for arrays that were all zero. It is not finite if
-    the state is not. The second is the least that any array counts for. That is zero,
-    unless a stream has outgrown its grid: then it comes back only to the rounding of its
-    later size, which may be all there is of an early value, such as a pulse's tail.
-    """
-    streams = tuple(filter(backend.is_inexact, state)) or tuple(state)
-    arrays = [backend.detach(read(stream)) for stream in streams]
-    limits = [x.limit if type(x) is Accumulator else None for x in streams]
-    return backend.fuse(_scale)(backend, arrays, limits)
-
-
-def _scale(backend: Backend, arrays: list[Array], limits: list[Array | None]) -> Array:
-    xp, sizes = backend.xp, [size_of(backend, x) for x in arrays]
-    like = {"dtype": sizes[0].dtype, "device": backend.device_of(sizes[0])}
-    stacked = xp.stack([xp.asarray(size, **like) for size in sizes])
-    least = xp.zeros((), **like)
-    for x, limit in zip(arrays, limits, strict=True):
-        if limit is not None:
-            outgrown = xp.astype(largest_element(backend, x), limit.dtype) > limit
-            least = xp.where(outgrown, 2.0**-8 * smallest_positive(xp, stacked), least)
-    return xp.stack([xp.max(stacked), least])
-
-
 _REPLAY_ADVICE = (
     "A step must compute the same thing when it is replayed. Look for randomness from "
     "a private generator, NumPy or `random`; an attribute, a weight or a closed-over "
-    "value that changed since the forward; a hook or a context that has been "
-    "left; a lazy module's first call; or a kernel that is not deterministic."
+    "value that changed since the forward; a context that has been left, which "
+    "`replay_context=` can enter again; a lazy module's first call; or a kernel that is not deterministic."
+)
+
+
+_REPAIR_ADVICE = (
+    "Pass `memory=Reverse(slots=8)`, which recomputes each step whose inverse drifts."
 )
 
 
@@ -107,14 +118,14 @@ def _drifted(
     """The error for a replay that is further from the forward than `limit`."""
     advice = {
         "exactly": (
-            f"{_REPLAY_ADVICE} If it is a Rearrange, check its inverse. A stream that "
-            "grows a millionfold, as by a mask of `finfo.min`, loses its earlier digits: "
-            "add the mask after the steps, or pass `memory=Checkpoint()`."
+            f"{_REPAIR_ADVICE} The cause may be a Rearrange with a wrong inverse, or a "
+            "stream that grows a millionfold, as by a mask of `finfo.min`, and loses its "
+            f"earlier digits. {_REPLAY_ADVICE}"
         ),
         "by inversion": (
-            "This segment is inverted in floating point, so either an inverse is wrong "
-            "or rounding has built up. `Reverse(every=k)` keeps every k-th state, which "
-            f"bounds the drift, and `every=1` inverts nothing. {_REPLAY_ADVICE}"
+            f"{_REPAIR_ADVICE} This segment is inverted in floating point, so either an "
+            "inverse is wrong or rounding has built up. `Reverse(every=k)` bounds the "
+            f"drift too, by keeping every k-th state. {_REPLAY_ADVICE}"
         ),
         "by recomputation": _REPLAY_ADVICE,
     }[rebuilt]

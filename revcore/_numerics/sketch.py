@@ -5,6 +5,9 @@ moves each of them by about `|d|`, wherever in the array the change falls, so tw
 sketches tell the relative error between two arrays that never existed together. One
 changed token in a million moves them by 1e-3 of the array's norm, and float32 noise by
 1e-7.
+
+Elements that are not finite are left out, and counted in a fifth place. So one example
+that has diverged hides nothing of the others.
 """
 
 import functools
@@ -12,7 +15,7 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._base.backend import Backend, widened
+from .._base.backend import Backend, wide, widened
 from .._base.types import Array, Function
 
 _PROJECTIONS = 4
@@ -24,30 +27,48 @@ class Sketch(NamedTuple):
     projections: Array
     norm: Array
 
+    @property
+    def holes(self) -> Array:
+        """How many elements were not finite."""
+        return self.projections[..., _PROJECTIONS]
+
 
 def projections(backend: Backend, x: Array) -> Array:
-    x = _as_reals(backend, x)
-    return _projector(backend, x.shape, x.dtype, backend.device_of(x))(x)
+    return _projected(backend, *_finite_part(backend, x))
 
 
 def forward_sketch(backend: Backend, x: Array) -> Sketch:
-    x = _as_reals(backend, x)
+    x, holes = _finite_part(backend, x)
+    return Sketch(_projected(backend, x, holes), backend.norm(x))
+
+
+def _finite_part(backend: Backend, x: Array, axis: int | None = None) -> Any:
+    xp, x = backend.xp, as_reals(backend, x)
+    finite = xp.isfinite(x)
+    return xp.where(finite, x, 0), xp.astype(
+        xp.count_nonzero(~finite, axis=axis), x.dtype
+    )
+
+
+def _projected(backend: Backend, x: Array, holes: Array) -> Array:
     project = _projector(backend, x.shape, x.dtype, backend.device_of(x))
-    return Sketch(project(x), backend.norm(x))
+    return backend.xp.concat([project(x), holes[None]])
 
 
-def sketcher(backend: Backend, x: Array) -> Function | None:
-    """`projections` for detached arrays like `x`, if they need no conversion."""
-    if x.dtype not in (backend.xp.float32, backend.xp.float64):
-        return None
-    return _projector(backend, x.shape, x.dtype, backend.device_of(x))
+def sketcher(backend: Backend, x: Array) -> Function:
+    """The first four `projections`, given `as_reals` of a finite array like `x`."""
+    xp, number = backend.xp, backend.number(x)
+    shape = (*x.shape, 2) if number == "complex" else tuple(x.shape)
+    dtype = wide(xp, x.dtype) if backend.is_inexact(x) else xp.asarray(0.0).dtype
+    return _projector(backend, shape, dtype, backend.device_of(x))
 
 
 def sketch_rows(backend: Backend, rows: Array) -> Sketch:
     """Of each row of a matrix. Padding the rows with zeros changes none."""
-    xp, rows = backend.xp, _as_reals(backend, rows)
+    xp, (rows, holes) = backend.xp, _finite_part(backend, rows, axis=1)
     probes = _probes(xp, rows.shape[1], 1, rows.dtype, backend.device_of(rows))
     projected = backend.matmul(rows, xp.reshape(probes, (-1, _PROJECTIONS)))
+    projected = xp.concat([projected, holes[:, None]], axis=1)
     return Sketch(projected, xp.linalg.vector_norm(rows, axis=1))
 
 
@@ -55,44 +76,32 @@ def largest_element(backend: Backend, x: Array) -> Array:
     """The largest magnitude in `x`, which is finite if all of `x` is."""
     xp = backend.xp
     if backend.number(x) != "real":
-        x = _as_reals(backend, x)
+        x = as_reals(backend, x)
     return widened(xp, xp.sum(x) if 0 in x.shape else xp.maximum(xp.max(x), -xp.min(x)))
 
 
 def size_of(backend: Backend, x: Array) -> Array:
     """The norm of `x`, or its largest element if the squares leave the range."""
     xp, largest = backend.xp, largest_element(backend, x)
-    norm = backend.norm(_as_reals(backend, x))
+    norm = backend.norm(as_reals(backend, x))
     return xp.where(xp.isfinite(norm) & (norm > largest), norm, largest)
 
 
 def size_in(backend: Backend, sketch: Sketch) -> Array:
     """The norm, or the projections' estimate of it if the squares left the range."""
     xp, norm = backend.xp, sketch.norm
-    estimate = xp.max(xp.abs(sketch.projections), axis=-1)
+    estimate = xp.max(xp.abs(sketch.projections[..., :_PROJECTIONS]), axis=-1)
     return xp.where(xp.isfinite(norm) & (norm > estimate / 8), norm, estimate)
 
 
-def drift(backend: Backend, kept: Sketch, replayed: Array, scale: Array) -> Array:
-    """The relative error of a replay. Leading axes are batch axes.
-
-    It is zero where the forward was not finite: the gradient then is not finite either,
-    and loss scaling depends on seeing that rather than an exception.
-
-    Args:
-        kept: The forward's sketch.
-        replayed: The replay's `projections`.
-        scale: The span's `scale_of`.
-    """
-    xp, size = backend.xp, size_in(backend, kept)
-    gap = xp.mean(xp.abs(replayed - kept.projections), axis=-1)
-    largest, least = xp.unstack(xp.astype(scale, size.dtype), axis=-1)
-    error = gap / xp.where(size > 0, xp.maximum(size, least), largest)
-    error = xp.where(xp.isnan(error), math.inf, error)
-    return xp.where(xp.isfinite(size) & xp.isfinite(largest) & (gap != 0), error, 0.0)
+def distance(backend: Backend, kept: Sketch, replayed: Array) -> Array:
+    """The norm of the difference of two arrays, or NaN if their holes differ."""
+    xp, gaps = backend.xp, backend.xp.abs(replayed - kept.projections)
+    gap = xp.mean(gaps[..., :_PROJECTIONS], axis=-1)
+    return xp.where(gaps[..., _PROJECTIONS] == 0, gap, math.nan)
 
 
-def _as_reals(backend: Backend, x: Array) -> Array:
+def as_reals(backend: Backend, x: Array) -> Array:
     """Floats of 32 bits or more that change when `x` does, with no derivative."""
     xp, x = backend.xp, backend.detach(x)
     if x.dtype in (xp.float32, xp.float64):

@@ -122,19 +122,29 @@ def not_a_step(label: Label, item: object) -> TypeError:
 
 def flatten_steps(steps: object) -> Iterator[object]:
     """The items of a nested sequence, in order, however deep the nesting."""
-    stack = [iter([steps])]
+    stack = {id(None): iter([steps])}  # By the id of each sequence that is open.
     while stack:
-        for item in stack[-1]:
+        for item in next(reversed(stack.values())):
             if (
                 type(item) not in _BOUND
                 and isinstance(item, Sequence | Iterator)
                 and not isinstance(item, str)
             ):
-                stack.append(iter(item))
+                if id(item) in stack:
+                    raise ValueError(
+                        "A list of steps contains itself, so it has no end. To add one "
+                        "list's steps to another, append a copy, or use `Repeat`."
+                    )
+                stack[id(item)] = _holding(item)
                 break
             yield item
         else:
-            stack.pop()
+            stack.popitem()
+
+
+def _holding(items: Iterable[object]) -> Iterator[object]:
+    """An iterator that keeps `items` alive, so that its id stays its own."""
+    yield from items
 
 
 def name_of_step(step: object) -> str:

@@ -2,7 +2,8 @@
 
 import abc
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple, TypeAlias
 
 from .._numerics.guard import Guard
@@ -42,6 +43,7 @@ class Span(NamedTuple):
         mode: `"keep"` is ordinary autodiff. `"invert"` keeps the last state and undoes
             the steps one by one. `"recompute"` keeps the first state and replays them.
         slots: Recompute step by step from this many checkpoints, and not all at once.
+            An inverted span does so where it drifts, and keeps its first state too.
         passes: How to recompute a lone loop.
         stride: For a lone inverted loop, keep the state after every so many passes.
         inner: For a kept loop, what cuts its body into spans in turn.
@@ -54,6 +56,10 @@ class Span(NamedTuple):
     passes: Passes | None = None
     stride: int | None = None
     inner: "Schedule | None" = None
+
+    @property
+    def repairs(self) -> bool:
+        return self.mode == "invert" and self.slots is not None
 
 
 class Outline(NamedTuple):
@@ -80,6 +86,7 @@ class Strategy(abc.ABC):
     """A trade of memory for time. None changes what the forward computes."""
 
     destination: Destination | None
+    replay_context: Callable[[], AbstractContextManager[object]] | None = None
 
     @property
     @abc.abstractmethod

@@ -31,14 +31,19 @@ def advances(length: int, slots: int) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def reaches(length: int, slots: int) -> Array:
-    """C(s + r, s) at `[s, r]`, up to `length`, for all that `split` can ask."""
-    columns = repetitions(length, slots) + 1 if slots > 1 else 1
-    table = [
-        [min(math.comb(s + r, r), length) for r in range(columns)]
-        for s in range(slots + 1)
-    ]
-    return np.array(table, np.int32)
+def reaches(length: int, slots: int, fewest: int | None = None) -> Array:
+    """C(s + r, s) at `[s, r]`, up to `length`, for all that `split` can ask.
+
+    Args:
+        fewest: The fewest slots with which it is asked about the whole length.
+    """
+    fewest = min(fewest or slots, slots)
+    table = np.ones(
+        (slots + 1, repetitions(length, fewest) + 1 if fewest > 1 else 1), int
+    )
+    for s in range(slots):
+        table[s + 1] = np.minimum(np.cumsum(table[s]), length)
+    return table.astype(np.int32)
 
 
 def split(xp: Any, table: Array, length: Array, slots: Array) -> Array:
@@ -82,23 +87,35 @@ class Snapshots(Generic[Held]):
         self._table = reaches(length, self._slots)
         self._stack = [(0, first)]
 
+    def holds(self, index: int) -> bool:
+        """Whether the input of step `index` is kept. This drops all later states."""
+        while self._stack[-1][0] > index:
+            self._stack.pop()
+        return self._stack[-1][0] == index
+
     def reach(
         self,
         index: int,
         advance: Callable[[int, State], State],
         hold: Callable[[State], Held],
         load: Callable[[Held], State],
+        stride: Callable[[int, int], int] | None = None,
     ) -> State:
-        """The input of step `index`. Any order is right, and last to first is best."""
-        stack = self._stack
-        while stack[-1][0] > index:
-            stack.pop()
+        """The input of step `index`. Any order is right, and last to first is best.
+
+        Args:
+            stride: How far to go before keeping a state, given the steps to go and the
+                slots as `split` counts them. By default, `split`.
+        """
+        stack, is_kept = self._stack, self.holds(index)
         position, state = stack[-1][0], load(stack[-1][1])
-        if position == index > 0:
+        if is_kept and index > 0:
             stack.pop()
         while position < index:
-            free = self._slots - len(stack) + 1
-            stop = position + int(split(np, self._table, index + 1 - position, free))
+            gap, free = index - position, self._slots - len(stack) + 1
+            stop = position + int(
+                stride(gap, free) if stride else split(np, self._table, gap + 1, free)
+            )
             for step in range(position, stop):
                 state = advance(step, state)
             if (position := stop) < index:

@@ -24,6 +24,7 @@ class Profile(NamedTuple):
         undo: Of rebuilding its input and `saved` from its output; `None` if it cannot.
         passes: If it is a loop that stays rolled, its length.
         follows: Whether it can be replayed from the previous step's output.
+        drifts: Whether undoing it rounds, and so may fail.
     """
 
     state: int
@@ -34,6 +35,7 @@ class Profile(NamedTuple):
     undo: float | None = None
     passes: int | None = None
     follows: bool = True
+    drifts: bool = False
 
 
 def undo_cost(kind: Kind, cost: float) -> float | None:
@@ -62,7 +64,9 @@ def footprint(profiles: Sequence[Profile], span: Span) -> Footprint:
         return _of_loop(own[0], span.passes)
     if span.mode == "invert":
         undo = sum(n * (p.undo or 0) for n, p in zip(passes, own, strict=True))
-        return Footprint(own[-1].end, work, undo)
+        spare = max(span.slots - 1, 0) * max(p.state for p in own) if span.slots else 0
+        first = own[0].state if span.slots else 0
+        return Footprint(first + own[-1].end, first + spare + work, undo)
     cost = sum(n * p.cost for n, p in zip(passes, own, strict=True))
     if span.slots is not None:
         slots = min(span.slots, max(len(own) - 1, 1))

@@ -11,6 +11,9 @@ Short lists keep every partial plan that no other beats, so the result is the be
 Long lists keep the most promising in each band of bytes. Only when no such plan fits
 are steps recomputed more than once, on the binomial schedule.
 
+An inverse that rounds may fail, so such a span holds its input too, and has all the slots
+that fit to repair itself with. It goes without only if no other plan fits.
+
 Nothing here depends on timing, so processes with equal shapes reach equal plans.
 """
 
@@ -41,11 +44,39 @@ def best_spans(
     everything = (Span("keep", 0, len(profiles)),) if profiles else ()
     if peak(profiles, everything) <= budget:
         return everything
-    chain = _Chain(profiles)
+    chain = _Chain(profiles, repairs=True)
     if chain.least[0] <= budget:
-        return _merged(_Sweep(chain, budget).run())
-    plans = _binomial_plans(profiles, most_repetitions)
-    return next((plan for plan in plans if peak(profiles, plan) <= budget), None)
+        spans = _with_repairs(profiles, _Sweep(chain, budget).run(), budget)
+        if all(_repetitions(profiles, span) <= most_repetitions for span in spans):
+            return spans
+    for plan in _binomial_plans(profiles, most_repetitions):
+        if peak(profiles, plan) <= budget:
+            return plan
+    chain = _Chain(profiles)
+    return _merged(_Sweep(chain, budget).run()) if chain.least[0] <= budget else None
+
+
+def _with_repairs(
+    profiles: Sequence[Profile], spans: Sequence[Span], budget: int
+) -> tuple[Span, ...]:
+    """`spans`, with slots for each that may drift."""
+    held, new = 0, []
+    for span in _merged(spans):
+        own = profiles[span.start : span.stop]
+        if span.mode == "invert" and own[0].drifts:
+            spare = budget - held - footprint(profiles, span._replace(slots=1)).need
+            most = math.isqrt(sum(p.passes or 1 for p in own)) + 1
+            slots = 1 + spare // max(1, *(p.state for p in own))
+            span = span._replace(slots=min(slots, 2 * most))
+        held += footprint(profiles, span).held
+        new.append(span)
+    return tuple(new)
+
+
+def _repetitions(profiles: Sequence[Profile], span: Span) -> int:
+    """How often a repair may advance one step that stands outside a loop."""
+    listed = sum(not p.passes for p in profiles[span.start : span.stop])
+    return repetitions(listed, span.slots) if listed and span.slots else 0
 
 
 def least_budget(
@@ -103,7 +134,7 @@ def _solo_spans(index: int, profile: Profile) -> Iterator[Span]:
 class _Chain:
     """The steps as arrays, with the least budget for each suffix of them."""
 
-    def __init__(self, profiles: Sequence[Profile]) -> None:
+    def __init__(self, profiles: Sequence[Profile], *, repairs: bool = False) -> None:
         self.length = n = len(profiles)
         self.solos: list[list[tuple[Span, Footprint]]] = [
             [(span, footprint(profiles, span)) for span in _solo_spans(i, p)]
@@ -113,6 +144,8 @@ class _Chain:
         self.state, self.end, self.work = np.array(
             [(p.state, p.end, p.work) for p in profiles], float
         ).T
+        # What a span that is inverted from each step on holds besides its end.
+        self.start = self.state * [repairs and p.drifts for p in profiles]
         self._saved = np.cumsum([0.0, *(own.held for own in kept)])
         self._top = self._saved[:-1] + [own.need for own in kept]
         self.spent = np.cumsum(
@@ -138,7 +171,8 @@ class _Chain:
             ]
             for inverts in (False, True):
                 if len(need := self.needs(i, inverts)):
-                    held = self.end[i : i + len(need)] if inverts else self.state[i]
+                    ends = self.start[i] + self.end[i : i + len(need)]
+                    held = ends if inverts else self.state[i]
                     options.append(
                         np.maximum(
                             need, held + self.least[i + 1 : i + 1 + len(need)]
@@ -150,7 +184,7 @@ class _Chain:
         """The `need` of a span from `start`, for each length from 1 on."""
         stop = self._stops[start, int(inverts)]
         if inverts:
-            return np.maximum.accumulate(self.work[start:stop])
+            return np.maximum.accumulate(self.work[start:stop] + self.start[start])
         rising: Table = np.maximum.accumulate(self._top[start:stop])
         return rising + float(self.state[start] - self._saved[start])
 
@@ -204,7 +238,7 @@ class _Sweep:
                 new[:, _LIMIT] = i + np.searchsorted(
                     need, self._budget - new[:, _HELD], "right"
                 )
-                new[:, _HELD] += 0 if inverts else chain.state[i]
+                new[:, _HELD] += (chain.start if inverts else chain.state)[i]
                 new[:, _COST] -= chain.spent[i, int(inverts)]
                 new[:, _PARENT] = np.arange(len(new))
                 new[:, _START], new[:, _INVERTS] = i, inverts

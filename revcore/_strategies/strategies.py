@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar, final, get_args
 
@@ -43,6 +44,9 @@ class _Replaying(Strategy):
     on_drift: OnDrift = "raise"
     tolerance: float | None = None
     offload: Offload = field(default=None, compare=False)
+    replay_context: Callable[[], AbstractContextManager[object]] | None = field(
+        default=None, repr=False
+    )
     destination: Destination | None = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -58,6 +62,14 @@ class _Replaying(Strategy):
             raise ValueError(
                 f"{owner}: `tolerance` must be a relative error such as 1e-3, but got "
                 f"{tolerance!r}."
+            )
+        context = self.replay_context
+        if context is not None and (
+            not callable(context) or isinstance(context, AbstractContextManager)
+        ):
+            raise TypeError(
+                f"{owner}: `replay_context` must make a new context manager for each "
+                f"replay, but got {context!r}. Write `replay_context=lambda: context(...)`."
             )
         object.__setattr__(self, "destination", destination(owner, self.offload))
 
@@ -76,14 +88,19 @@ class Reverse(_Replaying, Schedule):
     evaluates each branch twice in all.
 
     Args:
+        slots: How many more states it may hold, a segment's input among them, to repair
+            drift. A step whose inverse has drifted is then recomputed, which costs time
+            and no accuracy. On Torch each step waits for the device.
         every: Also keep the state after every so many steps. This bounds the drift of
             segments that are inverted in floating point. With 1, nothing is inverted.
         on_drift: What to do when a replay differs from the forward: `"raise"` a
             `ReconstructionError`, make the gradients `"nan"`, or `"ignore"` it. Only
             `"raise"` waits for the device, or needs a host callback under `jit`.
-        tolerance: The relative error that counts as drift. The default depends on the
-            dtype and on whether the segment is exact.
+        tolerance: The relative error that counts as drift. The default follows the
+            precision that the steps compute in.
         offload: Where the kept states wait: `"host"`, or on Torch a folder.
+        replay_context: Makes a context manager, inside which each replay runs on Torch.
+            JAX replays a trace, which has seen the forward's contexts already.
 
     Examples:
         >>> Reverse(every=8, on_drift="nan").every
@@ -92,11 +109,19 @@ class Reverse(_Replaying, Schedule):
 
     _: KW_ONLY
     every: int | None = None
+    slots: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.every is not None:
             natural("Reverse", "every", self.every, least=1)
+        if self.slots is not None:
+            natural("Reverse", "slots", self.slots, least=1)
+            if self.every is not None or self.on_drift == "ignore":
+                raise ValueError(
+                    "Reverse: `slots` keeps states where the guard finds drift, so it goes "
+                    'with neither `every` nor `on_drift="ignore"`. Leave those out.'
+                )
 
     def spans(self, steps: Sequence[Outline]) -> list[Span]:
         spans: list[Span] = []
@@ -110,7 +135,7 @@ class Reverse(_Replaying, Schedule):
                 continue
             room = every - step.size if inverts else 0
             if inverts and room >= 0:
-                spans.append(Span("invert", i, i + 1))
+                spans.append(Span("invert", i, i + 1, self.slots))
             elif step.passes is None:
                 spans.append(Span("recompute", i, i + 1))
             elif inverts and (stride := every // (step.size // step.passes)):

@@ -212,12 +212,6 @@ def _dense_log_det(site: Site, raises: bool, branch: Function, state: State) -> 
     value, frozen = engine.freeze(branch, x)
     change = _relative(detach(value - earlier), detach(value), detach(x))
     mixing = _mixing(frozen, detach(x))
-    if raises:
-        violation = xp.where(change > _REPEATABLE, change, 0.0)
-        x = engine.report(
-            DeferredCheck(violation, partial(_refuse_randomness, site)), x
-        )
-        x = engine.report(DeferredCheck(mixing, partial(_refuse_mixing, site)), x)
     count, size = x.shape[0], math.prod(x.shape[1:])
 
     def on_rows(rows: Array) -> Array:
@@ -226,6 +220,12 @@ def _dense_log_det(site: Site, raises: bool, branch: Function, state: State) -> 
     jacobians = widened(xp, engine.jacobian(on_rows, xp.reshape(x, (count, size))))
     identity = xp.eye(size, dtype=jacobians.dtype, device=device_of(x))
     log_det = xp.linalg.slogdet(identity + jacobians)[1]
+    if raises:
+        # Tied to the result, since a compiler drops a check that nothing waits for.
+        violation = xp.where(change > _REPEATABLE, change, 0.0)
+        for found, refuse in (violation, _refuse_randomness), (mixing, _refuse_mixing):
+            check = DeferredCheck(found, partial(refuse, site))
+            log_det = engine.report(check, log_det)
     return xp.where((change > _REPEATABLE) | (mixing > 0), math.nan, log_det)
 
 

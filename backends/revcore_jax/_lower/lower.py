@@ -9,24 +9,34 @@ import jax
 import jax.numpy as jnp
 
 from revcore._base.errors import Label, ReconstructionError
-from revcore._base.state import Spec, Streams, Structure
+from revcore._base.state import Streams, Structure
 from revcore._base.types import Array, Tree
 from revcore._numerics.checks import DeferredCheck
 from revcore._numerics.grid import read
-from revcore._numerics.guard import how_rebuilt
+from revcore._numerics.guard import Noise, coarsest, how_rebuilt
 from revcore._program.coupling import BoundCoupling
 from revcore._program.program import Program
-from revcore._program.spans import Span
+from revcore._program.spans import Kind, Span
 from revcore._program.steps import BoundRepeat, BoundStep, Node, Update
+from revcore._strategies.repair import in_fixed_parts
 
 from .. import _arrays, _private
+from .._arrays import views
 from .._replay.binomial_scan import schedule
 from .._replay.modes import Inverted, Recomputed
+from .._replay.repair import RepairedLoop, RepairedSteps
 from .._replay.scan import Carry, Scan
-from .._replay.step import ReversibleNode, RunningSum, TracedNode, TracedStep
+from .._replay.step import (
+    ReversibleNode,
+    RunningSum,
+    TracedNode,
+    TracedStep,
+    outputs_of,
+)
 from .._trace import rounding
 from .._trace.jaxpr import TracedFunction, assemble, trace
 from .._trace.lift import Lift
+from .._trace.survey import may_differ, noise_of
 from .._trace.variables import TraceScope, Var, VariableState, differ, look_up, vars_in
 from .repeat import Stack, parse_pass
 from .slices import as_loops
@@ -40,7 +50,7 @@ class SideOutputs:
     aux: list[tuple[Label, Tree]] = field(default_factory=list)
     log_dets: list[Var] = field(default_factory=list)
     has_log_det: bool = True
-    guarded: set[Spec] = field(default_factory=set)  # What the guard will check.
+    witnesses: list[Var] = field(default_factory=list)
     checks: list[DeferredCheck] = field(default_factory=list)
 
 
@@ -51,6 +61,7 @@ class SpanTracer:
     def __init__(self, program: Program, scope: TraceScope, state: Streams) -> None:
         self.program, self.scope, self.state = program, scope, state
         self.sides = SideOutputs()
+        self._noises: list[Noise] = []  # Of the steps traced so far.
         self._total: Var | None = None  # The log-determinant of the span so far.
 
     def spans(self, nodes: Sequence[Node], spans: Sequence[Span]) -> list[TracedNode]:
@@ -65,23 +76,39 @@ class SpanTracer:
         guard, to = self.program.guard, self.program.memory.destination
         if span.mode == "invert" or span.passes is not None:
             # Entering and leaving the grid save nothing, and cannot be undone.
+            start = len(self._noises)
             entry, traced = self.enter(nodes[0]), self._each(nodes, span)
             if span.passes is not None:
-                body = schedule(cast(Scan, traced[0]), span.passes, to)
+                body = schedule(cast(Scan, traced[0]), span.passes, to, guard)
             else:
-                tolerance = guard.limit(
-                    _arrays, how_rebuilt(self.state), self.sides.guarded
+                own, depth = (
+                    self._noises[start:],
+                    sum(node.outline.size for node in nodes),
                 )
-                self.sides.guarded.clear()
-                body = [Inverted(traced, to, guard, tolerance)]
+                noise = Noise(max(n.eps for n in own), depth, any(n.kinks for n in own))
+                body = [self._inverted(traced, span, noise)]
             return [*entry, *body, *self.leave(nodes[-1])]
         units = [self._with_ends(node, span) for node in nodes]
         traced = [part for unit in units for part in unit]
         if span.mode == "keep":
             return list(traced)
-        return [
-            Recomputed(traced, to, units if span.slots else [traced], span.slots or 1)
-        ]
+        units = units if span.slots else [traced]
+        return [Recomputed(traced, to, guard, units, span.slots or 1)]
+
+    def _inverted(
+        self, traced: list[ReversibleNode], span: Span, noise: Noise
+    ) -> TracedNode:
+        guard, to = self.program.guard, self.program.memory.destination
+        if span.slots is None or guard.on_drift == "ignore":
+            return Inverted(
+                traced, to, guard, guard.limit(how_rebuilt(self.state), noise)
+            )
+        if isinstance(loop := traced[0], Scan):
+            slots = min(span.slots, loop.length)
+            return RepairedLoop(
+                traced, to, guard, loop, 1, slots, guard.repair_limit(noise)
+            )
+        return RepairedSteps(traced, to, guard, guard.repair_limit(noise), span.slots)
 
     def _with_ends(self, node: Node, span: Span) -> list[ReversibleNode]:
         return [*self.enter(node), *self._each([node], span), *self.leave(node)]
@@ -160,18 +187,34 @@ class SpanTracer:
             revert, _ = trace(scope, label, undo, self.state, value, holder=holder)
         made()
         running = self._add_log_det(log_det, span)
-        if span.mode == "recompute":
+        if span.mode == "recompute" or span.repairs:
             _refuse_effects(label, branch, update)
         self.sides.has_log_det &= step.has_log_det
         self.sides.checks += checks
         rebuilt = how_rebuilt(before)
         guarded = step.guarded_streams(rebuilt, before)
-        if span.mode == "invert":
-            seen = [*jax.tree.leaves(value), *(before[i] for i in guarded)]
-            self.sides.guarded.update(Spec((), x.dtype) for x in seen)
         fence = rebuilt == "by inversion" and not scope.passes
         parts = update, branch, revert, reads, guarded
-        return TracedStep(label, *parts, step.backwards, fence, running)
+        traced = TracedStep(label, *parts, step.backwards, fence, running)
+        if span.mode == "keep" or self.program.guard.on_drift == "ignore":
+            self._noises.append(Noise())
+            return traced
+        # The grid's own arithmetic is exact.
+        noise = noise_of(branch, None if step.kind is Kind.ADDS else update)
+        noise.eps = max(noise.eps, coarsest(_arrays, [before[i] for i in guarded]))
+        self._noises.append(noise)
+        return self._witnessed(traced, noise) if may_differ(branch, update) else traced
+
+    def _witnessed(self, step: TracedStep, noise: Noise) -> TracedStep:
+        calls = [call for call in (step.branch, step.update) if call is not None]
+        given = step.branch and step.branch.result, views(self.state)
+        written = {var: var.aval for var in outputs_of(calls)}
+        (aval,) = jax.make_jaxpr(step.testify)(*given, written).out_avals
+        witness = Var(
+            aval, (step.label, self.program.guard.limit("by recomputation", noise))
+        )
+        self.sides.witnesses.append(witness)
+        return replace(step, witness=witness)
 
     def _add_log_det(self, term: Var | None, span: Span) -> RunningSum | None:
         """Note a step's term. Inverted steps outside a scan keep a running sum."""
@@ -182,6 +225,7 @@ class SpanTracer:
             total
             and total.aval == term.aval
             and span.mode == "invert"
+            and not span.repairs
             and not self.scope.passes
         ):
             running = RunningSum(total, term, Var(term.aval))
@@ -200,6 +244,7 @@ class SpanTracer:
         def prelude(slices: list[Array]) -> list[Array]:
             """Build and trace one pass, and give out all that its steps close over."""
             inner = SpanTracer(self.program, TraceScope(scope, counter), self.state)
+            inner._noises = self._noises
             x, copies = stack.one_pass(slices)
             own = Lift(label, copies.modules)
             first = own.gather(inner.scope)
@@ -222,8 +267,9 @@ class SpanTracer:
             carried |= _carry(label, entry, entering.get(key, entry.initial))
         unchanged = dict(zip(vars_in(first), vars_in(stack.state), strict=True))
         collected = vars_in([last, [aux for _, aux in sides.aux], sides.checks])
+        collected += sides.witnesses
         stacked = {
-            var: Var(_private.stacked(loop.length, var.aval))
+            var: Var(_private.stacked(loop.length, var.aval), var.witness)
             for var in collected
             if var not in unchanged
         }
@@ -233,7 +279,7 @@ class SpanTracer:
         self.sides.aux += [(name, look_up(aux, stacked)) for name, aux in sides.aux]
         self.sides.checks += look_up(sides.checks, stacked)
         self.sides.log_dets += summed.values()
-        self.sides.guarded |= sides.guarded
+        self.sides.witnesses += look_up(sides.witnesses, stacked)
         self.sides.has_log_det &= sides.has_log_det
         return Scan(
             length=loop.length,
@@ -256,7 +302,10 @@ class SpanTracer:
         if not loop.outline.invertible:
             nodes = self.program.mark_segments(nodes)
         if span.inner is not None:
-            return self.spans(nodes, span.inner.spans([node.outline for node in nodes]))
+            outlines = [node.outline for node in nodes]
+            return self.spans(
+                nodes, in_fixed_parts(span.inner.spans(outlines), outlines)
+            )
         span = span._replace(stride=None)
         return [part for node in nodes for part in self._with_ends(node, span)]
 
@@ -265,7 +314,11 @@ class SpanTracer:
         for node in nodes:
             if isinstance(node, BoundRepeat):
                 traced.append(self._loop(node, span))
-            elif span.mode == "invert" and (loops := as_loops(node, self.state)):
+            elif (
+                span.mode == "invert"
+                and not span.repairs
+                and (loops := as_loops(node, self.state))
+            ):
                 traced += (self._loop(loop, span) for loop in loops)
             else:
                 traced.append(self._step(cast(BoundStep, node), span))

@@ -1,18 +1,22 @@
 """Spans: traced steps under a `custom_vjp` that keeps states, and no activations."""
 
 import abc
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast, final
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from revcore._base.state import Streams
 from revcore._base.types import Array, Tree
-from revcore._numerics.grid import read
-from revcore._numerics.guard import Guard, scale_of
+from revcore._numerics.drift import floor_of, scale_of
+from revcore._numerics.grid import is_exact, read
+from revcore._numerics.guard import Guard
+from revcore._numerics.sketch import Sketch, size_in
 from revcore._offload.destination import Destination
 from revcore._strategies.binomial import Snapshots
 
@@ -28,18 +32,22 @@ from .._arrays import (
     with_views,
 )
 from .._offload import between, bring_back, put_away
-from .._trace.jaxpr import add_cotangents
+from .._trace.jaxpr import add_cotangents, scaled
 from .._trace.variables import Env, Var, pick
 from .guard import report_drifts
 from .step import (
     Backward,
+    Drift,
     ReversibleNode,
     TracedNode,
     inputs_of,
     outputs_of,
     record,
+    record_of,
     run,
     undo,
+    unpacked,
+    worst_drift,
 )
 
 
@@ -54,6 +62,7 @@ class SpanRunner(TracedNode):
 
     nodes: Sequence[ReversibleNode]
     destination: Destination | None
+    guard: Guard
 
     @property
     def inputs(self) -> list[Var]:
@@ -110,8 +119,9 @@ class SpanRunner(TracedNode):
         active = _Active(var for var in moving if is_inexact(var.aval))
         env = dict(given)
         last, kept = self._sweep(env, state, keep=True)
-        _, last = between(self.destination, kept, last)
+        _, last = between(self.destination, jax.lax.stop_gradient(kept), last)
         read = pick(env, (var for node in self.nodes for var in node.inputs))
+        read |= pick(env, witnesses(self.nodes))
         outputs = batched_with((given, state), (last, pick(env, self.outputs)))
         return outputs, (active, read, kept)
 
@@ -189,24 +199,47 @@ def _differentiable(outputs: tuple[Streams, Env]) -> tuple[Streams, Env]:
 class Inverted(SpanRunner):
     """Keeps its last state, and undoes its steps one by one."""
 
-    guard: Guard
     tolerance: float
 
     def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
-        state, saved = record(
-            self.nodes, env, state, self.guard if keep else Guard("ignore")
-        )
-        return state, (self.hold(state), saved) if keep else None
+        guard = self.guard if keep else Guard("ignore")
+        holes = None
+        if guard.on_drift != "ignore":
+            holes, state = barrier((_sketch_of(state).holes.sum(), state))
+        state, saved = record(self.nodes, env, state, guard)
+        return state, (self.hold(state), saved, holes) if keep else None
+
+    def _floors(self, last: Sketch, saved: Tree) -> dict[Hashable, Array]:
+        sizes: dict[Hashable, list[Array]] = defaultdict(list)
+        sizes.update(enumerate([x[None]] for x in size_in(_arrays, last)))
+        for node, own in zip(self.nodes, saved, strict=True):
+            for role, records in node.sketches(own):
+                sizes[role].append(size_in(_arrays, unpacked(records)).ravel())
+        return {
+            role: floor_of(
+                _arrays, jnp.concat([x.astype(last.norm.dtype) for x in own])
+            )
+            for role, own in sizes.items()
+        }
 
     def _reverse(
         self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env
     ) -> Streams:
-        held, saved = kept
+        held, saved, holes = kept
         # No replay may start before the backward has reached this span.
         state, of_state = barrier(self.load(held, of_state))
-        guard = self.guard
-        scale = None if guard.on_drift == "ignore" else scale_of(_arrays, state)
-        backward = Backward(env, active, guard, self.tolerance, scale, cotangents, [])
+        guard, scale, floors = self.guard, None, {}
+        if holes is not None:
+            scale = scale_of(_arrays, last := _sketch_of(state), holes, state)
+            if not is_exact(state):
+                floors = self._floors(last, saved)
+                # Behind an overflow the guard cannot see, and this inverse has no proof.
+                factor = jnp.where(scale.lossy, jnp.nan, 1.0)
+                of_state, found = scaled((of_state, cotangents), factor)
+                cotangents.update(found)
+        backward = Backward(
+            env, active, guard, self.tolerance, scale, floors, cotangents, []
+        )
         _, of_state = undo(self.nodes, backward, state, of_state, saved)
         if guard.on_drift == "raise":
             of_state, found = report_drifts(
@@ -214,6 +247,12 @@ class Inverted(SpanRunner):
             )
             cotangents.update(found)
         return of_state
+
+
+def _sketch_of(state: Streams) -> Sketch:
+    records = [record_of(read(stream)) for stream in state]
+    widest = max((x.dtype for x in records), key=lambda dtype: dtype.itemsize)
+    return unpacked(jnp.stack([x.astype(widest) for x in records]))
 
 
 @final
@@ -248,15 +287,22 @@ class Recomputed(SpanRunner):
         snapshots = Snapshots(len(self.units), self.slots, kept)
         for index, unit in reversed(list(enumerate(self.units))):
             state = snapshots.reach(index, advance, self.hold, load)
-            of_state = replay(unit, env, active, state, of_state, cotangents)
+            of_state = replay(
+                unit, self.guard, env, active, state, of_state, cotangents
+            )
             # Finish these steps' gradients before the next replay starts.
             of_state, own = fence((of_state, pick(cotangents, inputs_of(unit))))
             cotangents.update(own)
         return of_state
 
 
+def witnesses(nodes: Sequence[TracedNode]) -> list[Var]:
+    return [var for var in outputs_of(nodes) if var.witness]
+
+
 def replay(
     nodes: Sequence[TracedNode],
+    guard: Guard,
     env: Env,
     active: set[Var],
     state: Streams,
@@ -268,13 +314,26 @@ def replay(
         var: cotangents.pop(var) for var in outputs_of(nodes) if var in cotangents
     }
 
-    def function(moving: Env, streams: Streams) -> tuple[Streams, Env]:
+    def function(moving: Env, streams: Streams) -> Tree:
         inner = env | moving
-        return views(run(nodes, inner, with_views(state, streams))), pick(
-            inner, of_written
-        )
+        last = run(nodes, inner, with_views(state, streams))
+        return (views(last), pick(inner, of_written)), pick(inner, witnesses(nodes))
 
     moving = pick(env, active.intersection(inputs_of(nodes)))
-    moved, of_state = jax.vjp(function, moving, views(state))[1]((of_state, of_written))
+    _, pull, again = jax.vjp(function, moving, views(state), has_aux=True)
+    drifts = [_drift_of(var, env[var], x) for var, x in again.items()]
+    given = of_state, of_written
+    for drift in drifts if guard.observer is None else ():
+        given = scaled(given, jnp.where(drift.error > drift.tolerance, jnp.nan, 1.0))
+    moved, of_state = pull(given)
+    if guard.on_drift == "raise":
+        moved, of_state = report_drifts(guard, drifts, (moved, of_state))
     add_cotangents(cotangents, moved.items())
     return cast(Streams, of_state)
+
+
+def _drift_of(witness: Var, kept: Array, again: Array) -> Drift:
+    label, tolerance = cast(Any, witness.witness)
+    scale = scale_of(_arrays, unpacked(kept))
+    error = worst_drift([kept], [again[..., :-1]], scale, [None])
+    return Drift(error, label, "by recomputation", tolerance, backwards=True)

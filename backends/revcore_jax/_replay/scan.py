@@ -1,6 +1,6 @@
 """A traced `Repeat`: one `lax.scan` forwards, and one the other way to undo it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, cast, final
@@ -91,6 +91,11 @@ class Scan(ReversibleNode):
 
     def mark_active(self, active: set[Var]) -> None:
         active.update(filter(lambda var: is_inexact(var.aval), self.outputs))
+
+    def sketches(self, saved: Tree) -> Iterator[tuple[Hashable, Array]]:
+        (own, _), _ = saved
+        for node, one in zip(self._reversible, own, strict=True):
+            yield from node.sketches(one)
 
     def part(self, first: int, length: int) -> "Scan":
         """So many passes, after so many others. It expects only their slices."""

@@ -1,8 +1,9 @@
 """Traced steps, and how each is run forwards and undone."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, final
 
 import jax
@@ -11,13 +12,15 @@ import jax.numpy as jnp
 from revcore._base.errors import Label
 from revcore._base.state import Streams
 from revcore._base.types import Array, Tree
+from revcore._numerics.drift import Scale, drift
 from revcore._numerics.grid import read
-from revcore._numerics.guard import Guard, Rebuilt, guarded_arrays, how_rebuilt
-from revcore._numerics.sketch import Sketch, drift, forward_sketch, projections
+from revcore._numerics.guard import Guard, Rebuilt, how_rebuilt
+from revcore._numerics.sketch import Sketch, forward_sketch, projections
 
 from .. import _arrays
-from .._arrays import barrier, fence, materialize, views, with_views
+from .._arrays import barrier, fence, is_inexact, materialize, views, with_views
 from .._trace.jaxpr import TracedFunction, add_cotangents, scaled
+from .._trace.survey import may_differ
 from .._trace.variables import Env, Var, pick
 
 
@@ -50,7 +53,8 @@ class Backward(NamedTuple):
         active: The vars whose cotangents are wanted.
         guard: What to do about drift.
         tolerance: The relative error that counts as drift.
-        scale: The span's `scale_of`, for guarded arrays that are faint or all zero.
+        scale: The span's, or `None` if a step that drifts will be recomputed.
+        floors: The least that guarded arrays count for, by their roles.
         cotangents: Of the vars, so far.
         drifts: In the order found.
     """
@@ -59,7 +63,8 @@ class Backward(NamedTuple):
     active: set[Var]
     guard: Guard
     tolerance: float
-    scale: Array | None
+    scale: Scale | None
+    floors: dict[Hashable, Array]
     cotangents: Env
     drifts: list[Drift]
 
@@ -92,6 +97,10 @@ class ReversibleNode(TracedNode):
     @abc.abstractmethod
     def mark_active(self, active: set[Var]) -> None:
         """Add to `active` the outputs that can have a derivative."""
+
+    @abc.abstractmethod
+    def sketches(self, saved: Tree) -> Iterator[tuple[Hashable, Array]]:
+        """Those that `record` saved, each with its role. A stream's role is its index."""
 
     @abc.abstractmethod
     def undo(
@@ -150,6 +159,7 @@ class TracedStep(ReversibleNode):
         fence: Whether to keep XLA from fusing it with its neighbours. Outside a scan,
             it would chain their elementwise work, and keep every link's operands.
         running_sum: How to add its log-determinant to the span's, if it does so itself.
+        witness: For sketches of all that it gives, if it may not repeat itself.
     """
 
     label: Label
@@ -161,6 +171,7 @@ class TracedStep(ReversibleNode):
     backwards: bool = False
     fence: bool = False
     running_sum: RunningSum | None = None
+    witness: Var | None = None
 
     @property
     def _calls(self) -> list[TracedFunction]:
@@ -175,6 +186,7 @@ class TracedStep(ReversibleNode):
         return [
             *outputs_of(self._calls),
             *([self.running_sum.after] if self.running_sum else []),
+            *filter(None, [self.witness]),
         ]
 
     def forward(self, env: Env, state: Streams) -> Streams:
@@ -182,17 +194,20 @@ class TracedStep(ReversibleNode):
 
     def record(self, env: Env, state: Streams, guard: Guard) -> tuple[Streams, Tree]:
         after, value = self._apply(env, state, replayed=True)
-        seen = []
+        sketches = []
         if guard.on_drift != "ignore":
-            seen = guarded_arrays(_arrays, value, state, self.guarded_streams)
-        # Tying the sketches to the state keeps XLA from putting them off.
-        sketches = list(map(_record_of, seen))
+            # Tying the sketches to the state keeps XLA from putting them off.
+            sketches = list(map(record_of, self._guarded(value, state)))
+            sketches += [env[self.witness]] if self.witness else []
         total = {}
         if sums := self.running_sum:
             total[sums.after] = env[sums.before] + env[sums.term]
         after, sketches, total = self._fenced_off(after, sketches, total)
         env.update(total)
         return after, sketches
+
+    def sketches(self, saved: Tree) -> Iterator[tuple[Hashable, Array]]:
+        return zip(self._roles(len(saved)), saved, strict=True)
 
     def mark_active(self, active: set[Var]) -> None:
         for call in self._calls:
@@ -206,20 +221,27 @@ class TracedStep(ReversibleNode):
         if (sums := self.running_sum) and sums.after in cotangents:
             of_sum = cotangents.pop(sums.after)
             add_cotangents(cotangents, [(sums.before, of_sum), (sums.term, of_sum)])
-        value = None
+        value, written = None, {}
         if self.branch is not None:
             inputs = [materialize(state[i]) for i in self.reads]
-            value, pull_branch = self.branch.vjp(
+            value, written, pull_branch = self.branch.vjp(
                 env, active, cotangents, lambda call, inputs: call(*inputs), inputs
             )
             value = barrier(value)
         before, _ = self.revert(env, state, value)
-        nan_factor = self._check(backward, before, value, saved)
 
         def update(call: Any, streams: Streams, value: Tree) -> Streams:
             return views(call(with_views(before, streams), value))
 
-        _, pull = self.update.vjp(env, active, cotangents, update, views(before), value)
+        after, sides, pull = self.update.vjp(
+            env, active, cotangents, update, views(before), value
+        )
+        seen = (
+            [projections_of(x) for x in self._guarded(value, before)] if saved else []
+        )
+        if self.witness and saved:
+            seen.append(self.testify(value, after, written | sides)[:, :-1])
+        nan_factor = self._check(backward, how_rebuilt(before), seen, saved)
         if self.branch is None:
             cotangent, _ = pull(scaled(cotangent, nan_factor), nan_factor)
         else:
@@ -241,7 +263,7 @@ class TracedStep(ReversibleNode):
     def _apply(
         self, env: Env, state: Streams, *, replayed: bool
     ) -> tuple[Streams, Tree]:
-        value = None
+        value, written = None, {}
         if self.branch is not None:
             inputs = map(
                 materialize if replayed else read, (state[i] for i in self.reads)
@@ -249,39 +271,72 @@ class TracedStep(ReversibleNode):
             value, written = self.branch(env, *inputs)
             value = barrier(value) if replayed else value
             env.update(written)
-        state, written = self.update(env, state, value)
-        env.update(written)
+        state, sides = self.update(env, state, value)
+        env.update(sides)
+        if self.witness:
+            env[self.witness] = self.testify(value, views(state), written | sides)
         return state, value
 
+    def testify(self, value: Tree, after: Streams, written: Env) -> Array:
+        """The witness: of the value, perhaps the streams, and floating side outputs."""
+        is_foreign = self.branch is None or may_differ(self.update)
+        given = jax.tree.leaves((value, after if is_foreign else None))
+        given += filter(is_inexact, written.values())
+        return jnp.stack([record_of(x).astype(jnp.float32) for x in given])
+
+    def _guarded(self, value: Tree, before: Streams) -> list[Array]:
+        return [
+            *(read(before[i]) for i in self.guarded_streams),
+            *jax.tree.leaves(value),
+        ]
+
+    def _roles(self, count: int) -> list[Hashable]:
+        streams = self.guarded_streams
+        return [*streams, *((streams, i) for i in range(count - len(streams)))]
+
     def _check(
-        self, backward: Backward, before: Streams, value: Tree, saved: Tree
+        self, backward: Backward, rebuilt: Rebuilt, seen: list[Array], saved: Tree
     ) -> Array | None:
         """Note the replay's drift, and give NaN if it is too large, else 1."""
         if not saved:
             return None
-        seen = guarded_arrays(_arrays, value, before, self.guarded_streams)
-        rebuilt = how_rebuilt(before)
-        tolerance = backward.tolerance
-        error = _worst_drift(saved, seen, backward.scale)
+        floors = list(map(backward.floors.get, self._roles(len(saved))))
+        error, tolerance = (
+            worst_drift(saved, seen, backward.scale, floors),
+            backward.tolerance,
+        )
         backward.drifts.append(
             Drift(error, self.label, rebuilt, tolerance, self.backwards)
         )
-        if backward.guard.observer is not None:
+        if backward.guard.observer is not None or backward.scale is None:
             return None
         return jnp.where(error > tolerance, jnp.nan, 1.0)
 
 
+def unpacked(record: Array) -> Sketch:
+    return Sketch(record[..., :-1], record[..., -1])
+
+
+projections_of = jax.jit(partial(projections, _arrays))
+
+
 @jax.jit
-def _record_of(x: Array) -> Array:
+def record_of(x: Array) -> Array:
     """The forward's sketch as one array, which a scan stacks in one operation."""
     sketch = forward_sketch(_arrays, x)
     return jnp.concat([sketch.projections, sketch.norm[None]])
 
 
 @jax.jit
-def _worst_drift(kept: list[Array], seen: list[Array], scale: Array) -> Array:
-    errors = [
-        drift(_arrays, Sketch(row[:-1], row[-1]), projections(_arrays, x), scale)
-        for row, x in zip(kept, seen, strict=True)
-    ]
+def worst_drift(
+    kept: list[Array],
+    seen: list[Array],
+    scale: Scale | None,
+    floors: list[Array | None],
+) -> Array:
+    """Over some records, and a replay's projections of the same arrays."""
+    errors = []
+    for record, replayed, floor in zip(kept, seen, floors, strict=True):
+        own = scale if scale is None or floor is None else scale._replace(least=floor)
+        errors.append(drift(_arrays, unpacked(record), replayed, own).max())
     return jnp.max(jnp.stack([error.astype(jnp.float32) for error in errors]))

@@ -73,28 +73,29 @@ class TracedFunction:
         cotangents: Env,
         adapt: Callable[..., Tree],
         *primals: Tree,
-    ) -> tuple[Tree, Callable[..., tuple[Tree, ...]]]:
+    ) -> tuple[Tree, Env, Callable[..., tuple[Tree, ...]]]:
         """Differentiate `adapt(call, *primals)`, where `call` takes our arguments.
 
         Returns:
-            Its result, and a pullback. That takes the result's cotangent and a factor
-            for the side outputs' ones, adds to `cotangents`, and returns the primals'.
+            Its result, all that it wrote, and a pullback. That takes the result's
+            cotangent and a factor for the side outputs' ones, adds to `cotangents`, and
+            returns the primals'.
         """
         own = pick(env, self.inputs)
         wanted = [var for var in self.outputs if var in cotangents]
 
-        def function(moving: Env, *primals: Tree) -> tuple[Tree, Env]:
+        def function(moving: Env, *primals: Tree) -> Tree:
             written: Env = {}
 
             def call(*args: Tree) -> Tree:
                 result, outputs = self(own | moving, *args)
-                written.update(pick(outputs, wanted))
+                written.update(outputs)
                 return result
 
-            return adapt(call, *primals), written
+            return (adapt(call, *primals), pick(written, wanted)), written
 
         moving = pick(own, active & own.keys())
-        (result, _), pull = jax.vjp(function, moving, *primals)
+        (result, _), pull, written = jax.vjp(function, moving, *primals, has_aux=True)
 
         def pullback(cotangent: Tree, factor: Array | None = None) -> tuple[Tree, ...]:
             side = scaled({var: cotangents.pop(var) for var in wanted}, factor)
@@ -102,7 +103,7 @@ class TracedFunction:
             add_cotangents(cotangents, moved.items())
             return tuple(rest)
 
-        return result, pullback
+        return result, written, pullback
 
 
 def scaled(cotangent: Tree, factor: Array) -> Tree:

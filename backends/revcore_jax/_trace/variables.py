@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeAlias, final
 
 import jax
 
+from revcore._base.errors import Label
 from revcore._base.types import Array, Tree
 
 from .. import _private
@@ -23,9 +24,15 @@ _NUMBERS = itertools.count()
 @final
 @dataclass(frozen=True, order=True, slots=True)
 class Var:
-    """The name of one array."""
+    """The name of one array.
+
+    Attributes:
+        witness: If the array holds sketches of a step that may not repeat itself, that
+            step and its tolerance.
+    """
 
     aval: Any = field(compare=False)
+    witness: tuple[Label, float] | None = field(default=None, compare=False)
     number: int = field(default_factory=lambda: next(_NUMBERS))
 
 

@@ -96,7 +96,7 @@ class Profiler(SpanRunner):
 
     def _record(
         self, frame: Frame, step: BoundStep, state: Streams, *args: Any
-    ) -> tuple[Update, Tree, Tree, Tensor | None]:
+    ) -> tuple[Update, Tree, Tree, list[Tensor]]:
         given = {id(s): s.nbytes() for s in storages([read(x) for x in state])}
         # A layer works on a copy, and an accumulator has its planes beside its view.
         copied = isinstance(step, BoundLayer) or is_exact(state)
@@ -138,6 +138,7 @@ class Profiler(SpanRunner):
             cost=cost,
             undo=undo_cost(frame.step.kind, cost),
             follows=len(self._frames) not in self._starts,
+            drifts=not is_exact(state),
         )
         self._sizes.append(sizes)
         self._held += sizes.saved
@@ -178,8 +179,9 @@ class Profiler(SpanRunner):
                         if position == span.start:
                             runner.begin(before)
                         frame.empty()
-                        part = sample(frame.picks, saved, runner.samples_constants)
-                        runner.adopt(frame, before, value, Update(state), part)
+                        samples = sample(frame.pattern.picks, saved)
+                        update = update._replace(state=state, sketches=())
+                        runner.adopt(frame, before, value, update, samples)
                         if position + 1 == span.stop:
                             runner.finish(state)
                     position, state = position + 1, frame.left(state)

@@ -1,4 +1,9 @@
-"""Finding the modules that a step uses, even from inside a lambda."""
+"""Finding the modules that a step uses, even from inside a lambda.
+
+While someone listens, a global hook hears of each module that is called. Two events have
+no hook, so for that time we stand in front of Torch's own functions: a method that reads
+its module's buffer, and `fork_rng`, which hides that a step has drawn random numbers.
+"""
 
 import contextlib
 import inspect
@@ -6,7 +11,7 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -18,7 +23,11 @@ from .. import _private
 
 _KEY = "revcore"
 _LOCK = threading.Lock()
-_LISTENERS: dict[int, list[Callable[[nn.Module], None]]] = {}  # By thread.
+_LISTENERS: dict[int, list[Callable[[nn.Module, bool], None]]] = {}  # By thread.
+_TORCHS = SimpleNamespace()
+
+rewinds = SimpleNamespace(count=0)
+"""How often the default generator has been set while someone listened."""
 
 # A compiled module warns that global hooks fire twice for it. Ours does not mind.
 # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_dynamo/eval_frame.py#L502
@@ -32,8 +41,8 @@ _QUIET = (
 
 
 @contextlib.contextmanager
-def listening(listener: Callable[[nn.Module], None]) -> Iterator[None]:
-    """Tell `listener` of each module that this thread is about to call."""
+def listening(listener: Callable[[nn.Module, bool], None]) -> Iterator[None]:
+    """Tell `listener` of each module that this thread uses, and whether by a call."""
     thread = threading.get_ident()
     with _LOCK:
         if not _LISTENERS:
@@ -53,16 +62,38 @@ def listening(listener: Callable[[nn.Module], None]) -> Iterator[None]:
 def _announce(module: nn.Module, _: Any) -> None:
     if not torch.compiler.is_compiling():
         for listener in _LISTENERS.get(threading.get_ident(), ()):
-            listener(module)
+            listener(module, True)
+
+
+def _attribute(module: nn.Module, name: str) -> Any:
+    found = _TORCHS.attribute(module, name)
+    if not torch.compiler.is_compiling() and name in _private.buffers(module):
+        for listener in _LISTENERS.get(threading.get_ident(), ()):
+            listener(module, False)
+    return found
+
+
+def _set_rng_state(new_state: torch.Tensor) -> None:
+    rewinds.count += 1
+    _TORCHS.set_rng_state(new_state)
 
 
 def _install() -> None:
+    _TORCHS.attribute, _TORCHS.set_rng_state = (
+        nn.Module.__getattr__,
+        torch.set_rng_state,
+    )
+    nn.Module.__getattr__, torch.set_rng_state = _attribute, _set_rng_state  # type: ignore[assignment, method-assign]
     _private.global_pre_hooks()[_KEY] = _announce
     # `catch_warnings` would make every other once-only warning appear at each step.
     cast(list[Any], warnings.filters).insert(0, _QUIET)
 
 
 def _uninstall() -> None:
+    nn.Module.__getattr__, torch.set_rng_state = (
+        _TORCHS.attribute,
+        _TORCHS.set_rng_state,
+    )  # type: ignore[method-assign]
     del _private.global_pre_hooks()[_KEY]
     with contextlib.suppress(ValueError):
         cast(list[Any], warnings.filters).remove(_QUIET)

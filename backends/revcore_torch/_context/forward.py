@@ -10,9 +10,9 @@ from torch import Tensor
 from revcore._base.errors import Label
 
 from .. import _private
-from .discovery import listening
-from .modules import restore_on_exit
-from .settings import RngState, Settings, restore_switches
+from .discovery import listening, rewinds
+from .modules import shield
+from .settings import RngState, Settings
 from .tracker import ModuleTracker
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ _PATIENCE = 1.0
 class ForwardContext:
     """The settings, the generators and the modules of one step."""
 
-    __slots__ = ("_rng", "_shared", "_switches", "modules", "settings")
+    __slots__ = ("_rng", "_shared", "modules", "settings", "switches")
 
     def capture(
         self,
@@ -40,15 +40,14 @@ class ForwardContext:
         self.settings, lock = settings, settings.lock
         locked = lock.acquire(True, _PATIENCE)
         try:
-            before = settings.start_drawing()
+            before, count = settings.start_drawing(), rewinds.count
             self.modules = tracker.begin(holder)
             result = fn(*args)
-            self._shared, self._switches = tracker.end(), settings.switches()
+            self._shared, self.switches = tracker.end(), settings.switches()
             after = [read() for read in settings.rng_readers]
-            unused = all(map(Tensor.equal, before, after))
-            self._rng = (
-                None if unused else RngState(settings, before, self.modules.watched)
-            )
+            self._rng, forked = None, rewinds.count != count
+            if forked or not all(map(Tensor.equal, before, after)):
+                self._rng = RngState(settings, before, self.modules.watched, forked)
             return result
         finally:
             if locked:
@@ -67,7 +66,7 @@ class ForwardContext:
         try:
             _private.set_grad_enabled(True)
             as_it_was = self.modules.are_current(label) and self.settings.are_current(
-                self._switches
+                self.switches
             )
             changed = self._shared and [
                 m.states for m in self._shared if m.has_changed()
@@ -77,17 +76,16 @@ class ForwardContext:
                 return fn(*args)
             with contextlib.ExitStack() as stack:
                 for x in protect:
-                    restore_on_exit(stack, x)
+                    shield(stack, x)
                 if self._rng:
                     self._rng.restore(stack)
                 if not as_it_was:
                     for states in (*changed, self.modules):
                         states.restore(stack)
-                    self.settings.restore(stack)
-                    restore_switches(stack, self._switches)
+                    self.settings.restore(stack, self.switches)
                 if _private.has_compiled():
                     # Compiled code guards on the hooks, and must find the same ones.
-                    stack.enter_context(listening(lambda module: None))
+                    stack.enter_context(listening(lambda *_: None))
                 return fn(*args)
         finally:
             _private.set_grad_enabled(grad_enabled)

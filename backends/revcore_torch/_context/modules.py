@@ -1,4 +1,4 @@
-"""Modules as a step found them: their mode, parameters and buffers.
+"""Modules as a step found them: their mode, hooks, parameters and buffers.
 
 A replay must see what the forward saw, and leave no trace: the caller may have flipped
 the mode or left `functional_call` since, spectral norm reads the buffers that it
@@ -7,8 +7,9 @@ writes, and BatchNorm must count each batch once.
 
 import contextlib
 import functools
+import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, final
 
@@ -34,18 +35,24 @@ class ModuleStates:
     """The modules of one step. `add` each before it runs, and `settle` after the step.
 
     Attributes:
-        watched: The parameters, and the buffers that the step did not write.
+        watched: The parameters and buffers that the step did not write.
+        start: The number of the step's first node in the graph.
+        stashes: Where it has left tensors with a graph, as in `self.loss = ...`.
         has_stepping_hooks: Whether an optimiser may step those during the backward.
     """
 
     __slots__ = (
         "_buffers",
         "_flags",
+        "_hooks",
         "_stateful",
         "_versions",
+        "_written",
         "copies",
         "has_stepping_hooks",
         "records",
+        "start",
+        "stashes",
         "watched",
     )
 
@@ -55,9 +62,12 @@ class ModuleStates:
         # By the id of a buffer, which its record keeps alive: a copy and its version.
         self.copies: dict[int, tuple[Tensor | None, int]] = {}
         self._buffers: tuple[Tensor, ...] = ()
+        self.watched: list[Tensor] = []
+        self._versions: list[int] = []
+        self.start = _private.next_node_number()
 
     def add(self, modules: Iterable[nn.Module]) -> None:
-        records = self.records
+        records, weights = self.records, list[Tensor]()
         for module in modules:
             if id(module) in records:
                 continue
@@ -65,8 +75,12 @@ class ModuleStates:
             parameters = dict(parameters.items()) if len(parameters) else None
             buffers = dict(buffers.items()) if len(buffers) else None
             records[id(module)] = module, module.training, parameters, buffers
+            if parameters:
+                weights += filter(_is_not_none, parameters.values())
             if buffers:
                 self._add_buffers(tuple(filter(_is_not_none, buffers.values())))
+        self.watched += weights
+        self._versions += _private.versions(weights)
 
     def _add_buffers(self, buffers: tuple[Tensor, ...]) -> None:
         self._buffers += buffers
@@ -79,17 +93,22 @@ class ModuleStates:
 
     def settle(self) -> None:
         """Keep copies of the buffers that the step may have written. Watch the rest."""
-        self.watched = tensors = list[Tensor]()
         types: set[type] = set()
-        for module, _, parameters, _ in self.records.values():
+        self._hooks: Any = None
+        for key, (module, *_) in self.records.items():
             types.update(map(type, module.__dict__.values()))
-            if parameters:
-                tensors += filter(_is_not_none, parameters.values())
+            if any(tables := _private.hook_tables(module)):
+                self._hooks = (self._hooks or {}) | {key: list(map(dict, tables))}
+        self._written: Sequence[Tensor] = ()
+        if (versions := _private.versions(self.watched)) != self._versions:
+            self._set_aside_written(versions)
+        tensors, has_tensors = self.watched, _any_tensor(frozenset(types))
         self._flags = list(map(_requires_grad, tensors))
-        self._versions = _private.versions(tensors)
-        self._stateful = (
-            bool(self._buffers)
-            or _any_tensor(frozenset(types))
+        self.stashes = self._find_stashes() if has_tensors else ()
+        self._stateful = bool(
+            self._buffers
+            or self._written
+            or has_tensors
             or (not all(self._flags) and any(map(_is_frozen_state, tensors)))
         )
         for x in self._buffers:
@@ -101,6 +120,27 @@ class ModuleStates:
                     self._versions.append(version)
         self.has_stepping_hooks = any(map(_private.grad_hooks, tensors))
 
+    def _set_aside_written(self, versions: list[int]) -> None:
+        """Stop watching the weights that it writes, as `Embedding(max_norm=)` does."""
+        same = list(map(operator.eq, versions, self._versions))
+        self._written = [
+            x for x, is_same in zip(self.watched, same, strict=True) if not is_same
+        ]
+        self.watched = list(itertools.compress(self.watched, same))
+        self._versions = list(itertools.compress(versions, same))
+
+    def _find_stashes(self) -> Sequence[tuple[nn.Module, str]]:
+        # A view may be of a weight that FSDP has freed again.
+        return [
+            (module, name)
+            for module, *_ in self.records.values()
+            for name, x in vars(module).items()
+            if isinstance(x, Tensor)
+            and x.grad_fn is not None
+            and _private.viewed(x) is None
+            and _private.node_number(x.grad_fn) >= self.start
+        ]
+
     def are_current(self, label: Label) -> bool:
         """Whether `restore` would have nothing to do. Raises if it could not succeed."""
         if _private.versions(self.watched) != self._versions:
@@ -108,9 +148,13 @@ class ModuleStates:
         return not self._stateful and self.are_set_as_found()
 
     def are_set_as_found(self) -> bool:
-        """Whether the modes and the parameters' bindings and flags are unchanged."""
+        """Whether the modes, hooks and weights' bindings and flags are unchanged."""
         for module, training, parameters, _ in self.records.values():
             if module.training != training:
+                return False
+            if (
+                any(_private.hook_tables(module)) or self._hooks
+            ) and self._changed_hooks(module):
                 return False
             if parameters:
                 now = _private.parameters(module).values()
@@ -124,17 +168,22 @@ class ModuleStates:
             if x.requires_grad != flag and x.is_leaf:
                 stack.callback(x.requires_grad_, not flag)
                 x.requires_grad_(flag)
-            if not flag and _is_frozen_state(x):
-                restore_on_exit(stack, x)
-        scratch: dict[int, Tensor] = {}
-        for x in self._buffers:
-            if id(x) not in scratch and _is_copied(x):
-                copy, _ = self.copies.get(id(x), (None, 0))
-                scratch[id(x)] = (x if copy is None else copy).clone()
-                if copy is not None:
-                    # The step may bind the original itself, by `functional_call`.
-                    restore_on_exit(stack, x)
+        for x in filter(_can_shield, self._written):
+            shield(stack, x)
+        stand_ins: dict[int, Tensor] = {}
+        for key, x in {id(x): x for x in self._buffers}.items():
+            copy, _ = self.copies.get(key, (None, 0))
+            if _is_copied(x) and _can_shield(x):
+                shield(stack, x, copy)
+            elif copy is not None:
+                stand_ins[key] = copy.clone()
         for module, training, parameters, buffers in self.records.values():
+            if module.training != training:
+                stack.callback(setattr, module, "training", module.training)
+                module.training = training
+            for table, then in self._changed_hooks(module):
+                stack.callback(_refill, table, dict(table))
+                _refill(table, then)
             if self._stateful:
                 stack.callback(
                     _reset_tensors, module, attributes := vars(module).copy()
@@ -142,15 +191,26 @@ class ModuleStates:
                 if Tensor in map(type, attributes.values()):
                     for x in attributes.values():
                         if type(x) is Tensor and is_small_state(x):
-                            restore_on_exit(stack, x)
-            if module.training != training:
-                stack.callback(setattr, module, "training", module.training)
-                module.training = training
+                            shield(stack, x)
             if parameters and not _private.is_fully_sharded(module):
                 _rebind(stack, _private.parameters(module), parameters)
+                # A buffer may say that they are to be set from the first batch.
+                for x in parameters.values() if self._stateful else ():
+                    if (
+                        type(x) is nn.Parameter
+                        and _is_small(x)
+                        and (buffers or not x.requires_grad)
+                    ):
+                        shield(stack, x)
             if buffers:
-                stand_ins = {name: scratch.get(id(x), x) for name, x in buffers.items()}
-                _rebind(stack, _private.buffers(module), stand_ins, always=True)
+                wanted = {name: stand_ins.get(id(x), x) for name, x in buffers.items()}
+                _rebind(stack, _private.buffers(module), wanted, always=True)
+
+    def _changed_hooks(self, module: nn.Module) -> list[tuple[Any, dict[Any, Any]]]:
+        """Each of its tables that has changed, with what that held."""
+        tables = _private.hook_tables(module)
+        then = (self._hooks or {}).get(id(module)) or [{}] * len(tables)
+        return [pair for pair in zip(tables, then, strict=True) if pair[0] != pair[1]]
 
     def _name_of_changed(self) -> str:
         pairs = zip(self.watched, self._versions, strict=True)
@@ -187,9 +247,26 @@ def _is_written(x: Tensor, copy: Tensor, version: int) -> bool:
     )
 
 
-def restore_on_exit(stack: contextlib.ExitStack, x: Tensor) -> None:
-    """Undo whatever is written to `x` before `stack` closes."""
-    stack.callback(x.data.copy_, x.detach().clone())
+def shield(
+    stack: contextlib.ExitStack, x: Tensor, contents: Tensor | None = None
+) -> None:
+    """Until `stack` closes, `x` stands for a copy. Its own memory is never written."""
+    stack.callback(_private.set_version, x, _private.version(x))
+    stack.callback(setattr, x, "data", own := x.data)
+    x.data = (own if contents is None else contents).clone()
+
+
+def _can_shield(x: Tensor) -> bool:
+    return (
+        type(x) in (Tensor, nn.Parameter)
+        and x.layout == torch.strided
+        and not x.is_inference()
+    )
+
+
+def _refill(table: Any, items: dict[Any, Any]) -> None:
+    table.clear()
+    table.update(items)
 
 
 def isolate_buffers(stack: contextlib.ExitStack, module: nn.Module) -> None:
@@ -202,8 +279,12 @@ def isolate_buffers(stack: contextlib.ExitStack, module: nn.Module) -> None:
 
 def is_small_state(x: Tensor) -> bool:
     """Whether `x` could be a running average, or a count."""
+    return not x.requires_grad and _is_small(x)
+
+
+def _is_small(x: Tensor) -> bool:
     plain = x.layout == torch.strided and x.is_contiguous() and not x.is_inference()
-    return plain and not x.requires_grad and x.numel() <= 2**16
+    return plain and x.numel() <= 2**16
 
 
 def _is_copied(x: Tensor | None) -> bool:

@@ -20,7 +20,7 @@ def sandbox(holder: object, state: Streams) -> Iterator[None]:
     seen: set[nn.Module] = set()
     with contextlib.ExitStack() as stack:
 
-        def notice(root: nn.Module) -> None:
+        def notice(root: nn.Module, called: bool = True) -> None:
             if root not in seen:
                 for module in set(root.modules()) - seen:
                     seen.add(module)

@@ -1,19 +1,22 @@
-"""The global state that a step ran under: autocast, kernel switches and generators."""
+"""The global state that a step ran under: autocast, modes, switches and generators."""
 
 import contextlib
 import operator
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import torch
 from torch import Tensor
+
+from revcore._base.types import Function
 
 from .. import _private
 from .._arrays import device_of, has_autocast, is_captured
 
 _CPU = torch.device("cpu")
+_NARROW = {"tf32": [torch.float16], "bf16": [torch.bfloat16]}  # Which round alike.
 _LOCKS: dict[torch.device, Any] = {}
 
 
@@ -35,6 +38,27 @@ class Autocast:
                 stack.enter_context(torch.autocast(kind, dtype, bool(dtype), cache))
 
 
+class Switches(NamedTuple):
+    """Those that choose kernels, and what sets their older twins."""
+
+    values: list[Any]
+    older: list[Callable[[], object]]
+
+    @classmethod
+    def now(cls) -> "Switches":
+        return cls(
+            [read() for read in _private.switch_readers], _private.older_switches()
+        )
+
+    def set(self) -> None:
+        for write in self.older:
+            write()
+        table = _private.switch_readers, _private.switch_writers, self.values
+        for read, write, value in zip(*table, strict=True):
+            if read() != value:
+                write(value)
+
+
 @final
 class Settings:
     """The settings that one call of `forward` ran under.
@@ -45,7 +69,9 @@ class Settings:
         lock: Keeps other threads' steps off this device's generator and modules.
     """
 
-    def __init__(self, streams: Sequence[Tensor]) -> None:
+    def __init__(
+        self, streams: Sequence[Tensor], context: Function | None = None
+    ) -> None:
         devices = dict.fromkeys(x.device for x in streams)
         self.devices = [_CPU, *(d for d in devices if d.type not in ("cpu", "meta"))]
         cards = _private.cuda_devices_in_use()
@@ -57,8 +83,10 @@ class Settings:
         ]
         self.lock = _LOCKS.setdefault(self.devices[-1], threading.RLock())
         self.autocast = Autocast(streams)
-        self._default_device = _default_device()
-        self._switches: list[Any] = []
+        self._context, self._modes = context, _private.function_modes()
+        self._switches = [
+            Switches([], [])
+        ]  # All stay alive, so that ids tell them apart.
         self._reseeded = [
             self.devices.index(device)
             for device in {
@@ -77,47 +105,61 @@ class Settings:
             _set_state(self.devices[i], states[i])
         return states
 
-    def switches(self) -> list[Any]:
-        """Those that choose kernels, now. Steps that agree share one list.
+    def switches(self) -> Switches:
+        """Those that choose kernels, now. Steps that agree share one object.
 
         Read them after a step: Torch settles its order of attention kernels at first use.
         """
-        if (now := list(map(operator.call, _private.switch_readers))) != self._switches:
-            self._switches = now
-        return self._switches
+        if (
+            list(map(operator.call, _private.switch_readers))
+            != self._switches[-1].values
+        ):
+            self._switches.append(Switches.now())
+        return self._switches[-1]
 
-    def are_current(self, switches: list[Any]) -> bool:
+    def narrow_dtypes(self, saved: Sequence[Tensor]) -> list[torch.dtype]:
+        """What the products of a step that has just `saved` these may have rounded to."""
+        dtypes = list(self.autocast.dtypes.values())
+        for x in saved:
+            if x.dtype == torch.float32:
+                root = _private.base(x)
+                is_filter = root.is_leaf and root.ndim > 2
+                for kernel in ("matmul", "conv")[: 1 + is_filter]:
+                    dtypes += _NARROW.get(
+                        _private.float32_precision(x.device, kernel), ()
+                    )
+        return dtypes
+
+    def are_current(self, switches: Switches) -> bool:
         """Whether `restore` would have nothing to do."""
         return not (
             self.autocast.dtypes
+            or self._context
             or any(map(torch.is_autocast_enabled, self.autocast.kinds))
-            or list(map(operator.call, _private.switch_readers)) != switches
+            or list(map(operator.call, _private.switch_readers)) != switches.values
             or (
-                (_private.function_modes() or self._default_device is not _CPU)
-                and _default_device() != self._default_device
+                (self._modes or _private.count_function_modes())
+                and _private.function_modes() != self._modes
             )
         )
 
-    def restore(self, stack: contextlib.ExitStack) -> None:
+    def restore(self, stack: contextlib.ExitStack, switches: Switches) -> None:
         """Bring the settings back until `stack` closes."""
         # A cached cast would outlive the replay, and serve a later forward.
         self.autocast.restore(stack, cache=False)
-        if _default_device() != self._default_device:
-            stack.enter_context(self._default_device)
+        if list(map(operator.call, _private.switch_readers)) != switches.values:
+            stack.callback(Switches.now().set)
+            switches.set()
+        if self._context is not None:
+            stack.enter_context(self._context())
+        if (modes := _private.function_modes()) != self._modes:
+            stack.callback(_private.set_function_modes, modes)
+            _private.set_function_modes(self._modes)
 
     def forget_casts(self) -> None:
         """Autocast would keep a half-precision copy of every step's weights."""
         if self.autocast.dtypes:
             torch.clear_autocast_cache()
-
-
-def restore_switches(stack: contextlib.ExitStack, switches: list[Any]) -> None:
-    """Set `Settings.switches` back until `stack` closes."""
-    table = _private.switch_readers, _private.switch_writers, switches
-    for read, write, then in zip(*table, strict=True):
-        if (now := read()) != then:
-            stack.callback(write, now)
-            write(then)
 
 
 @final
@@ -131,8 +173,9 @@ class RngState:
         settings: Settings,
         before: Sequence[Tensor] | None = None,
         weights: Sequence[Tensor] = (),
+        forked: bool = False,
     ) -> None:
-        """The states now; or those from `before`, of the generators that have moved on.
+        """The states now; or those from `before`, of the generators that were used.
 
         Another thread may have moved that of a card with no stream and none of `weights`.
         """
@@ -143,11 +186,12 @@ class RngState:
             for device, old, new in zip(
                 settings.generators, before or now, now, strict=True
             )
-            if before is None or (device in own and not old.equal(new))
+            if before is None or (device in own and (forked or not old.equal(new)))
         }
 
     def restore(self, stack: contextlib.ExitStack) -> None:
         """Wind the generators back until `stack` closes."""
+        stack.enter_context(_private.allowing_draws())
         for device, state in self._states.items():
             stack.callback(_set_state, device, _get_state(device))
             _set_state(
@@ -160,10 +204,6 @@ def _compact(device: torch.device, state: Tensor) -> Tensor | torch.Generator:
     return torch.Generator(_CPU).set_state(state) if device is _CPU else state
 
 
-def _default_device() -> torch.device:
-    return torch.get_default_device() if _private.function_modes() else _CPU
-
-
 def _get_state(device: torch.device) -> Tensor:
     if device is _CPU:
         return torch.default_generator.get_state()
@@ -173,6 +213,6 @@ def _get_state(device: torch.device) -> Tensor:
 
 def _set_state(device: torch.device, state: Tensor) -> None:
     if device is _CPU:
-        torch.set_rng_state(state)
+        torch.default_generator.set_state(state)
     else:
         torch.get_device_module(device).set_rng_state(state, device)

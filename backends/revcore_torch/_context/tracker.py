@@ -62,7 +62,7 @@ class SharedModel:
 
 @final
 class ModuleTracker:
-    """Follows the steps of one call. `notice` must hear of each module that is called."""
+    """Follows the steps of one call. `notice` must hear of each module that is used."""
 
     def __init__(self) -> None:
         self._states: ModuleStates | None = None
@@ -82,11 +82,15 @@ class ModuleTracker:
             self._search(holder)
         return states
 
-    def notice(self, module: nn.Module) -> None:
+    def notice(self, module: nn.Module, called: bool) -> None:
         if self._states is not None:
             self._called.add(id(module))
-            if id(module) not in self._states.records:
+            if id(module) in self._states.records:
+                return
+            if called:
                 self._add_tree(module)
+            else:
+                self._states.add([module])
 
     def end(self) -> tuple[SharedModel, ...]:
         """Finish the step, and give the shared models that it referred to."""

@@ -16,23 +16,23 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias, TypeVar, final
+from typing import Any, NamedTuple, TypeAlias, TypeVar, final
 
 import torch
 from torch import Tensor
 
 from revcore._base.errors import ReconstructionError
-from revcore._base.state import Streams
+from revcore._base.state import Spec, Streams
 from revcore._base.types import Function, Tree
 from revcore._numerics.grid import Accumulator, read
-from revcore._numerics.guard import diverged, overwritten
+from revcore._numerics.guard import coarsest, diverged, overwritten
 from revcore._program.steps import BoundStep, Update
 
-from .. import _private
+from .. import _arrays, _private
 from .._context.forward import ForwardContext
 from .._context.modules import is_small_state
 from .inputs import Look, as_it_looked, decoded, is_same
-from .sample import Pick, choose, sample
+from .sample import Picks, Role, choose, sample
 
 T = TypeVar("T")
 
@@ -47,15 +47,28 @@ class Residual:
     Attributes:
         runner: What fills it, and `index` the place of its step there.
         remake: Gives the tensor without a replay, if that is possible.
+        role: For the guard's sample.
+        version: What the tensor's must be when it is read, and `first` was in the forward.
     """
 
-    __slots__ = ("__weakref__", "index", "remake", "runner", "tensor", "version")
+    __slots__ = (
+        "__weakref__",
+        "first",
+        "index",
+        "remake",
+        "role",
+        "runner",
+        "tensor",
+        "version",
+    )
 
     runner: Any
     index: int
     tensor: Any
     remake: Callable[[], Tensor] | None
+    role: Role
     version: int
+    first: int
 
 
 class _Residuals(list[Residual]):
@@ -67,8 +80,22 @@ class _Residuals(list[Residual]):
     def pack(self, tensor: Tensor) -> Residual:
         self.append(residual := Residual())
         residual.runner = residual.remake = None
-        residual.tensor, residual.version = tensor, _private.counter(tensor)
+        residual.role = "activation" if tensor.requires_grad else _private.saver(tensor)
+        residual.tensor = tensor
+        residual.version = residual.first = _private.counter(tensor)
         return residual
+
+    def replay(
+        self, stashes: Any, fn: Function, *args: Any
+    ) -> tuple[Update, Tree, list[Tensor]]:
+        """`fn(*args)`, and what it saves, while buffers and modules are the replay's."""
+        update, value = fn(*args)
+        saved = []
+        for residual in self:
+            saved.append(x := residual.tensor.detach())
+            if _private.counter(x) != residual.version:
+                residual.version = -1
+        return _with_stashes(update, stashes) if stashes else update, value, saved
 
 
 @_private.never_traced
@@ -96,32 +123,48 @@ def _unpack(residual: Residual) -> Tensor:
 _tensor_of, _weakref = operator.attrgetter("tensor"), weakref.ref
 
 
+class Pattern(NamedTuple):
+    """What all frames with the same kinds of input and residual share.
+
+    Attributes:
+        like: The `Look` of each stream of the input.
+        picks: Which residuals the guard samples, and `constants` how many of its samples
+            are of those.
+        eps: Of the coarsest precision that the step computes in.
+    """
+
+    like: Streams
+    saved: list[_Description]
+    picks: Picks
+    constants: int
+    eps: float
+
+
 @final
 class Frame:
     """What a replay of one step needs.
 
     Attributes:
-        like: The `Look` of each stream of the step's input.
         runner: What fills its residuals, weakly, and `index` its place there.
-        picks: Which residuals the guard samples.
-        sketches: Where the guard's record of the forward is.
+        sketches: Where the guard's record of the forward is, and `roles` of its rows.
     """
 
     __slots__ = (
         "__weakref__",
         "_outside",
         "_residuals",
-        "_saved",
         "context",
         "index",
-        "like",
-        "picks",
+        "pattern",
+        "roles",
         "runner",
         "sketches",
         "step",
     )
 
     sketches: Any
+    pattern: Pattern
+    roles: tuple[Any, ...]
     _outside: Sequence[tuple[weakref.ref[Tensor], int]]
 
     def record(
@@ -131,9 +174,10 @@ class Frame:
         runner: Any,
         sketch: Function | None,
         retain: bool = False,
-    ) -> tuple[Update, Tree, Tree, Tensor | None]:
-        """`step.apply`, and a sample of what it saved.
+    ) -> tuple[Update, Tree, Tree, list[Tensor]]:
+        """`step.apply`, and samples of what it saved.
 
+        The update's `aux` is all that the step gave on the side, its stashes included.
         The graph keeps none of that, unless told to `retain` it (rule 1).
         """
         options, residuals, own = runner.options, _Residuals(), list(map(read, state))
@@ -144,14 +188,20 @@ class Frame:
             update, value, aux = self.context.capture(
                 runner.settings, options.tracker, step.holder, step.apply, state, sketch
             )
-            saved = list(map(_tensor_of, residuals))
-            described = self._survey(saved, own, value)
-            key = id(state.structure), *looks, *described
-            if (kind := options.kinds.get(key)) is None:
+            saved, context = list(map(_tensor_of, residuals)), self.context
+            described = self._survey(residuals, own, value)
+            key = id(state.structure), id(context.switches), *looks, *described
+            if (pattern := options.kinds.get(key)) is None:
                 like = Streams.of(map(Look._make, looks), state.structure)
-                kind = options.kinds[key] = _kind(like, saved, described)
-            self.like, self._saved, self.picks = kind
-            part = sketch and sample(self.picks, saved, runner.samples_constants)
+                pattern = options.kinds[key] = _pattern(like, saved, described, context)
+            self.pattern, samples = (
+                pattern,
+                sample(pattern.picks, saved) if sketch else [],
+            )
+            if aux is not None:
+                update = update._replace(aux=aux)
+            if context.modules.stashes:
+                update = _with_stashes(update, context.modules.stashes)
             self._residuals = tuple(map(_weakref, residuals))
         finally:
             _private.pop_hooks()
@@ -160,18 +210,27 @@ class Frame:
             residuals.clear()
         del saved  # What only the graph held is now gone, and needs no watching.
         self._outside = tuple([pair for pair in self._outside if pair[0]() is not None])
-        return update, value, aux, part
+        return update, value, aux, samples
 
-    def _survey(self, saved: list[Tensor], own: list[Tensor], value: Tree) -> list[Any]:
+    def _survey(
+        self, residuals: _Residuals, own: list[Tensor], value: Tree
+    ) -> list[Any]:
         """Describe each saved tensor, and watch those that nothing else does (rule 4)."""
         modules, described, outside = self.context.modules, [], []
-        watched = {*map(id, own), *map(id, modules.watched), *modules.copies}
+        weights = {*map(id, modules.watched), *modules.copies}
+        watched = {*map(id, own), *weights}
         sketched = set(map(id, value)) if type(value) is tuple else ()
-        for x in saved:
+        for residual in residuals:
+            x, role = residual.tensor, residual.role
             root = x if (root := _private.viewed(x)) is None else root
-            moving = None if id(x) in sketched else root.grad_fn is not None
-            shape = () if x.is_nested else x.shape
-            described.append((shape, x.dtype, x.device, type(x), x.layout, moving))
+            if (
+                id(x) in sketched
+                or id(root) in weights
+                or (root.is_leaf and role == "activation")
+            ):
+                role = None
+            shape = () if x.is_nested and x.layout == torch.strided else x.shape
+            described.append((shape, x.dtype, x.device, type(x), x.layout, role))
             if id(root) not in watched:
                 watched.add(id(root))
                 outside.append((_weakref(root), _private.counter(root)))
@@ -192,27 +251,43 @@ class Frame:
                     protect.append(x)
         return self.context.replay(self.step.label, protect, fn, *args)
 
-    def refill(self, fn: Callable[..., T], *args: Any) -> tuple[T, list[Tensor]]:
+    def refill(
+        self, fn: Callable[..., tuple[Update, Tree]], *args: Any
+    ) -> tuple[Update, Tree, list[Tensor]]:
         """`replay`, and fill the residuals with what it saves (rule 2), which it gives."""
-        residuals = _Residuals()
+        residuals, stashes = _Residuals(), self.context.modules.stashes
         _private.push_hooks(residuals.pack, _unpack)
         try:
-            result = self.replay(fn, *args)
-            saved = [residual.tensor.detach() for residual in residuals]
-            got = [(() if x.is_nested else x.shape, x.dtype, x.device) for x in saved]
-            if got != self._saved:
-                raise Diverged(diverged(self.step.label, _differ(got, self._saved)))
+            update, value, saved = self.replay(residuals.replay, stashes, fn, *args)
+            got = [
+                (
+                    () if x.is_nested and x.layout == torch.strided else x.shape,
+                    x.dtype,
+                    x.device,
+                )
+                for x in saved
+            ]
+            if got != self.pattern.saved:
+                raise Diverged(
+                    diverged(self.step.label, _differ(got, self.pattern.saved))
+                )
             for reference, x, new in zip(
                 self._residuals, saved, residuals, strict=True
             ):
                 if (residual := reference()) is not None:
-                    residual.tensor, residual.version = x, new.version
+                    version = _private.counter(x)
+                    if new.role != "activation" and version == residual.first:
+                        x = _itself(new.tensor)
+                    residual.tensor, residual.version = (
+                        x,
+                        -1 if new.version < 0 else version,
+                    )
         finally:
             _private.pop_hooks()
             for new in residuals:
                 new.tensor = None
             residuals.clear()
-        return result, saved
+        return update, value, saved
 
     def entered(self, state: Streams) -> Streams:
         """What the step took, given the state that the one before it left."""
@@ -228,7 +303,7 @@ class Frame:
         """`state`, with the streams at `indices` as the forward saw them."""
         new = list(state)
         for i in indices:
-            view = as_it_looked(old := state[i], self.like[i], anchor)
+            view = as_it_looked(old := state[i], self.pattern.like[i], anchor)
             new[i] = view if isinstance(old, Tensor) else replace(old, view=view)
         return Streams.of(new, state.structure)
 
@@ -245,7 +320,7 @@ class Frame:
     def fill_with_nan(self) -> None:
         """Make the gradients that pass through this step not finite."""
         for reference, (shape, dtype, device) in zip(
-            self._residuals, self._saved, strict=True
+            self._residuals, self.pattern.saved, strict=True
         ):
             if (residual := reference()) is not None:
                 filler = torch.nan if dtype.is_floating_point or dtype.is_complex else 0
@@ -264,7 +339,7 @@ class Frame:
         for residual in self.residuals():
             if residual.tensor is not None and is_same(residual.tensor, view):
                 residual.tensor = None
-                residual.remake = partial(decoded, stream, self.like[index])
+                residual.remake = partial(decoded, stream, self.pattern.like[index])
 
 
 class Diverged(Exception):
@@ -274,12 +349,37 @@ class Diverged(Exception):
         self.error = error
 
 
-def _kind(
-    like: Streams, saved: list[Tensor], described: list[Any]
-) -> tuple[Streams, list[_Description], list[Pick]]:
-    """What all frames with such inputs and residuals share."""
-    moving, shapes = [one[-1] for one in described], [look.shape for look in like]
-    return like, [one[:3] for one in described], choose(saved, moving, shapes)
+def _pattern(
+    like: Streams, saved: list[Tensor], described: list[Any], context: ForwardContext
+) -> Pattern:
+    roles = [one[-1] for one in described]
+    picks = choose(saved, roles, [look.shape for look in like])
+    made = [
+        x
+        for x, role in zip(saved, roles, strict=True)
+        if role not in (None, "argument")
+    ]
+    dtypes = [*(x.dtype for x in made), *context.settings.narrow_dtypes(saved)]
+    eps = coarsest(_arrays, [Spec((), dtype) for dtype in dtypes])
+    constants = bool(picks.floats) + bool(picks.integers)
+    return Pattern(like, [one[:3] for one in described], picks, constants, eps)
+
+
+def _with_stashes(update: Update, stashes: Sequence[tuple[Any, str]]) -> Update:
+    stashed = tuple(vars(module).get(name) for module, name in stashes)
+    return update._replace(aux=(update.aux, stashed))
+
+
+def _itself(x: Tensor) -> Tensor:
+    """A constant for the backward: the very object, or a view of the very buffer."""
+    base = _private.viewed(x)
+    if base is None or type(x) is not Tensor or _private.share_storage(x, base):
+        return x
+    if x.dtype != base.dtype or not base.is_contiguous():
+        return x
+    return base.as_strided(
+        x.shape, x.stride(), base.storage_offset() + x.storage_offset()
+    )
 
 
 def _differ(got: Sequence[_Description], want: Sequence[_Description]) -> str:

@@ -4,25 +4,29 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast, final
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from revcore._base.state import Streams
-from revcore._base.types import Tree
+from revcore._base.types import Function, Tree
 from revcore._chunked import Chunked, has_chunked_branch, sliced_call
-from revcore._numerics.grid import Accumulator, is_exact, read
+from revcore._numerics.grid import Accumulator, read
 from revcore._numerics.guard import how_rebuilt
 from revcore._program.coupling import BoundCoupling
 from revcore._program.spans import Kind, Span
 from revcore._program.steps import BoundStep, Update
 from revcore._strategies.binomial import Snapshots
+from revcore._strategies.repair import Streak
 
 from .. import _private
+from .._arrays import can_read
 from .checkpoint import SavedState, detached, read_only
-from .frame import Frame
+from .frame import Diverged, Frame
 from .guard import PendingChecks
 from .inputs import as_it_looked
 from .options import CallOptions
+from .sketches import Comparison
 from .slices import Slice, slices_of
 from .span import SpanRunner
 
@@ -34,13 +38,12 @@ _MAY_BE_CHUNKED = Chunked, partial
 def new_runner(options: CallOptions, span: Span, state: Streams) -> SpanRunner:
     """What will run `span` from `state`."""
     if span.mode == "invert":
-        return Inverted(options)
+        return Repaired(options, span.slots) if span.slots else Inverted(options)
     if span.slots is None:
         return Recomputed(options, state)
     return Binomial(options, state, span.slots)
 
 
-@final
 class Inverted(SpanRunner):
     """Keeps its last state, and undoes its steps one by one.
 
@@ -55,9 +58,9 @@ class Inverted(SpanRunner):
         self._position = 0
 
     def begin(self, state: Streams) -> None:
-        self._guard.rebuilt = how_rebuilt(state)
-        # After an inverse that rounds, a mask may differ where nothing depends on it.
-        self.samples_constants = is_exact(state)
+        self.rebuilt = self._guard.rebuilt = how_rebuilt(state)
+        if self._sketch is not None:
+            self._holes_before = self._sketch_of(state).holes.sum()
 
     def apply(self, step: BoundStep, state: Streams) -> tuple[Update, Tree, Tree]:
         if isinstance(step.holder, _MAY_BE_CHUNKED) and has_chunked_branch(step):
@@ -71,6 +74,8 @@ class Inverted(SpanRunner):
     def finish(self, state: Streams) -> None:
         super().finish(state)
         self._kept = self.options.keep(state)
+        if self._sketch is not None and self._guard.rebuilt == "by inversion":
+            self.options.losses.append(self._guard.ends()[0].lossy)
 
     def release(self) -> None:
         with self._lock:
@@ -126,50 +131,142 @@ class Inverted(SpanRunner):
             )
         reads = step.inputs(after)
         if step.kind is Kind.ADDS:  # That saves nothing, and runs no user's code.
-            value, saved = frame.refill(self._evaluate, frame, reads, inputs)
-            reverted = step.revert(after, value, frame.like, self._project)
+            sides, value, saved = frame.refill(self._evaluate, frame, reads, inputs)
+            update = step.revert(after, value, frame.pattern.like, self._project)
+            before = update.state
+            if sides.aux is not None:
+                update = update._replace(aux=sides.aux)
         else:
-            (value, reverted), saved = self._undo_in_floating_point(frame, reads)
+            before, update, value, saved = self._undo_in_floating_point(frame, reads)
         self._filled.append(frame)
-        self._check(pending, frame, reverted.state, value, reverted, saved)
+        self._check(pending, frame, before, value, update, saved)
         for i, view in zip(reads, inputs, strict=False):
             if view.numel() > _DEFERRED and isinstance(after[i], Accumulator):
                 frame.defer(i, view, after[i])
-        return reverted.state
+        return before
 
     def _evaluate(
         self, frame: Frame, reads: Sequence[int], inputs: list[Tensor]
-    ) -> Tree:
-        """The value of the branch before the cursor. This fills `inputs`."""
-        after, anchor = self._cursor, self.options.anchor
+    ) -> tuple[Update, Tree]:
+        """The side output and value of the branch at the cursor. This fills `inputs`."""
+        after, anchor, like = self._cursor, self.options.anchor, frame.pattern.like
         for i in reads:
-            inputs.append(as_it_looked(after[i], frame.like[i], anchor))
-        return frame.step.evaluate(after.structure, inputs)[0]
+            inputs.append(as_it_looked(after[i], like[i], anchor))
+        value, aux = frame.step.evaluate(after.structure, inputs)
+        return Update(after, None, (), aux), value
 
     def _undo_in_floating_point(
         self, frame: Frame, reads: Sequence[int]
-    ) -> tuple[tuple[Tree, Update], list[Tensor]]:
+    ) -> tuple[Streams, Update, Tree, list[Tensor]]:
         """Revert a step, and run it again for what its update saves."""
-        step, like = frame.step, frame.like
+        step, like, before = frame.step, frame.pattern.like, list[Streams]()
 
-        def revert(value: Tree) -> Update:
+        def revert(value: Tree) -> None:
             with torch.no_grad():
-                return Update(detached(step.revert(self._cursor, value, like).state))
+                before.append(detached(step.revert(self._cursor, value, like).state))
 
-        def update_again(reverted: Update | None) -> tuple[Tree, Update]:
-            value = self._evaluate(frame, reads, [])
-            reverted = reverted or revert(value)
-            step.update(
-                frame.as_it_looked(
-                    reverted.state, step.targets(like), self.options.anchor
-                ),
-                value,
+        def update_again() -> tuple[Update, Tree]:
+            sides, value = self._evaluate(frame, reads, [])
+            if not before:
+                revert(value)
+            given = frame.as_it_looked(
+                before[0], step.targets(like), self.options.anchor
             )
-            return value, reverted
+            update = step.update(given, value)
+            return update if sides.aux is None else update._replace(
+                aux=sides.aux
+            ), value
 
         # An inverse may draw the forward's random numbers, so it has its own replay.
-        first = None if isinstance(step, BoundCoupling) else frame.replay(revert, None)
-        return frame.refill(update_again, first)
+        if not isinstance(step, BoundCoupling):
+            frame.replay(revert, None)
+        update, value, saved = frame.refill(update_again)
+        return before[0], update, value, saved
+
+
+@final
+class Repaired(Inverted):
+    """Also keeps its first state, and recomputes each step whose inverse has drifted."""
+
+    def __init__(self, options: CallOptions, slots: int) -> None:
+        super().__init__(options)
+        self._slots, self._streak = slots, Streak()
+        self._snapshots: Snapshots[SavedState] | None = None
+        self._trial: list[Comparison] | None = None
+
+    def begin(self, state: Streams) -> None:
+        self.rebuilt, self._first = how_rebuilt(state), self.options.keep(state)
+
+    def release(self) -> None:
+        with self._lock:
+            super().release()
+            self._snapshots, self._streak = None, Streak()
+
+    def _undo(self, pending: PendingChecks, frame: Frame) -> Streams:
+        length = len(self._frames)
+        self._snapshots = self._snapshots or Snapshots(length, self._slots, self._first)
+        is_kept = self._snapshots.holds(frame.index)
+        if not is_kept and self._streak.tries and can_read(self.options.anchor):
+            before = self._try_to_undo(pending, frame)
+            self._streak = self._streak.after(np, before is not None)
+            if before is not None:
+                return before
+
+        def advance(index: int, state: Streams) -> Streams:
+            self._empty()
+            self._cursor = state
+            return self._again(pending, self._frames[index])
+
+        self._empty()
+        self._cursor, last = None, self._streak
+        stride = partial(last.stride, np, length, min(self._slots, length))
+        before = self._snapshots.reach(
+            frame.index, advance, self.options.keep, SavedState.load, stride
+        )
+        advance(frame.index, before)
+        self._streak = last.recomputed(np, is_kept)
+        if on_repair := self._guard.guard.on_repair:
+            on_repair(int(self._streak.repairs - last.repairs))
+        return before
+
+    def _try_to_undo(self, pending: PendingChecks, frame: Frame) -> Streams | None:
+        """The step's input, if the inverse gives that. This waits for the device."""
+        span, self._trial = self._guard, []
+        try:
+            before = super()._undo(pending, frame)
+            error = max(
+                (float(self._error(c, strict=True)) for c in self._trial), default=0.0
+            )
+        except Diverged:
+            return None
+        finally:
+            self._trial = None
+        if error > (limit := span.guard.repair_limit(span.noise)):
+            return None
+        span.guard.judge(frame.step.label, self.rebuilt, error, limit)
+        return before
+
+    def _judge(self, pending: PendingChecks, comparison: Comparison) -> None:
+        if self._trial is None:
+            super()._judge(pending, comparison)
+        else:
+            self._trial.append(comparison)
+
+    def _sketches(
+        self,
+        sketch: Function,
+        step: BoundStep,
+        before: Streams,
+        value: Tree,
+        update: Update,
+    ) -> list[Any]:
+        """A recomputed input is right by itself, so the output must vouch for the step."""
+        sketches = super()._sketches(sketch, step, before, value, update)
+        if step.kind is Kind.ROUNDS:
+            sketches += (
+                sketch(update.state[i].detach()) for i in step.targets(update.state)
+            )
+        return sketches
 
 
 @final

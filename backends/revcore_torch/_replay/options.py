@@ -17,7 +17,7 @@ from .._context.settings import Settings
 from .._context.tracker import ModuleTracker
 from .._offload.store import OffloadStore
 from .checkpoint import SavedState
-from .guard import SketchTable
+from .sketches import SketchTable
 
 
 @final
@@ -26,6 +26,7 @@ class CallOptions:
 
     Attributes:
         kinds: What frames work out from shapes, by those. A deep model repeats a few.
+        losses: For each span that rounds, whether it has lost elements to an overflow.
     """
 
     def __init__(
@@ -34,13 +35,17 @@ class CallOptions:
         if guard.on_drift == "raise" and any(map(is_captured, streams)):
             guard = replace(guard, on_drift="nan")  # A graph's replay runs no Python.
         self.guard, self.destination = guard, memory.destination
-        self.settings, self.tracker = Settings(streams), ModuleTracker()
+        self.settings, self.tracker = (
+            Settings(streams, memory.replay_context),
+            ModuleTracker(),
+        )
         self.store = memory.destination and OffloadStore(
             memory.destination, immediately=True
         )
         self.table = SketchTable()
         self.anchor = anchor(streams[0].device)
         self.kinds: dict[Any, Any] = {}
+        self.losses: list[Tensor] = []
 
     def frees(self, device: torch.device) -> bool:
         """Whether a kept state leaves the memory of `device`."""

@@ -1,66 +1,103 @@
 """A few elements of what a step saved, for the guard.
 
 A replay can give the right value from the wrong activations, as when they meet a weight
-of zero.
+of zero, or from the wrong labels, as when they serve only a loss on the side.
+
+Kernels leave memory unwritten: whole workspaces, and the rows beyond the last token of a
+padded batch. So an activation is sampled in its first row, and a constant only if the
+user's code handed it to an operation, or if it has the shape of an activation.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-_TENSORS, _ELEMENTS = 24, 16
+Role: TypeAlias = Literal["activation", "argument", "custom", "internal"] | None
+"""What has a gradient; or else what an operation was given, what a custom `Function`
+saved, or what a kernel made for itself. `None` is for what is checked in other ways."""
+
+_TENSORS, _FLOATS, _INTEGERS = 24, 16, 2**12
+_WHOLE = torch.bool, torch.int8, torch.int16, torch.int32, torch.int64
 
 
 class Pick(NamedTuple):
-    """Where to sample which residual, and whether that has a gradient, unlike a mask."""
+    """Where to sample which residual."""
 
     residual: int
     length: int
     stride: int
-    moving: bool
+
+
+class Picks(NamedTuple):
+    """Those of one step: of its activations, and of its constants of either kind."""
+
+    activations: list[Pick]
+    floats: list[Pick]
+    integers: list[Pick]
 
 
 def choose(
-    saved: Sequence[Tensor], moving: Sequence[bool | None], shapes: Sequence[Any]
-) -> list[Pick]:
-    """Some plain, floating tensors on one device. Leave out those that `moving` omits.
-
-    What has no gradient and none of the streams' `shapes` may be a kernel's workspace,
-    and partly uninitialised.
-    """
+    saved: Sequence[Tensor], roles: Sequence[Role], shapes: Sequence[Any]
+) -> Picks:
+    """Some plain tensors on one device. `shapes` are the streams'."""
     found = [
-        (i, x)
+        (i, x, roles[i])
         for i, x in enumerate(saved)
-        if type(x) is Tensor
+        if roles[i]
+        and type(x) is Tensor
         and x.layout == torch.strided
         and not x.is_nested
-        and x.is_floating_point()
-        and x.element_size() > 1  # Torch has few operations for 8 bits.
         and x.numel()
-        and moving[i] is not None
-        and (moving[i] or x.shape in shapes)
     ]
-    found = [(i, x) for i, x in found if x.device == found[0][1].device]
-    if len(found) > _TENSORS:
-        found = [found[k * len(found) // _TENSORS] for k in range(_TENSORS)]
-    return [Pick(i, *_spread(x), bool(moving[i])) for i, x in found]
+    sized = {*shapes, *(x.shape for _, x, role in found if role == "activation")}
+    statistics = {x.shape for _, x, role in found if role == "internal" and x.ndim == 1}
+    picks, device = (
+        Picks([], [], []),
+        next((x.device for _, x, _ in found if x.ndim), None),
+    )
+    for i, x, role in found:
+        # Torch has few operations for floats of 8 bits.
+        is_float = x.is_floating_point() and x.element_size() > 1
+        if x.device != (device or found[0][1].device):
+            continue
+        if role == "activation":
+            if is_float:
+                row = max(x.shape[-1] if x.ndim else 1, min(x.numel(), _FLOATS))
+                picks.activations.append(_spread(i, row, _FLOATS))
+        elif is_float:
+            # `F.batch_norm` writes the running ones, which are shaped like the batch's.
+            if x.shape not in statistics and (role == "argument" or x.shape in sized):
+                picks.floats.append(_spread(i, x.numel(), _FLOATS))
+        elif x.dtype in _WHOLE and (
+            role == "argument" or (role == "custom" and x.ndim and x.shape in sized)
+        ):
+            picks.integers.append(_spread(i, x.numel(), _INTEGERS))
+    return Picks._make(own[:: -(-len(own) // _TENSORS) or 1] for own in picks)
 
 
-def sample(
-    picks: Sequence[Pick], saved: Sequence[Tensor], constants: bool
-) -> Tensor | None:
-    """The elements picked, of the tensors with a gradient and perhaps of `constants`."""
-    parts = [
-        x.as_strided((length,), (stride,))
-        if (x := saved[i].data).is_contiguous()
-        else x.take(torch.arange(0, length * stride, stride, device=x.device))
-        for i, length, stride, moving in picks
-        if moving or constants
-    ]
-    return torch.cat(parts) if parts else None
+def sample(picks: Picks, saved: Sequence[Tensor]) -> list[Tensor]:
+    """A floating vector for each kind of pick that there is."""
+    vectors = []
+    for own in filter(None, picks):
+        vector = torch.cat(
+            [
+                x.as_strided((length,), (stride,))
+                if (x := saved[i].data).is_contiguous()
+                else x.take(torch.arange(0, length * stride, stride, device=x.device))
+                for i, length, stride in own
+            ]
+        )
+        if own is picks.floats:  # Or a mask of `finfo.min` would drown the others.
+            vector.asinh_()
+        elif (
+            own is picks.integers
+        ):  # Neighbours, such as false and true, end far apart.
+            vector = vector.float().sub_(0.5).mul_(2.4).sin_()
+        vectors.append(vector)
+    return vectors
 
 
-def _spread(x: Tensor) -> tuple[int, int]:
-    return min(x.numel(), _ELEMENTS), max((x.numel() - 1) // (_ELEMENTS - 1), 1)
+def _spread(residual: int, count: int, most: int) -> Pick:
+    return Pick(residual, min(count, most), max((count - 1) // (most - 1), 1))

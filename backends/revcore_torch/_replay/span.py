@@ -5,6 +5,8 @@ nothing, stop early, or be followed by another.
 """
 
 import abc
+import math
+import re
 import threading
 import weakref
 from collections.abc import Sequence
@@ -13,31 +15,42 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
+from torch.nn.functional import pad
 
+from revcore._base.callables import reachable
 from revcore._base.state import Streams
 from revcore._base.types import Function, Tree
+from revcore._numerics.drift import evidence, scale_of
 from revcore._numerics.grid import read
-from revcore._numerics.guard import guarded_arrays, scale_of
+from revcore._numerics.guard import Rebuilt
+from revcore._numerics.sketch import Sketch
 from revcore._program.steps import BoundLayer, BoundStep, Update
 
 from .. import _arrays, _private
 from .._arrays import can_read, flatten
 from .checkpoint import detached
 from .frame import Diverged, Frame, Residual
-from .guard import PendingChecks, SpanGuard, checked_later, errors
+from .guard import PendingChecks, checked_later
 from .options import CallOptions
 from .sample import sample
+from .sketches import Comparison, SpanGuard, errors, stacked
 
 
 class SpanRunner(abc.ABC):
-    """Steps whose residuals are refilled from kept states."""
+    """Steps whose residuals are refilled from kept states.
 
-    samples_constants = True
+    Attributes:
+        rebuilt: How its steps come by their inputs, which decides what is sketched.
+    """
+
+    rebuilt: Rebuilt = "by recomputation"
+    _holes_before: Any = math.inf
     _record = staticmethod(Frame.record)
 
     def __init__(self, options: CallOptions) -> None:
         self.options, self.settings = options, options.settings  # Of the next step.
-        self._guard = SpanGuard(options.guard, options.settings)
+        self._guard = SpanGuard(options.guard)
         self._on_drift = options.guard.on_drift
         guarded = self._on_drift != "ignore"
         self._sketch = self._guard.sketch if guarded else None
@@ -54,8 +67,10 @@ class SpanRunner(abc.ABC):
     def apply(self, step: BoundStep, state: Streams) -> tuple[Update, Tree, Tree]:
         """Run the next step of the forward. `options.tracker` must be listening."""
         frame = Frame()
-        update, value, aux, part = self._record(frame, step, state, self, self._sketch)
-        self.adopt(frame, state, value, update, part)
+        update, value, aux, samples = self._record(
+            frame, step, state, self, self._sketch
+        )
+        self.adopt(frame, state, value, update, samples)
         # A hook that steps a weight may fire before any residual is read, as a bias's does.
         if self._on_drift == "nan" or frame.context.modules.has_stepping_hooks:
             outputs = list(map(read, update.state)) if value is None else value
@@ -72,29 +87,42 @@ class SpanRunner(abc.ABC):
         before: Streams,
         value: Tree,
         update: Update,
-        part: Tensor | None,
+        samples: list[Tensor],
     ) -> None:
-        """Take charge of a step that has just run, given a sample of its residuals."""
+        """Take charge of a step that has just run, given samples of its residuals."""
         frame.belong_to(self, len(self._frames))
         self._frames.append(frame)
-        if self._sketch is not None:
-            sketches = self._sketches(self._sketch, frame.step, before, value, update)
-            if part is not None:
-                self._guard.dtypes.add(part.dtype)
-            if sketches or part is not None:
-                frame.sketches = self.options.table.add(sketches, part)
-                self.options.table = frame.sketches[0]
+        if self._sketch is None:
+            return
+        span, step = self._guard, frame.step
+        sketches = self._sketches(self._sketch, step, before, value, update)
+        noise = span.noise
+        noise.eps, noise.depth = max(noise.eps, frame.pattern.eps), len(self._frames)
+        if count := len(sketches) + len(samples):
+            frame.sketches, frame.roles = self.options.table.add(sketches, samples), ()
+            self.options.table = frame.sketches[0]
+            if span.rebuilt == "by inversion":
+                streams = step.guarded_streams(span.rebuilt, before)
+                roles = *streams, *((streams, i) for i in range(count - len(streams)))
+                frame.roles = self.options.kinds.setdefault(roles, roles)
+                span.alike[roles].append(frame.sketches)
+                if noise.is_coarse and not noise.kinks:
+                    outputs = flatten((value, tuple(update.state)))[0]
+                    noise.kinks = _has_kinks(outputs, frame.context.modules.start)
 
     def finish(self, state: Streams) -> None:
         """The forward has reached `state`, which may be the span's last."""
         if self._sketch is None:
             return
-        last = self._frames[-1]
-        if type(last.step) is BoundLayer:  # Its sketches describe the state already.
-            (table, index), count = last.sketches, len(state)
-            self._guard.last_rows = lambda: table.rows(index)[:count]
+        if type((frame := self._frames[-1]).step) is BoundLayer:
+            self._guard.end_with(frame.sketches, len(state))
         else:
-            self._guard.scale = scale_of(_arrays, state)
+            last = self._sketch_of(state)
+            ends = scale_of(_arrays, last, self._holes_before, state), last
+            self._guard.ends = lambda: ends
+
+    def _sketch_of(self, state: Streams) -> Sketch:
+        return stacked([self._guard.sketch(read(x).detach()) for x in state])
 
     def fetch(self, residual: Residual) -> Tensor | None:
         """The residual's tensor, or `None` if it now has another runner."""
@@ -134,6 +162,9 @@ class SpanRunner(abc.ABC):
             self._fill(pending, index)
         except Diverged as diverged:
             self._give_up(pending, self._frames[index], diverged)
+        except BaseException:  # An interrupt may have left a state half undone.
+            self.release()
+            raise
 
     def _give_up(
         self, pending: PendingChecks, frame: Frame, diverged: Diverged
@@ -145,10 +176,10 @@ class SpanRunner(abc.ABC):
         # A router fed with NaN may take any path, and loss scaling must still go on.
         if on_drift == "nan" or (
             on_drift == "raise"
-            and can_read(span.scale)
-            and not span.scale[0].isfinite()
+            and can_read(holes := span.ends()[0].holes)
+            and holes > 0
         ):
-            self._nan_factor = span.scale[0] * torch.nan
+            self._nan_factor = self.options.anchor.new_full((), torch.nan)
             frame.fill_with_nan()
             self._filled.append(frame)
             return
@@ -165,13 +196,14 @@ class SpanRunner(abc.ABC):
         """Fill a step's residuals from its input. Gives its update, its value and those."""
         step = frame.step
 
-        def again() -> tuple[Update, Tree, Tree]:
+        def again() -> tuple[Update, Tree]:
             given = frame.as_it_looked(
                 state, step.inputs(state) + step.targets(state), self.options.anchor
             )
-            return step.apply(protected(step, given), self._project)
+            update, value, aux = step.apply(protected(step, given), self._project)
+            return update if aux is None else update._replace(aux=aux), value
 
-        (update, value, _), saved = frame.refill(again)
+        update, value, saved = frame.refill(again)
         self._check(pending, frame, state, value, update, saved)
         return update, value, saved
 
@@ -198,26 +230,35 @@ class SpanRunner(abc.ABC):
         """Have a replay compared with the forward."""
         if frame.sketches is None:
             return
-        span, step = self._guard, frame.step
-        replayed = self._sketches(span.project, step, before, value, update)
-        pair = (
+        span, step, pattern = self._guard, frame.step, frame.pattern
+        comparison = Comparison(
             span,
             step.label,
             frame.sketches,
-            replayed,
-            sample(frame.picks, saved, self.samples_constants),
+            frame.roles,
+            pattern.constants,
+            self._sketches(span.project, step, before, value, update),
+            sample(pattern.picks, saved),
         )
+        self._judge(pending, comparison)
+
+    def _judge(self, pending: PendingChecks, comparison: Comparison) -> None:
         if self._on_drift == "raise":
-            pending.add(pair)
-        else:
-            factor = torch.where(
-                errors([pair])[0].max() > span.tolerance, torch.nan, 1.0
-            )
-            self._nan_factor = (
-                factor
-                if self._nan_factor is None
-                else self._nan_factor.to(factor.device) * factor
-            )
+            pending.add(comparison)
+            return
+        factor = torch.where(
+            self._error(comparison) > self._guard.tolerance, torch.nan, 1.0
+        )
+        if self._nan_factor is not None:
+            factor = self._nan_factor.to(factor.device) * factor
+        self._nan_factor = factor
+
+    def _error(self, comparison: Comparison, *, strict: bool = False) -> Tensor:
+        found, _ = errors([comparison], strict=strict)
+        if constants := comparison.constants:
+            exact = self.rebuilt != "by inversion"
+            found = torch.stack(evidence(found.unbind(), constants, exact=exact))
+        return found.max()
 
     def _sketches(
         self,
@@ -226,19 +267,49 @@ class SpanRunner(abc.ABC):
         before: Streams,
         value: Tree,
         update: Update,
-    ) -> Any:
-        """Of the branch's value and of the guarded streams."""
-        rebuilt, made = self._guard.rebuilt, update.sketches
-        if made and rebuilt != "by inversion":
-            return made  # An addition's stream follows from them.
+    ) -> list[Any]:
+        """Of the guarded streams, the branch's value, and all that it gives on the side."""
+        rebuilt, made = self.rebuilt, update.sketches
+        is_plain = update.aux is None and update.log_det is None
+        if made and is_plain and rebuilt != "by inversion":
+            return list(made)  # An addition's stream follows from them.
         state = update.state if rebuilt == "by recomputation" else before
-        arrays = guarded_arrays(
-            _arrays,
-            None if made else value,
-            state,
-            step.guarded_streams(rebuilt, state),
-        )
-        return [*made, *(sketch(x.detach()) for x in arrays)]
+        streams = [read(state[i]) for i in step.guarded_streams(rebuilt, state)]
+        others = [] if made else [x for x in flatten(value)[0] if isinstance(x, Tensor)]
+        if not is_plain:
+            others += _sides(update)
+        return [
+            *(sketch(x.detach()) for x in streams),
+            *made,
+            *(sketch(x.detach()) for x in others),
+        ]
+
+
+_KINKED = re.compile("Relu|Threshold|Hard|Clamp|Abs|Max|Min|Where|Sort|Topk")
+
+
+def _has_kinks(outputs: Sequence[Any], start: int) -> bool:
+    """Whether the graph since node `start` has one, or a `Function` that may hide one."""
+    nodes = [x.grad_fn for x in outputs if isinstance(x, Tensor)]
+    for node in nodes:
+        if node is not None and _private.node_number(node) >= start:
+            if _KINKED.search(node.name()) or isinstance(node, FunctionCtx):
+                return True
+            nodes += [child for child, _ in node.next_functions if child not in nodes]
+    return False
+
+
+def _sides(update: Update) -> list[Tensor]:
+    """The side outputs through which a gradient can come."""
+    sides = [
+        x
+        for x in reachable(flatten(update.aux)[0], Tensor, opaque=callable)
+        if x.grad_fn is not None and x.layout == torch.strided and not x.is_nested
+    ]
+    if (log_det := update.log_det) is not None and log_det.requires_grad:
+        # It may be near zero by chance, so it counts for one at least.
+        sides.append(pad(log_det.detach().flatten(), (0, 1), value=1.0))
+    return sides
 
 
 @_private.never_compiled

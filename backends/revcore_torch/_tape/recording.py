@@ -34,7 +34,7 @@ class TorchRecording:
         self._store = OffloadStore(destination, immediately=False)
         called: list[nn.Module] = []
         try:
-            with listening(called.append):
+            with listening(lambda module, _: called.append(module)):
                 output = self._run(fn, given)
             self._roots, self._structure = _private.tree_flatten(output)
             self._store.settle()

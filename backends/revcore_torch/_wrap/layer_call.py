@@ -24,7 +24,7 @@ from revcore._program.steps import BoundLayer
 from revcore._steps.steps import Layer
 
 from .. import _arrays, _private
-from .._arrays import Watch
+from .._arrays import Watch, is_inexact
 from .._budget.meter import storages
 from .._context.discovery import listening
 from .._replay.inputs import stand_in
@@ -35,7 +35,7 @@ Outputs = list[tuple[weakref.ref[Tensor], int]]
 
 
 def _is_stream(x: object) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided
+    return isinstance(x, Tensor) and is_inexact(x) and x.layout == torch.strided
 
 
 @final
@@ -124,7 +124,7 @@ class LayerCall:
         replay = _Replay(self.label, self._module, self._inner, skeleton, held, first)
         with listening(runner.options.tracker.notice):
             update, _, _ = runner.apply(
-                BoundLayer(self.label, _arrays, Layer(replay)), self.state
+                BoundLayer(self.label, _arrays, Layer(replay, has_aux=True)), self.state
             )
         result = first.pop()
         for name, x in named.items():
@@ -175,7 +175,10 @@ class _Held:
 @final
 @dataclass(frozen=True, eq=False)
 class _Replay(Transparent):
-    """`state -> state`. The first call is the real one: its result goes in `first`."""
+    """`state -> (state, aux)`. The first call is the real one: its result goes in `first`.
+
+    The side output is for the guard: the result's other objects, such as dataclasses.
+    """
 
     label: Label
     module: Any
@@ -184,13 +187,14 @@ class _Replay(Transparent):
     held: list[_Held]
     first: list[Any]
 
-    def __call__(self, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def __call__(self, state: tuple[Tensor, ...]) -> tuple[Any, Any]:
         if self.first:
             self.first.append(result := self.first.pop()())
         else:
             held = [x.load(self.label) for x in self.held]
             args, kwargs = self.skeleton.fill([*state, *held])
             result = self.inner(*args, **kwargs)
-        return tuple(filter(_is_stream, flatten(result)[0])) or (
-            state[0].new_zeros(()),
-        )
+        leaves = flatten(result)[0]
+        objects = [x for x in leaves if x is not None and not isinstance(x, Tensor)]
+        streams = tuple(filter(_is_stream, leaves)) or (state[0].new_zeros(()),)
+        return streams, objects or None

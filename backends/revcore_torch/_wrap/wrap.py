@@ -177,7 +177,7 @@ class _Forward:
         if runner is None:
             self.outputs = call.outputs_of(result := call.directly())
         else:
-            runner.settings = Settings(call.state)
+            runner.settings = Settings(call.state, self._memory.replay_context)
             self._runner = weakref.ref(runner)
             result, self.outputs = call.through(runner)
             runner.settings.forget_casts()

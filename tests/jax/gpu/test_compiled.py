@@ -34,7 +34,7 @@ def products(text):
         how = re.search(
             r'custom_call_target="(__cu[\w$]+)"|"kind":"(__triton\w*gemm\w*)"', line
         )
-        if where and how and not re.search("_record_of|_worst_drift", where[1]):
+        if where and how and not re.search("record_of|projections", where[1]):
             result = re.search(r"= \(?(\w+\[[\d,]*\])", line)[1]
             extras = re.findall(r'"(?:epilogue|activation_mode)":"(\w+)"', line)
             found["transpose(" in where[1]][how[0], result, *extras] += 1
@@ -70,6 +70,5 @@ def test_offload_reaches_the_host_and_frees_the_card(gradient, least):
         states_held(compiled_for_gpu(partial(gradient, offload), args), args[1])
         for offload in ("host", None)
     )
-    print(card, host, without)
     assert host >= least
     assert card < without

@@ -172,9 +172,9 @@ def test_a_step_is_done_before_the_next_is_replayed():
         f[0].weight.register_post_accumulate_grad_hook(
             lambda _, i=i: events.append(f"grad {i}")
         )
-    loss = score(couple(fs, data()))
-    for i, f in enumerate(fs):
         f.register_forward_hook(lambda *_, i=i: events.append(f"replay {i}"))
+    loss = score(couple(fs, data()))
+    events.clear()
     loss.backward()
     assert events == [f"{what} {i}" for i in (2, 1, 0) for what in ("replay", "grad")]
 

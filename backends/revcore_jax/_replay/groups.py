@@ -1,0 +1,175 @@
+"""A loop's passes in groups, which a backward may visit in any order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from revcore._base.state import Streams
+from revcore._base.types import Array, Tree
+
+from .._arrays import is_inexact, reread
+from .._offload import bring_back, put_away
+from .._trace.jaxpr import add_cotangents
+from .._trace.variables import Env, Var, pick
+from .modes import SpanRunner, replay, witnesses
+from .scan import Scan, or_zeros
+
+
+class Point(NamedTuple):
+    """Where the loop stands between two passes, or the cotangent of that."""
+
+    state: Streams
+    carried: Env
+
+
+def carried_out(scan: Scan, env: Env) -> Env:
+    """What a part that has run in `env` hands to the next."""
+    return {var: env[last] for var, (_, last) in scan.carried.items()}
+
+
+def sliced(scan: Scan, env: Env, count: Any, length: int) -> Env:
+    """What the `length` passes take that run after `count` others."""
+    start = _start(scan, count, length, scan.total)
+    return {
+        var: lax.dynamic_slice_in_dim(env[var], start, length)
+        for var in scan.sliced.values()
+    }
+
+
+def _start(scan: Scan, count: Any, length: int, total: int) -> Any:
+    return total - count - length if scan.backwards else count
+
+
+@dataclass(frozen=True, eq=False)
+class ByGroups(SpanRunner):
+    """A loop that is advanced `group` passes at a time. Each slot holds a `Point`."""
+
+    scan: Scan
+    group: int
+    slots: int
+
+    def one_group(self, env: Env, index: Array, carried: Env) -> tuple[Scan, Env]:
+        count = index * self.group
+        part = replace(self.scan, length=self.group, first=count)
+        return part, env | carried | sliced(part, env, count, self.group)
+
+    def rows(self, stacked: Tree, index: Array) -> Tree:
+        """One group's, of what has a row for each pass."""
+        start = _start(self.scan, index * self.group, self.group, self.scan.length)
+        return jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, start, self.group), stacked
+        )
+
+    def advance(self, env: Env, index: Array, working: Point) -> tuple[Point, Env]:
+        part, inner = self.one_group(env, index, working.carried)
+        return Point(
+            part.forward(inner, working.state), carried_out(part, inner)
+        ), inner
+
+    def _filled_with(self, point: Point) -> Tree:
+        slots = jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (self.slots, *x.shape)), point
+        )
+        return put_away(self.destination, slots)
+
+    def _put(
+        self, slots: Tree, row: Array, working: Tree, wanted: Array | None
+    ) -> Tree:
+        if wanted is not None:
+            working = jax.tree.map(
+                lambda a, b: jnp.where(wanted, a, b), working, self._get(slots, row)
+            )
+        rows = put_away(self.destination, jax.tree.map(lambda x: x[None], working))
+        return jax.tree.map(
+            lambda all_, x: lax.dynamic_update_slice_in_dim(all_, x, row, 0),
+            slots,
+            rows,
+        )
+
+    def _get(self, slots: Tree, row: Array) -> Tree:
+        rows = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, row, 1), slots)
+        return jax.tree.map(lambda x: x[0], bring_back(self.destination, rows))
+
+
+@final
+class GroupGradients:
+    """One backward of such a loop. Its *terms* are one group's share of the vars'."""
+
+    def __init__(
+        self, loop: ByGroups, env: Env, active: set[Var], cotangents: Env
+    ) -> None:
+        self._loop, self._env, self._cotangents, scan = loop, env, cotangents, loop.scan
+        self._last = {v: c.last for v, c in scan.carried.items() if is_inexact(v.aval)}
+        self._wanted = [
+            var for var in scan.inputs if var in active and var not in scan.carried
+        ]
+        self._stacks = set(scan.sliced.values())
+        self.active = {*self._wanted, *self._last}
+
+    def first(self, of_state: Streams) -> Point:
+        """The cotangent of the point after the last group."""
+        return Point(of_state, or_zeros(self._cotangents, self._last.values()))
+
+    def pull(
+        self,
+        index: Array,
+        carried: Env,
+        cotangent: Point,
+        how: Callable[[Scan, Env, Env], Streams],
+    ) -> tuple[Point, Env]:
+        """Back through one group, and its terms. `how(part, env, cotangents)` does that."""
+        loop, scan = self._loop, self._loop.scan
+        part, inner = loop.one_group(self._env, index, carried)
+        inner |= loop.rows(pick(self._env, witnesses([scan])), index)
+        found = cotangent.carried | pick(self._cotangents, scan.summed.values())
+        found |= loop.rows(pick(self._cotangents, scan.stacked.values()), index)
+        of_state = how(part, inner, found)
+        of_carried = {last: found[var] for var, last in self._last.items()}
+        return Point(of_state, of_carried), self.no_terms() | pick(found, self._wanted)
+
+    def replay(
+        self, index: Array, working: Point, cotangent: Point
+    ) -> tuple[Point, Env]:
+        """`pull`, from the group's input."""
+        state, guard = reread(working.state), self._loop.guard
+
+        def how(part: Scan, env: Env, found: Env) -> Streams:
+            return replay(
+                [part], guard, env, self.active, state, cotangent.state, found
+            )
+
+        return self.pull(index, working.carried, cotangent, how)
+
+    def zeros(self) -> Env:
+        return or_zeros({}, self._wanted)
+
+    def no_terms(self) -> Env:
+        return {
+            var: lax.slice_in_dim(x, 0, self._loop.group) if var in self._stacks else x
+            for var, x in self.zeros().items()
+        }
+
+    def add(self, totals: Env, index: Array, terms: Env) -> Env:
+        scan, group = self._loop.scan, self._loop.group
+        start = _start(scan, index * group, group, scan.total)
+        return {
+            var: _add_at(total, terms[var], start)
+            if var in self._stacks
+            else total + terms[var]
+            for var, total in totals.items()
+        }
+
+    def finish(self, cotangent: Point, totals: Env) -> Streams:
+        """Hand the vars their cotangents, and give the first state's."""
+        of_firsts = [(var, cotangent.carried[last]) for var, last in self._last.items()]
+        add_cotangents(self._cotangents, [*totals.items(), *of_firsts])
+        return cotangent.state
+
+
+def _add_at(total: Array, term: Array, start: Array) -> Array:
+    present = lax.dynamic_slice_in_dim(total, start, len(term))
+    return lax.dynamic_update_slice_in_dim(total, present + term, start, 0)

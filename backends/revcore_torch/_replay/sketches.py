@@ -1,0 +1,257 @@
+"""The forward's sketches, and how far a replay is from them. All stays on the device."""
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias, cast, final
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
+
+from revcore._base.errors import Label
+from revcore._base.types import Function
+from revcore._numerics.drift import Scale, drift, floor_of, scale_of
+from revcore._numerics.guard import Guard, Noise, Rebuilt, coarsest, diverged
+from revcore._numerics.sketch import (
+    Sketch,
+    as_reals,
+    forward_sketch,
+    projections,
+    size_in,
+    sketch_rows,
+    sketcher,
+)
+
+from .. import _arrays
+from .._fused import as_sketch, kernels_for
+
+# A small tensor takes 500 bytes of the host's memory, and an operation on it is all
+# overhead. So steps wait in a batch, until their samples have about this many elements.
+BATCH = 768
+
+
+def weight(samples: Sequence[Tensor]) -> int:
+    """What a step counts for in a batch."""
+    return sum(map(Tensor.numel, samples), 16)
+
+
+@final
+class SketchTable:
+    """The forward's sketches of some steps. It takes no more once it is full, or read.
+
+    A step has a row for each guarded array, and one for each sample. Operations on small
+    tensors cost least in a batch, so the samples are sketched here, all at once.
+    """
+
+    __slots__ = ("_ends", "_loose", "_rows", "_weight")
+
+    def __init__(self) -> None:
+        self._loose: list[tuple[list[Sketch], list[Tensor]]] | None = []
+        self._weight = 0
+
+    def add(self, sketches: list[Sketch], samples: list[Tensor]) -> "Entry":
+        table, loose = self, self._loose
+        if loose is None or self._weight >= BATCH:
+            self.gather()
+            table = SketchTable()
+            loose = table._loose = []
+        loose.append((sketches, samples))
+        table._weight += weight(samples)
+        return table, len(loose) - 1
+
+    def rows(self, index: int) -> Tensor:
+        """Those of one step. Each has a sketch's projections, and then its norm."""
+        if self._loose is not None:
+            self.gather()
+        return self._rows[self._ends[index] : self._ends[index + 1]]
+
+    def gather(self) -> None:
+        """Sketch the samples, and put all in one tensor."""
+        if loose := self._loose:
+            steps = _with_samples(
+                loose, lambda found: zip(*map(torch.unbind, found), strict=True)
+            )
+            projected, norms = stacked(list(itertools.chain(*steps)))
+            self._ends = list(itertools.accumulate(map(len, steps), initial=0))
+            self._rows = torch.cat(
+                [projected, norms[:, None].to(projected.device)], dim=1
+            )
+        self._loose = None
+
+
+Entry: TypeAlias = tuple[SketchTable, int]
+"""Where the forward's sketches of one step are."""
+
+
+def _with_samples(
+    steps: Sequence[tuple[list[Any], list[Tensor]]], rows_of: Function
+) -> list[list[Any]]:
+    """Each step's rows, followed by the `rows_of` a `Sketch` of its samples."""
+    if not (found := [x for _, samples in steps for x in samples]):
+        return [own for own, _ in steps]
+    widest = functools.reduce(torch.promote_types, {x.dtype for x in found})
+    padded = pad_sequence(
+        [x.to(found[0].device, widest) for x in found], batch_first=True
+    )
+    projected, norms = sketches = sketch_rows(_arrays, padded)
+    if padded.is_cpu and type(padded) is Tensor and not sketches.holes.any():
+        sketches = Sketch(projected[:, :-1], norms)  # Like the others, to stack faster.
+    rows = iter(rows_of(sketches))
+    return [[*own, *itertools.islice(rows, len(samples))] for own, samples in steps]
+
+
+def stacked(sketches: Sequence[Sketch]) -> Sketch:
+    projected, norms = zip(*sketches, strict=True)
+    return Sketch(_as_matrix(projected), torch.stack(_together(norms)))
+
+
+def _as_matrix(projected: Sequence[Tensor]) -> Tensor:
+    """Those of an array that was known to be finite have no count of holes."""
+    rows, lengths = _together(projected), set(map(Tensor.numel, projected))
+    matrix = torch.stack(rows) if len(lengths) == 1 else pad_sequence(rows, True)
+    return matrix if 5 in lengths else pad(matrix, (0, 1))
+
+
+def _together(tensors: Sequence[Tensor]) -> list[Tensor]:
+    if len(set(map(_arrays.device_of, tensors))) > 1:
+        return [x.to(tensors[0].device) for x in tensors]
+    return list(tensors)
+
+
+def unpacked(rows: Tensor) -> Sketch:
+    return Sketch(rows[..., :-1], rows[..., -1])
+
+
+@final
+class SpanGuard:
+    """How the replays of one span are judged. It outlives the span's runner.
+
+    Attributes:
+        rebuilt: How the replays that it judges come by their input.
+        ends: Gives the span's `Scale`, and the sketches of its last state.
+        alike: For a span that is inverted in floating point, the steps by the roles of
+            their rows. The role of a stream is its index.
+    """
+
+    ends: Callable[[], tuple[Scale, Sketch]]
+
+    def __init__(self, guard: Guard) -> None:
+        self.guard, self.noise = guard, Noise()
+        self.rebuilt: Rebuilt = "by recomputation"
+        self.alike: dict[tuple[Hashable, ...], list[Entry]] = defaultdict(list)
+        self._sketchers: dict[Any, Function] = {}
+        self._scales: dict[Any, Tensor] = {}
+        self._all_finite = True
+
+    def sketch(self, x: Tensor, sums: Tensor | None = None) -> Sketch:
+        """Of a detached array, or from the `sums` that a kernel has made of it."""
+        project = self._sketchers.get(key := (x.shape, x.dtype, x.device))
+        if project is None:
+            project = self._sketchers[key] = self._meet(x)
+        if x.is_cuda and (kernels := kernels_for(x)):
+            return as_sketch(kernels.sums(x) if sums is None else sums)
+        if x.is_cpu and type(x) is Tensor:  # Looking first is free, and masking is not.
+            x = x if x.dtype in _REALS else as_reals(_arrays, x)
+            if math.isfinite(norm := _arrays.norm(x)):
+                return Sketch(project(x), norm)
+        self._all_finite = False
+        return forward_sketch(_arrays, x)
+
+    def project(self, x: Tensor, sums: Tensor | None = None) -> Tensor:
+        """The projections of `sketch`."""
+        if x.is_cuda and (kernels := kernels_for(x)):
+            return (kernels.sums(x) if sums is None else sums)[:-1]
+        if self._all_finite and (
+            project := self._sketchers.get((x.shape, x.dtype, x.device))
+        ):
+            return cast(
+                Tensor, project(x if x.dtype in _REALS else as_reals(_arrays, x))
+            )
+        return cast(Tensor, projections(_arrays, x))
+
+    def _meet(self, x: Tensor) -> Function:
+        self.noise.eps = max(self.noise.eps, coarsest(_arrays, [x]))
+        return sketcher(_arrays, x)
+
+    def end_with(self, entry: Entry, count: int) -> None:
+        """The last state's sketches are the first few of a step's."""
+
+        def ends() -> tuple[Scale, Sketch]:
+            last = unpacked(entry[0].rows(entry[1])[:count])
+            return scale_of(_arrays, last), last
+
+        self.ends = functools.cache(ends)
+
+    @property
+    def tolerance(self) -> float:
+        return self.guard.limit(self.rebuilt, self.noise)
+
+    def scales(self, roles: tuple[Hashable, ...], count: int) -> Tensor:
+        """A `Scale` in each row, for a step that has so many."""
+        if (found := self._scales.get((roles, count))) is None:
+            scale = self.ends()[0]
+            scales = [scale._replace(least=self._floors[role]) for role in roles] or [
+                scale
+            ]
+            rows = torch.stack([torch.stack(_together(own)) for own in scales])
+            found = self._scales[roles, count] = rows.expand(count, -1)
+        return found
+
+    @cached_property
+    def _floors(self) -> dict[Hashable, Tensor]:
+        last = size_in(_arrays, self.ends()[1])
+        sizes: dict[Hashable, list[Tensor]] = defaultdict(list)
+        sizes.update(enumerate([x] for x in last.split(1)))
+        for roles, entries in self.alike.items():
+            rows = torch.stack([table.rows(i).to(last.device) for table, i in entries])
+            for role, own in zip(
+                roles, size_in(_arrays, unpacked(rows)).T, strict=True
+            ):
+                sizes[role].append(own)
+        return {role: floor_of(_arrays, torch.cat(own)) for role, own in sizes.items()}
+
+
+_REALS = torch.float32, torch.float64
+
+
+class Comparison(NamedTuple):
+    """One step: where its forward's sketches are, and what its replay has given.
+
+    Attributes:
+        roles: Of its rows, if the span has them.
+        constants: How many of the samples, the last ones, are of constants.
+    """
+
+    span: SpanGuard
+    label: Label
+    entry: Entry
+    roles: tuple[Hashable, ...]
+    constants: int
+    projected: list[Tensor]
+    samples: list[Tensor]
+
+
+def errors(
+    comparisons: Sequence[Comparison], *, strict: bool = False
+) -> tuple[Tensor, list[int]]:
+    """The relative error of each row of the steps, and how many rows each has."""
+    steps = _with_samples(
+        [one[-2:] for one in comparisons], lambda found: found.projections
+    )
+    rows, scales, counts = [], [], list(map(len, steps))
+    for (span, label, (table, index), roles, *_), count in zip(
+        comparisons, counts, strict=True
+    ):
+        rows.append(own := table.rows(index))
+        if own.shape[0] != count:
+            raise diverged(label, "gave another number of arrays")
+        scales.append(span.scales(roles, count))
+    replayed = _as_matrix(list(itertools.chain(*steps)))
+    kept, each = (torch.cat(_together(x)).to(replayed.device) for x in (rows, scales))
+    scale = None if strict else Scale(*each[:, :3].T, each[:, 3] > 0)
+    return drift(_arrays, unpacked(kept), replayed, scale), counts
