@@ -201,9 +201,8 @@ def set_function_modes(modes: Sequence[Any]) -> None:
 def allowing_draws() -> AbstractContextManager[object]:
     """The `vmap` of `is_grads_batched` refuses them, though a replay is not batched."""
     keys: Any = torch._C
-    return keys._ExcludeDispatchKeyGuard(
-        keys.DispatchKeySet(keys._parse_dispatch_key("VmapMode"))
-    )  # type: ignore[no-any-return]
+    mode = keys.DispatchKeySet(keys._parse_dispatch_key("VmapMode"))
+    return cast(AbstractContextManager[object], keys._ExcludeDispatchKeyGuard(mode))
 
 
 def in_dual_level() -> bool:

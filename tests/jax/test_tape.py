@@ -73,7 +73,9 @@ def test_residuals_leave_the_device(fn, offload):
 
 def sent_to_host(fn, *args):
     equations = jax.make_jaxpr(fn)(*args).eqns
-    types = [v.aval for e in equations if e.primitive.name == "device_put" for v in e.outvars]
+    types = [
+        v.aval for e in equations if e.primitive.name == "device_put" for v in e.outvars
+    ]
     return [t.shape for t in types if t.memory_space == jax.memory.Space.Host]
 
 

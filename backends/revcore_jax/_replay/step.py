@@ -221,7 +221,7 @@ class TracedStep(ReversibleNode):
         if (sums := self.running_sum) and sums.after in cotangents:
             of_sum = cotangents.pop(sums.after)
             add_cotangents(cotangents, [(sums.before, of_sum), (sums.term, of_sum)])
-        value, written = None, {}
+        value, written = None, Env()
         if self.branch is not None:
             inputs = [materialize(state[i]) for i in self.reads]
             value, written, pull_branch = self.branch.vjp(
@@ -263,7 +263,7 @@ class TracedStep(ReversibleNode):
     def _apply(
         self, env: Env, state: Streams, *, replayed: bool
     ) -> tuple[Streams, Tree]:
-        value, written = None, {}
+        value, written = None, Env()
         if self.branch is not None:
             inputs = map(
                 materialize if replayed else read, (state[i] for i in self.reads)

@@ -79,21 +79,18 @@ def _set_rng_state(new_state: torch.Tensor) -> None:
 
 
 def _install() -> None:
-    _TORCHS.attribute, _TORCHS.set_rng_state = (
-        nn.Module.__getattr__,
-        torch.set_rng_state,
-    )
-    nn.Module.__getattr__, torch.set_rng_state = _attribute, _set_rng_state  # type: ignore[assignment, method-assign]
+    _TORCHS.attribute = nn.Module.__getattr__
+    _TORCHS.set_rng_state = torch.set_rng_state
+    nn.Module.__getattr__ = _attribute  # type: ignore[assignment, method-assign]
+    torch.set_rng_state = _set_rng_state
     _private.global_pre_hooks()[_KEY] = _announce
     # `catch_warnings` would make every other once-only warning appear at each step.
     cast(list[Any], warnings.filters).insert(0, _QUIET)
 
 
 def _uninstall() -> None:
-    nn.Module.__getattr__, torch.set_rng_state = (
-        _TORCHS.attribute,
-        _TORCHS.set_rng_state,
-    )  # type: ignore[method-assign]
+    nn.Module.__getattr__ = _TORCHS.attribute  # type: ignore[method-assign]
+    torch.set_rng_state = _TORCHS.set_rng_state
     del _private.global_pre_hooks()[_KEY]
     with contextlib.suppress(ValueError):
         cast(list[Any], warnings.filters).remove(_QUIET)

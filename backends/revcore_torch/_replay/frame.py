@@ -372,7 +372,7 @@ def _with_stashes(update: Update, stashes: Sequence[tuple[Any, str]]) -> Update:
 
 def _itself(x: Tensor) -> Tensor:
     """A constant for the backward: the very object, or a view of the very buffer."""
-    base = _private.viewed(x)
+    base: Tensor | None = _private.viewed(x)
     if base is None or type(x) is not Tensor or _private.share_storage(x, base):
         return x
     if x.dtype != base.dtype or not base.is_contiguous():

@@ -220,7 +220,7 @@ class Repaired(Inverted):
         self._empty()
         self._cursor, last = None, self._streak
         stride = partial(last.stride, np, length, min(self._slots, length))
-        before = self._snapshots.reach(
+        before: Streams = self._snapshots.reach(
             frame.index, advance, self.options.keep, SavedState.load, stride
         )
         advance(frame.index, before)

@@ -253,5 +253,5 @@ def errors(
         scales.append(span.scales(roles, count))
     replayed = _as_matrix(list(itertools.chain(*steps)))
     kept, each = (torch.cat(_together(x)).to(replayed.device) for x in (rows, scales))
-    scale = None if strict else Scale(*each[:, :3].T, each[:, 3] > 0)
+    scale = None if strict else Scale._make([*each[:, :3].T, each[:, 3] > 0])
     return drift(_arrays, unpacked(kept), replayed, scale), counts
