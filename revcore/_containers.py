@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, TypeAlias, cast, final
 
 from ._base.backend import backend_of, describe, framework_of
-from ._base.callables import substitute
-from ._base.errors import Label
+from ._base.callables import find, substitute
+from ._base.errors import Label, warn
 from ._base.types import Array, Function, State
 from ._chunked import Chunked
 from ._program.program import flatten_steps, name_of_step, not_a_step
@@ -86,6 +86,19 @@ def _is_building_us(module: object) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def warn_of_unowned(
+    templates: Templates, kind: Any, holds_us: Callable[[Any], bool]
+) -> None:
+    """For each module that was taken for the container's parent, and is not."""
+    for module in find(templates, kind):
+        if not (holds_us(module) or _is_building_us(module)):
+            warn(
+                f"This Sequential was built inside a method of {type(module).__name__}, "
+                "and so does not own that module, whose weights are neither among its "
+                "parameters nor saved with it. Build it outside that module's methods."
+            )
 
 
 def put_together(templates: Templates, fetch: Callable[[Part], Any]) -> list[Step]:

@@ -237,6 +237,73 @@ ad.primitive_jvps[_STANDING_FOR] = lambda primals, tangents: (
 batching.primitive_batchers[_STANDING_FOR] = _batch
 
 
+def derived(
+    outputs: list[Array], operands: list[Array], tangents: Function
+) -> list[Array]:
+    """`outputs`, whose derivative is `tangents(outputs, operands, own, of_operands)`.
+
+    The last two hold the tangents that are not zero, by position: `own` those that the
+    outputs had. It is a primitive for the same reason as `standing_for`.
+    """
+    return list(_DERIVED.bind(*outputs, *operands, count=len(outputs), rule=tangents))
+
+
+def _derived_jvp(arrays: Any, tangents: Any, *, count: int, rule: Function) -> Any:
+    operands = list(arrays[count:])
+    outputs = derived(list(arrays[:count]), operands, rule)
+    own, of_operands = (
+        {i: t for i, t in enumerate(some) if type(t) is not ad.Zero}
+        for some in (tangents[:count], tangents[count:])
+    )
+    found = rule(outputs, operands, own, of_operands)
+    return outputs, [
+        found[i] if i in found else ad.Zero(jax.typeof(y).to_tangent_aval())
+        for i, y in enumerate(outputs)
+    ]
+
+
+def _batch_derived(
+    axis: Any, arrays: Any, axes: Any, *, count: int, rule: Function
+) -> Any:
+    if all(at is None for at in axes):
+        return derived(list(arrays[:count]), list(arrays[count:]), rule), [None] * count
+    along = list(axes[count:])
+    outputs = [
+        batching.bdim_at_front(y, at, axis.size, axis.explicit_mesh_axis)
+        for y, at in zip(arrays[:count], axes, strict=False)
+    ]
+
+    def batched(*parts: Any) -> Any:
+        return _mapped(axis)(rule, (0, along, 0, {i: along[i] for i in parts[3]}))(
+            *parts
+        )
+
+    return derived(outputs, list(arrays[count:]), batched), [0] * count
+
+
+def _mapped(axis: Any) -> Function:
+    """`vmap`, over the axis that a batching rule is given."""
+    return partial(
+        jax.vmap,
+        axis_name=axis.name,
+        axis_size=axis.size,
+        spmd_axis_name=axis.spmd_name,
+    )
+
+
+def _first(*arrays: Any, count: int, rule: Function) -> list[Any]:
+    return list(arrays[:count])
+
+
+_DERIVED = core.Primitive("derived")
+_DERIVED.multiple_results = True
+_DERIVED.def_impl(_first)
+_DERIVED.def_abstract_eval(_first)
+mlir.register_lowering(_DERIVED, lambda context, *arrays, **how: _first(*arrays, **how))
+ad.primitive_jvps[_DERIVED] = _derived_jvp
+batching.fancy_primitive_batchers[_DERIVED] = _batch_derived
+
+
 def quietly(act: Callable[..., object], *arrays: Array) -> Array:
     """Call back with `act(*arrays)`, unknown to JAX, and give a receipt for `tied`.
 
@@ -387,12 +454,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, how: _Linear) -> list[
 
 
 def _batch_linear(axis: Any, operands: Any, axes: Any, *, how: _Linear) -> Any:
-    mapped = partial(
-        jax.vmap,
-        axis_name=axis.name,
-        axis_size=axis.size,
-        spmd_axis_name=axis.spmd_name,
-    )
+    mapped = _mapped(axis)
     (primals, residuals, tangents), along = how.groups(operands), how.groups(list(axes))
     # JAX sums the cotangent of a broadcast tangent itself.
     tangents = [

@@ -6,7 +6,14 @@ import jax
 from flax import linen, nnx
 
 from revcore._base.types import Function, State
-from revcore._containers import Container, Invocation, Part, put_together, take_apart
+from revcore._containers import (
+    Container,
+    Invocation,
+    Part,
+    put_together,
+    take_apart,
+    warn_of_unowned,
+)
 from revcore._program.spans import Strategy
 from revcore._run import REVERSE, forward
 from revcore._steps.steps import Steps
@@ -61,6 +68,13 @@ class Sequential(nnx.Module, Container):
             held = self.steps[part.position][part.field]
             return held if part.index is None else held[part.index]
 
+        def holds_us(module: Any) -> bool:  # Or a twin, since transforms make copies.
+            nodes = nnx.iter_graph(module, graph=True)
+            return any(
+                getattr(x, "_templates", None) is self._templates for _, x in nodes
+            )
+
+        warn_of_unowned(self._templates, nnx.Module, holds_us)
         steps = put_together(self._templates, fetch)
         return Invocation(self, _code_of, keywords).call(entry, steps, args)
 

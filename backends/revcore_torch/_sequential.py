@@ -4,8 +4,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from revcore._base.callables import find
 from revcore._base.types import Function, State
-from revcore._containers import Container, Invocation, Part, put_together, take_apart
+from revcore._containers import (
+    Container,
+    Invocation,
+    Part,
+    put_together,
+    take_apart,
+    warn_of_unowned,
+)
 from revcore._program.spans import Strategy
 from revcore._run import REVERSE, forward
 from revcore._steps.steps import Step, Steps
@@ -32,6 +40,7 @@ class Sequential(nn.Module, Container):
     """
 
     __module__ = "revcore.torch"
+    _has_outsiders = False
 
     def __init__(
         self,
@@ -43,6 +52,7 @@ class Sequential(nn.Module, Container):
         super().__init__()
         self.memory, self.exact, self.split_axis = memory, exact, split_axis
         self._templates, parts = take_apart(steps, (nn.Module, Tensor))
+        self._has_outsiders = bool(find(self._templates, nn.Module))
         for position, step in enumerate(self._templates):
             self.add_module(str(position), _Parts(type(step).__name__))
         for part, item in parts.items():
@@ -73,6 +83,8 @@ class Sequential(nn.Module, Container):
         return f"memory={self.memory}, exact={self.exact}{split}"
 
     def _invoke(self, entry: Function, args: Any, keywords: dict[str, Any]) -> Any:
+        if self._has_outsiders:
+            warn_of_unowned(self._templates, nn.Module, lambda m: self in m.modules())
         return Invocation(self, _code_of, keywords).call(entry, self.steps, args)
 
     def _place(self, part: Part) -> tuple[nn.Module, str]:

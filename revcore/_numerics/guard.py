@@ -29,11 +29,14 @@ class Noise:
         eps: Of the coarsest precision that its steps compute in.
         depth: How many steps it has.
         kinks: Whether the slope of some operation may jump, as that of `relu` does.
+        branches: Whether it has any. A layer's output is mostly its input, which dilutes
+            noise and faults alike.
     """
 
     eps: float = 0.0
     depth: int = 0
     kinks: bool = False
+    branches: bool = True
 
     @property
     def is_coarse(self) -> bool:
@@ -69,7 +72,8 @@ class Guard:
         if eps < _SINGLE:
             return 1e-6
         if rebuilt != "by inversion":
-            return max(3e-4, min(eps * (2 + math.sqrt(depth) / 2), 0.25))
+            roundings = (2 if noise.branches else 1) + math.sqrt(depth) / 2
+            return max(3e-4, min(eps * roundings, 0.25))
         roundings = max(1.25, 0.42 * math.sqrt(depth)) if noise.kinks else 1 + depth / 4
         return max(1e-3, min(eps * roundings, 0.25))
 

@@ -74,11 +74,12 @@ class Program:
     def mark_segments(self, nodes: Sequence[Node]) -> list[Node]:
         """`nodes`, with the first and the last of each exact segment marked."""
         marked: list[Node] = []
-        for _, group in itertools.groupby(nodes, lambda node: node.outline.invertible):
-            segment = list(group)
+        pairs = [(node, node.outline) for node in nodes]
+        for _, group in itertools.groupby(pairs, lambda pair: pair[1].invertible):
+            segment, outlines = map(list, zip(*group, strict=True))
             # A segment that only moves elements is exact without a grid.
-            if self.exact and max(node.outline.kind for node in segment) is Kind.ADDS:
-                mixes = any(node.outline.moves for node in segment)
+            if self.exact and max([one.kind for one in outlines]) is Kind.ADDS:
+                mixes = any(one.moves for one in outlines)
                 segment[0] = replace(segment[0], enters=self.exact, mixes=mixes)
                 segment[-1] = replace(segment[-1], leaves=True)
             marked += segment
@@ -122,9 +123,10 @@ def not_a_step(label: Label, item: object) -> TypeError:
 
 def flatten_steps(steps: object) -> Iterator[object]:
     """The items of a nested sequence, in order, however deep the nesting."""
-    stack = {id(None): iter([steps])}  # By the id of each sequence that is open.
+    # By the id of each sequence that is open, and with it, so that the id stays its own.
+    stack: dict[int, tuple[object, Iterator[object]]] = {0: (None, iter([steps]))}
     while stack:
-        for item in next(reversed(stack.values())):
+        for item in next(reversed(stack.values()))[1]:
             if (
                 type(item) not in _BOUND
                 and isinstance(item, Sequence | Iterator)
@@ -135,16 +137,11 @@ def flatten_steps(steps: object) -> Iterator[object]:
                         "A list of steps contains itself, so it has no end. To add one "
                         "list's steps to another, append a copy, or use `Repeat`."
                     )
-                stack[id(item)] = _holding(item)
+                stack[id(item)] = item, iter(item)
                 break
             yield item
         else:
             stack.popitem()
-
-
-def _holding(items: Iterable[object]) -> Iterator[object]:
-    """An iterator that keeps `items` alive, so that its id stays its own."""
-    yield from items
 
 
 def name_of_step(step: object) -> str:

@@ -3,10 +3,8 @@
 from functools import partial
 
 import numpy as np
-import pytest
 
 import revcore as rc
-from tests.conformance.models import branches, score, two_streams, weights
 from tests.harness import assert_close, gap
 
 
@@ -24,27 +22,6 @@ def test_couplings_beside_a_bijection_are_exact(backend):
     flip = rc.Bijection(lambda s: (s[0], -s[1]), lambda s: (s[0], -s[1]))
     a, _ = rc.forward([steps, flip], backend.arrays((np.ones(2),) * 2, "float32"))
     assert xp.all(a == 1 + 2.0**-22)
-
-
-@gap("The guard is quiet where the last state is not finite", pytest.fail.Exception)
-def test_a_wrong_inverse_beside_an_infinity(backend):
-    xp, state = backend.xp, backend.arrays((np.ones(3), np.full(3, -np.inf)))
-    wrong = rc.Bijection(lambda s: (xp.sin(s[0]), s[1]), lambda s: s)
-    with backend.raises_drift("Step 0"):
-        backend.gradients(lambda state: xp.sum(rc.forward(wrong, state)[0]), state)
-
-
-@gap("The error is relative to a step's own input", rc.ReconstructionError)
-def test_a_stream_that_is_almost_zero(on_torch):
-    xp = on_torch.xp
-    w, (a, b) = on_torch.arrays((weights(2), two_streams()), "float32")
-
-    def loss(w, **options):
-        steps = rc.alternate(branches(xp, w))
-        return score(xp, rc.forward(steps, (1e-9 * a, b), exact=False, **options))
-
-    want = on_torch.gradients(partial(loss, memory=rc.Store()), w)
-    assert_close(on_torch.gradients(loss, w), want, 1e-5)
 
 
 @gap("A stream has one resolution")

@@ -168,3 +168,8 @@ def test_sizes(size, count):
 def test_what_is_no_size(size):
     with pytest.raises(ValueError, match=r'not a size.*"2GiB"'):
         rc.Budget(size)
+
+
+def test_a_budget_beyond_all_numbers_is_refused():
+    with pytest.raises(ValueError, match="is not a size"):
+        rc.Budget("1e999")

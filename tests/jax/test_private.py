@@ -230,3 +230,22 @@ def test_a_quiet_callback_is_no_effect_and_runs_while_its_result_is_used():
     for count, (g, want) in enumerate([(f, X * X), (jax.grad(f), 2 * X)], 1):
         np.testing.assert_array_equal(jax.jit(jax.vmap(g))(X), want)
         assert len(seen) == count
+
+
+def test_equations_are_found_at_any_depth():
+    inner = jax.jit(
+        lambda x: jax.lax.scan(lambda x, _: (jnp.sin(x), None), x, length=2)
+    )
+    found = _private.equations(jax.make_jaxpr(inner)(X).jaxpr)
+    assert [equation.primitive.name for equation in found] == ["jit", "scan", "sin"]
+
+
+def test_a_derived_output_has_the_tangent_of_its_rule_in_a_scan_and_a_vmap():
+    def doubled(x, _):
+        rule = lambda outputs, operands, own, given: {0: 2 * given[0]}  # noqa: E731
+        return _private.derived([jnp.round(x)], [x], rule)[0], None
+
+    slopes = jax.grad(
+        lambda x: jax.vmap(lambda x: jax.lax.scan(doubled, x, length=3)[0])(x).sum()
+    )
+    np.testing.assert_array_equal(slopes(jnp.ones(2)), [8, 8])

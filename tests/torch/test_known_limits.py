@@ -1,6 +1,7 @@
 """Each gap in `docs/limits.md`, as the test that passes once it is closed."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -111,13 +112,16 @@ def test_a_layer_that_is_compiled_after_wrap_stays_wrapped():
     assert calls_in_a_step(model) == 2
 
 
-@gap("A running method's module is taken for the container's parent")
-def test_a_container_that_is_built_by_its_branch_owns_it():
-    class Block(nn.Linear):
-        def reversible(self):
-            return rc.torch.Sequential(rc.alternate([self, self]))
+@gap("A draw by another thread is taken for the step's own")
+def test_another_threads_draws_do_not_repeat():
+    drawn, x = [], torch.ones(2, requires_grad=True)
 
-    assert list(Block(4, 4).reversible().parameters())
+    def draw():
+        with ThreadPoolExecutor(1) as loader:
+            drawn.append(loader.submit(torch.rand, (), device="cpu").result().item())
+
+    couple([lambda x: (draw(), x.sin())[1]], (x, x))[0].sum().backward()
+    assert drawn[0] != drawn[1]
 
 
 @gap("The implicit backward builds no graph", NotImplementedError)

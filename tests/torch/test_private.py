@@ -281,9 +281,13 @@ def test_settings_are_read_as_their_contexts_set_them():
     with torch.enable_grad():
         _private.set_grad_enabled(False)
         assert not torch.is_grad_enabled()
-    modes = _private.function_modes()
     with torch.device("meta"):
-        assert _private.function_modes() >= max(modes, 1)
+        modes = _private.function_modes()
+        assert _private.count_function_modes() == len(modes) > 0
+        _private.set_function_modes([])
+        assert not torch.ones(()).is_meta
+        _private.set_function_modes(modes)
+        assert torch.ones(()).is_meta
     names = "MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"
     for name in names:
         with sdpa_kernel(getattr(SDPBackend, name)):
@@ -336,21 +340,72 @@ def test_each_switch_is_written_as_it_is_read():
     def read():
         return [reader() for reader in _private.switch_readers]
 
-    before, products = read(), torch.backends.cuda.matmul
+    before, older = read(), _private.older_switches()
     with (
         sdpa_kernel([SDPBackend.CUDNN_ATTENTION], set_priority=True),
-        torch.backends.cudnn.flags(
-            enabled=False, benchmark=True, deterministic=True, allow_tf32=False
-        ),
+        torch.backends.cudnn.flags(enabled=False, benchmark=True, deterministic=True),
     ):
-        products.fp32_precision = "tf32"
-        changed = read()
-        products.fp32_precision = before[-3]
+        changed = [*read()[:8], *["ieee"] * 6, True]
     assert sum(a != b for a, b in zip(before, changed, strict=True)) == len(before) - 1
     for wanted in (changed, before):
         for write, value in zip(_private.switch_writers, wanted, strict=True):
             write(value)
         assert read() == wanted
+    for write in older:
+        write()
+
+
+def test_the_older_switches_come_back_and_set_the_newer():
+    older, card = _private.older_switches(), torch.device("cuda")
+    torch.set_float32_matmul_precision("high")
+    assert _private.float32_precision(card, "matmul") == "tf32"
+    for write in older:
+        write()
+    assert torch.get_float32_matmul_precision() == "highest"
+    assert _private.float32_precision(card, "matmul") != "tf32"
+
+
+def test_a_version_can_be_put_back():
+    x = torch.ones(2).add_(1)
+    _private.set_version(x, 0)
+    assert _private.version(x) == 0
+
+
+def test_a_constant_is_known_by_who_saved_it():
+    class Keeps(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(torch.ones(2))
+            return x.clone()
+
+    seen, x = [], torch.ones(2, requires_grad=True)
+
+    def pack(tensor):
+        seen.append(_private.saver(tensor))
+
+    with saved_tensors_hooks(pack, torch.clone):
+        x * torch.ones(2), x.max(0), Keeps.apply(x)
+    assert seen == ["argument", "internal", "custom"]
+
+
+def test_forward_hooks_are_in_their_tables():
+    module = nn.Identity()
+    assert not any(_private.hook_tables(module))
+    module.register_forward_pre_hook(print, with_kwargs=True)
+    module.register_forward_hook(print, with_kwargs=True, always_call=True)
+    assert all(_private.hook_tables(module))
+
+
+def test_a_batched_backward_may_draw_when_allowed():
+    x, drawn = torch.ones(2, requires_grad=True), []
+
+    def draw(_):
+        with _private.allowing_draws():
+            drawn.append(torch.rand(3))
+
+    (y := x.sin()).register_hook(draw)
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert drawn[0].shape == (3,)
 
 
 def test_a_tracer_is_noticed():

@@ -192,6 +192,16 @@ def test_it_may_use_its_parents_methods():
     close(parent.seq(state), plain_couplings([parent.inner] * 2, state))
 
 
+def test_it_says_so_if_it_does_not_own_the_module_that_built_it():
+    class Block(nn.Linear):
+        def reversible(self):
+            return Sequential(rc.alternate([self, self]))
+
+    model, x = Block(4, 4).reversible(), torch.ones(4)
+    with pytest.warns(RuntimeWarning, match="does not own that module"):
+        model(x, x)
+
+
 def test_a_bare_module_is_not_a_step():
     with pytest.raises(TypeError, match=r"Step 1 \(Linear\).*not a step"):
         Sequential(rc.Layer(mlp()), nn.Linear(2, 2))

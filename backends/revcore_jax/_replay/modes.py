@@ -203,11 +203,15 @@ class Inverted(SpanRunner):
 
     def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
         guard = self.guard if keep else Guard("ignore")
-        holes = None
-        if guard.on_drift != "ignore":
-            holes, state = barrier((_sketch_of(state).holes.sum(), state))
+        if guard.on_drift == "ignore":
+            state, saved = record(self.nodes, env, state, guard)
+            return state, (self.hold(state), saved, None) if keep else None
+        # Fenced, or XLA would put these off until the backward, where memory is scarce.
+        holes, state = barrier((_sketch_of(state).holes.sum(), state))
         state, saved = record(self.nodes, env, state, guard)
-        return state, (self.hold(state), saved, holes) if keep else None
+        last = _sketch_of(state)
+        ends, state = fence(((scale_of(_arrays, last, holes, state), last), state))
+        return state, (self.hold(state), saved, ends)
 
     def _floors(self, last: Sketch, saved: Tree) -> dict[Hashable, Array]:
         sizes: dict[Hashable, list[Array]] = defaultdict(list)
@@ -225,12 +229,12 @@ class Inverted(SpanRunner):
     def _reverse(
         self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env
     ) -> Streams:
-        held, saved, holes = kept
+        held, saved, ends = kept
         # No replay may start before the backward has reached this span.
         state, of_state = barrier(self.load(held, of_state))
         guard, scale, floors = self.guard, None, {}
-        if holes is not None:
-            scale = scale_of(_arrays, last := _sketch_of(state), holes, state)
+        if ends is not None:
+            scale, last = ends
             if not is_exact(state):
                 floors = self._floors(last, saved)
                 # Behind an overflow the guard cannot see, and this inverse has no proof.

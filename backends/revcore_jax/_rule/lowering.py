@@ -25,6 +25,7 @@ from .host import (  # noqa: F401
     to_host,
     uncompiled,
 )
+from .second import through_backward
 
 _SLICES = 64
 
@@ -48,6 +49,10 @@ def apply(call: RuleCall, arrays: list[Array]) -> tuple[list[Array], ForwardReco
             first.append(record)
         if any(map(_private.is_traced, values)):  # Eagerly, it would copy the outputs.
             tied = batched_with(values, outputs)
+            if not primal:
+                tied = through_backward(
+                    call, record, _as_arrays(values), tied, outputs, kept
+                )
             # A residual that is an output must go on sharing its buffer.
             twins = dict(zip(map(id, outputs), tied, strict=True))
             outputs, kept = tied, [twins.get(id(x), x) for x in kept]

@@ -81,19 +81,17 @@ def sample(picks: Picks, saved: Sequence[Tensor]) -> list[Tensor]:
     """A floating vector for each kind of pick that there is."""
     vectors = []
     for own in filter(None, picks):
-        vector = torch.cat(
-            [
-                x.as_strided((length,), (stride,))
-                if (x := saved[i].data).is_contiguous()
-                else x.take(torch.arange(0, length * stride, stride, device=x.device))
-                for i, length, stride in own
-            ]
-        )
+        parts = []
+        for i, length, stride in own:
+            if (x := saved[i].data).is_contiguous():
+                parts.append(x.as_strided((length,), (stride,)))
+            else:
+                at = torch.arange(0, length * stride, stride, device=x.device)
+                parts.append(x.take(at))
+        vector = torch.cat(parts)
         if own is picks.floats:  # Or a mask of `finfo.min` would drown the others.
             vector.asinh_()
-        elif (
-            own is picks.integers
-        ):  # Neighbours, such as false and true, end far apart.
+        elif own is picks.integers:  # Neighbours, such as 0 and 1, end far apart.
             vector = vector.float().sub_(0.5).mul_(2.4).sin_()
         vectors.append(vector)
     return vectors

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
@@ -73,14 +74,11 @@ class SketchTable:
     def gather(self) -> None:
         """Sketch the samples, and put all in one tensor."""
         if loose := self._loose:
-            steps = _with_samples(
-                loose, lambda found: zip(*map(torch.unbind, found), strict=True)
+            own = [sketch for sketches, _ in loose for sketch in sketches]
+            self._rows, counts = _with_samples(
+                loose, own and packed(stacked(own)), packed
             )
-            projected, norms = stacked(list(itertools.chain(*steps)))
-            self._ends = list(itertools.accumulate(map(len, steps), initial=0))
-            self._rows = torch.cat(
-                [projected, norms[:, None].to(projected.device)], dim=1
-            )
+            self._ends = list(itertools.accumulate(counts, initial=0))
         self._loose = None
 
 
@@ -89,20 +87,29 @@ Entry: TypeAlias = tuple[SketchTable, int]
 
 
 def _with_samples(
-    steps: Sequence[tuple[list[Any], list[Tensor]]], rows_of: Function
-) -> list[list[Any]]:
-    """Each step's rows, followed by the `rows_of` a `Sketch` of its samples."""
+    steps: Sequence[tuple[list[Any], list[Tensor]]], rows: Any, rows_of: Function
+) -> tuple[Tensor, list[int]]:
+    """Each step's own `rows` and then the `rows_of` its samples, and how many that is."""
+    counts = [len(own) + len(samples) for own, samples in steps]
     if not (found := [x for _, samples in steps for x in samples]):
-        return [own for own, _ in steps]
+        return rows, counts
     widest = functools.reduce(torch.promote_types, {x.dtype for x in found})
-    padded = pad_sequence(
-        [x.to(found[0].device, widest) for x in found], batch_first=True
+    device = found[0].device
+    sampled = rows_of(
+        sketch_rows(_arrays, _padded([x.to(device, widest) for x in found]))
     )
-    projected, norms = sketches = sketch_rows(_arrays, padded)
-    if padded.is_cpu and type(padded) is Tensor and not sketches.holes.any():
-        sketches = Sketch(projected[:, :-1], norms)  # Like the others, to stack faster.
-    rows = iter(rows_of(sketches))
-    return [[*own, *itertools.islice(rows, len(samples))] for own, samples in steps]
+    if not isinstance(rows, Tensor):
+        return sampled, counts
+    sources = (
+        rows.split([len(own) for own, _ in steps]),
+        sampled.to(rows.device).split([len(x) for _, x in steps]),
+    )
+    return torch.cat(list(itertools.chain(*zip(*sources, strict=True)))), counts
+
+
+def packed(sketches: Sketch) -> Tensor:
+    projected, norms = sketches
+    return torch.cat([projected, norms[:, None].to(projected.device)], dim=1)
 
 
 def stacked(sketches: Sequence[Sketch]) -> Sketch:
@@ -112,9 +119,13 @@ def stacked(sketches: Sequence[Sketch]) -> Sketch:
 
 def _as_matrix(projected: Sequence[Tensor]) -> Tensor:
     """Those of an array that was known to be finite have no count of holes."""
-    rows, lengths = _together(projected), set(map(Tensor.numel, projected))
-    matrix = torch.stack(rows) if len(lengths) == 1 else pad_sequence(rows, True)
-    return matrix if 5 in lengths else pad(matrix, (0, 1))
+    matrix = _padded(_together(projected))
+    return matrix if matrix.shape[1] == 5 else pad(matrix, (0, 1))
+
+
+def _padded(rows: list[Tensor]) -> Tensor:
+    alike = len(set(map(Tensor.numel, rows))) == 1
+    return torch.stack(rows) if alike else pad_sequence(rows, batch_first=True)
 
 
 def _together(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -240,18 +251,20 @@ def errors(
     comparisons: Sequence[Comparison], *, strict: bool = False
 ) -> tuple[Tensor, list[int]]:
     """The relative error of each row of the steps, and how many rows each has."""
-    steps = _with_samples(
-        [one[-2:] for one in comparisons], lambda found: found.projections
+    own = [x for one in comparisons for x in one.projected]
+    replayed, counts = _with_samples(
+        [one[-2:] for one in comparisons],
+        own and _as_matrix(own),
+        operator.itemgetter(0),
     )
-    rows, scales, counts = [], [], list(map(len, steps))
+    rows, scales = [], []
     for (span, label, (table, index), roles, *_), count in zip(
         comparisons, counts, strict=True
     ):
-        rows.append(own := table.rows(index))
-        if own.shape[0] != count:
+        rows.append(table.rows(index))
+        if rows[-1].shape[0] != count:
             raise diverged(label, "gave another number of arrays")
         scales.append(span.scales(roles, count))
-    replayed = _as_matrix(list(itertools.chain(*steps)))
     kept, each = (torch.cat(_together(x)).to(replayed.device) for x in (rows, scales))
     scale = None if strict else Scale._make([*each[:, :3].T, each[:, 3] > 0])
     return drift(_arrays, unpacked(kept), replayed, scale), counts

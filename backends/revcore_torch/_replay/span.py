@@ -98,6 +98,7 @@ class SpanRunner(abc.ABC):
         sketches = self._sketches(self._sketch, step, before, value, update)
         noise = span.noise
         noise.eps, noise.depth = max(noise.eps, frame.pattern.eps), len(self._frames)
+        noise.branches = value is not None or (noise.depth > 1 and noise.branches)
         if count := len(sketches) + len(samples):
             frame.sketches, frame.roles = self.options.table.add(sketches, samples), ()
             self.options.table = frame.sketches[0]

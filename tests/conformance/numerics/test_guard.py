@@ -7,7 +7,15 @@ import optree
 import pytest
 
 import revcore as rc
-from tests.conformance.models import ALTERNATE, branches, mlp, normal, score, weights
+from tests.conformance.models import (
+    ALTERNATE,
+    branches,
+    mlp,
+    normal,
+    score,
+    two_streams,
+    weights,
+)
 from tests.harness import ROUNDING, assert_close, relative_error
 
 TOKENS = (16, 1024, 32)
@@ -116,8 +124,10 @@ def disturbed(backend, disturbance, dtype="float32", shape=TOKENS, **options):
 def test_one_token_in_sixteen_thousand_is_noticed(backend, exact, dtype):
     one_token = np.zeros(TOKENS)
     one_token[11, 517] = -2
+    # In 16 bits that is less than the noise of kernels, so it must be asked for.
+    memory = rc.Reverse(tolerance=3e-4 if dtype == "bfloat16" else None)
     with backend.raises_drift(r"Step 1 \(second\) in pass 1 of the Repeat at step 0"):
-        disturbed(backend, one_token, dtype, exact=exact)
+        disturbed(backend, one_token, dtype, exact=exact, memory=memory)
 
 
 @pytest.mark.slow
@@ -159,3 +169,60 @@ def test_a_forward_that_overflows_gives_nan_and_no_error(backend, exact):
 
     (got,) = backend.gradients(loss, w)
     assert not any(np.isfinite(x).all() for x in optree.tree_leaves(got))
+
+
+def test_a_wrong_inverse_beside_an_infinity(backend):
+    xp, state = backend.xp, backend.arrays((np.ones(3), np.full(3, -np.inf)))
+    wrong = rc.Bijection(lambda s: (xp.sin(s[0]), s[1]), lambda s: s)
+    with backend.raises_drift("Step 0"):
+        backend.gradients(lambda state: xp.sum(rc.forward(wrong, state)[0]), state)
+
+
+def test_a_stream_that_is_almost_zero(on_torch):
+    xp = on_torch.xp
+    w, (a, b) = on_torch.arrays((weights(2), two_streams()), "float32")
+
+    def loss(w, **options):
+        steps = rc.alternate(branches(xp, w))
+        return score(xp, rc.forward(steps, (1e-9 * a, b), exact=False, **options))
+
+    want = on_torch.gradients(partial(loss, memory=rc.Store()), w)
+    assert_close(on_torch.gradients(loss, w), want, 1e-5)
+
+
+@pytest.mark.parametrize("rolled", [True, False], ids=["Repeat", "list"])
+@pytest.mark.parametrize(
+    "memory", [rc.Checkpoint(), rc.Checkpoint(2), rc.Reverse(every=1)], ids=str
+)
+def test_a_recomputation_that_differs_is_noticed(backend, memory, rolled):
+    xp, draws = backend.xp, np.random.default_rng(0)
+    step = rc.Layer(lambda x: xp.sin(x * (1 + backend.from_host(draws.random, x))))
+    steps = rc.Repeat(lambda _: step, length=4) if rolled else [step] * 4
+    with backend.raises_drift("its replay differs"):
+        backend.gradients(
+            lambda x: xp.sum(rc.forward(steps, x, memory=memory)),
+            backend.arrays(np.ones(3), "float32"),
+        )
+
+
+def test_an_oscillator_that_is_driven_from_rest_raises_no_alarm(backend):
+    xp, drive = backend.xp, np.exp(-(np.linspace(-6, 6, 120) ** 2))
+
+    def loss(stiffness, drive, memory):
+        def body(force):
+            return rc.alternate([lambda x: force - stiffness * x, lambda v: v / 8])
+
+        rest = xp.zeros_like(stiffness)
+        return score(
+            xp,
+            rc.forward(
+                rc.Repeat(body, drive), (rest, rest), exact=False, memory=memory
+            ),
+        )
+
+    inputs = backend.arrays((np.linspace(0.1, 0.2, 4), drive), "float32")
+    got, want = (
+        backend.gradients(partial(loss, memory=m), *inputs)
+        for m in (rc.Reverse(), rc.Store())
+    )
+    assert_close(got, want, 1e-4)

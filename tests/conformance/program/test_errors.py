@@ -189,3 +189,10 @@ def test_the_callers_arrays_are_left_alone(backend, exact):
     w, state = ALTERNATE.inputs(backend)
     backend.gradients(ALTERNATE.loss(backend.xp, exact=exact), w, state)
     assert_close(backend.numpy((w, state)), (ALTERNATE.weights, ALTERNATE.state), 0)
+
+
+def test_a_list_that_contains_itself_is_refused(backend):
+    steps = [rc.Layer(abs)]
+    steps.append([steps])
+    with pytest.raises(ValueError, match="contains itself"):
+        rc.forward(steps, backend.arrays(1.0))

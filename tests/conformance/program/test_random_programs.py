@@ -23,6 +23,9 @@ instructions = st.one_of(
     st.tuples(st.just("rotate")),
     st.tuples(st.just("scale"), weight),
     st.tuples(st.just("layer"), weight),
+    st.tuples(st.just("tick")),
+    st.tuples(st.just("phase"), index),
+    st.tuples(st.just("measure"), index),
 )
 programs = st.lists(
     instructions
@@ -39,6 +42,8 @@ strategies = st.sampled_from(
         rc.Reverse(),
         rc.Reverse(),
         rc.Reverse(every=2),
+        rc.Reverse(slots=1),
+        rc.Reverse(slots=3),
         rc.Store(),
         rc.Checkpoint(),
         rc.Checkpoint(6),
@@ -66,10 +71,25 @@ def layer(xp, w, state):
     return (mlp(xp, w, state[0] * state[1]), *state[1:])
 
 
+def phase(xp, x, tick):
+    return xp.exp(1j * x) * xp.astype(tick % 3, x.dtype)
+
+
+def measure(xp, wave):
+    return xp.sin(xp.real(wave) - xp.imag(wave) / 2)
+
+
 def interpret(xp, ws, program, state):
+    """The state is three real streams, a complex one and a counter."""
     for kind, *args in program:
         state = list(state)
-        if kind == "add":
+        if kind == "tick":
+            state[4] = state[4] + 1
+        elif kind == "phase":
+            state[3] = state[3] + phase(xp, state[args[0]], state[4])
+        elif kind == "measure":
+            state[args[0]] = state[args[0]] + measure(xp, state[3])
+        elif kind == "add":
             target, offsets, w = args
             state[target] = state[target] + branch(
                 xp, ws[w], *(state[i] for i in reads(target, offsets))
@@ -81,7 +101,7 @@ def interpret(xp, ws, program, state):
             )
             state[target] = state[target] * xp.exp(log_scale) + shift
         elif kind == "rotate":
-            state = [*state[1:], state[0]]
+            state = [*state[1:3], state[0], *state[3:]]
         elif kind == "scale":
             state = scale(xp, ws[args[0]], 1, state)
         elif kind == "layer":
@@ -92,6 +112,12 @@ def interpret(xp, ws, program, state):
 
 
 def step(xp, ws, kind, *args):
+    if kind == "tick":
+        return rc.Coupling(partial(xp.asarray, 1), update=4, reads=[])
+    if kind == "phase":
+        return rc.Coupling(partial(phase, xp), update=3, reads=[args[0], 4])
+    if kind == "measure":
+        return rc.Coupling(partial(measure, xp), update=args[0], reads=[3])
     if kind in ("add", "affine"):
         target, offsets, w = args
         fn, combine = (
@@ -101,7 +127,9 @@ def step(xp, ws, kind, *args):
             partial(fn, xp, ws[w]), combine, update=target, reads=reads(target, offsets)
         )
     if kind == "rotate":
-        return rc.Rearrange(lambda s: (*s[1:], s[0]), lambda s: (s[-1], *s[:-1]))
+        return rc.Rearrange(
+            lambda s: (*s[1:3], s[0], *s[3:]), lambda s: (s[2], *s[:2], *s[3:])
+        )
     if kind == "scale":
         return rc.Bijection(
             *(partial(scale, xp, ws[args[0]], power) for power in (1, -1))
@@ -122,14 +150,17 @@ def test_random_programs_match_the_interpreter(backend):
     @settings(max_examples=150 if backend.name == "torch" else 16)
     @given(programs, strategies, st.booleans())
     def law(program, memory, exact):
-        def loss(ws, state):
-            steps = [step(xp, ws, *instruction) for instruction in program]
-            return score(xp, rc.forward(steps, state, memory=memory, exact=exact))
+        def loss(run, ws, state):
+            *reals, wave, _ = run(ws, (*state, 1j * state[0], xp.asarray(1)))
+            return score(xp, (*reals, measure(xp, wave)))
 
-        want = backend.gradients(
-            lambda ws, s: score(xp, interpret(xp, ws, program, s)), *inputs
-        )
+        def run(ws, state):
+            steps = [step(xp, ws, *instruction) for instruction in program]
+            return rc.forward(steps, state, memory=memory, exact=exact)
+
+        plain = partial(loss, lambda ws, state: interpret(xp, ws, program, state))
+        want = backend.gradients(plain, *inputs)
         # Up to thirty steps, some of which stretch what an inverse must shrink again.
-        assert_close(backend.gradients(loss, *inputs), want, 1e-11)
+        assert_close(backend.gradients(partial(loss, run), *inputs), want, 1e-11)
 
     law()

@@ -314,3 +314,23 @@ def test_check_leaves_its_arguments_alone(backend):
     x, s = backend.arrays((W, W + 5))
     Rule(scale, backward, overwrites=[0]).check(x, s)
     assert (backend.numpy(x) == W).all()
+
+
+@pytest.mark.parametrize("order", [2, 3])
+def test_higher_derivatives_through_the_output_follow_the_backward(backend, order):
+    """The forward's own code has a derivative of zero."""
+    xp = backend.xp
+
+    def forward(x):
+        y = xp.round(xp.exp(x) * 2.0**40) * 2.0**-40
+        return y, y
+
+    exp = rc.Rule(forward, lambda y, g, needs: (g * y,))
+
+    def fn(x):
+        return exp(x) ** 2
+
+    for _ in range(order - 1):
+        fn = backend.grad(fn)
+    (got,) = backend.gradients(fn, backend.arrays(0.3))
+    np.testing.assert_allclose(got, 2**order * np.exp(0.6), rtol=1e-10)

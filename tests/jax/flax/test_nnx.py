@@ -219,3 +219,22 @@ def test_a_dict_goes_through_by_its_keys():
     model = Sequential([rc.Coupling(f, update="E"), rc.Coupling(g, update="H")])
     want = dict(zip("EH", plain_couplings([f, g], (e, h)), strict=True))
     assert_close(model({"H": h, "E": e}), want, ROUNDING["float32"])
+
+
+class Builder(nnx.Module):
+    def __init__(self):
+        self.gain = nnx.Param(jnp.ones(()))
+        self.own = self.reversible()
+
+    def branch(self, x):
+        return self.gain * x
+
+    def reversible(self):
+        return rc.flax.Sequential(rc.alternate([self.branch]))
+
+
+def test_it_says_so_if_it_does_not_own_the_module_that_built_it():
+    builder, x = Builder(), jnp.ones(2)
+    assert builder.own(x, x)[0][0] == 2
+    with pytest.warns(RuntimeWarning, match="does not own that module"):
+        builder.reversible()(x, x)

@@ -196,3 +196,46 @@ def test_a_kept_output_is_the_output_and_no_copy(inner):
     y, pull = jax.vjp(inner(ops.leaky_relu), jnp.asarray(X, "float32"))
     (kept,) = jax.tree.leaves(pull)
     assert kept.unsafe_buffer_pointer() == y.unsafe_buffer_pointer()
+
+
+ROUNDED = rc.Rule(
+    lambda x, w: (jnp.round(w * x), (x, w)), lambda r, g, _: (g * r[1], g * r[0])
+)
+
+
+def straight_through(x, w):
+    return w * x + jax.lax.stop_gradient(jnp.round(w * x) - w * x)
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        lambda f: jax.hessian(f, (0, 1)),
+        lambda f: jax.jacrev(jax.grad(f, (0, 1)), (0, 1)),
+        lambda f: jax.jacfwd(
+            lambda x, w: jax.vmap(jax.grad(f), (0, None))(x * jnp.arange(3), w), (0, 1)
+        ),
+    ],
+    ids=["forward over reverse", "reverse twice", "through vmap"],
+)
+def test_a_hessian_through_a_scan_follows_the_backward(second):
+    def loss(fn, x, w):
+        return jax.lax.scan(lambda x, _: (3 * jnp.sin(fn(x, w)), None), x, length=3)[0]
+
+    got, want = (
+        jax.jit(second(lambda x, w, fn=fn: loss(fn, x, w)))(1.3, 0.9)
+        for fn in (ROUNDED, straight_through)
+    )
+    assert_close(got, want, 1e-5)
+
+
+def test_a_backward_that_cannot_be_transposed_says_so():
+    def backward(x, g, needs):
+        count = jax.lax.while_loop(
+            lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] + g * x), (0, 0 * g)
+        )
+        return (count[1],)
+
+    square = rc.Rule(lambda x: (x * x, x), backward)
+    with pytest.warns(RuntimeWarning, match="cannot transpose its backward"):
+        assert jax.hessian(lambda x: square(x) ** 2)(2.0) == 48
