@@ -10,6 +10,8 @@ from . import blocks, ops
 from ._base.errors import ReconstructionError
 from ._check import check
 from ._chunked import chunked
+from ._loops.scan import scan
+from ._loops.while_loop import while_loop
 from ._plan import plan
 from ._rule.host_rule import HostRule
 from ._rule.rule import Rule
@@ -47,6 +49,8 @@ __all__ = [
     "plan",
     "record",
     "run",
+    "scan",
+    "while_loop",
 ]
 
 

@@ -22,6 +22,7 @@ from revcore._program.program import Program
 from revcore._program.spans import Schedule, Span
 from revcore._program.steps import Node
 from revcore._strategies.costs import ELEMENT_COST, Profile, peak, undo_cost
+from revcore._strategies.loops import nested, stopping_slots, stopping_span
 from revcore._strategies.planner import best_spans, least_budget, too_small
 from revcore._strategies.repair import in_fixed_parts
 from revcore._strategies.strategies import Budget
@@ -42,11 +43,17 @@ def spans_for(
     program: Program, nodes: Sequence[Node], state: Streams
 ) -> Sequence[Span]:
     """The program's nodes, cut into spans by its strategy."""
-    if isinstance(program.memory, Budget) and nodes:
-        return _choose(program, nodes, jax.tree.map(jax.typeof, state))
-    outlines = [node.outline for node in nodes]
-    spans = cast(Schedule, program.memory).spans(outlines) if nodes else []
-    return in_fixed_parts(spans, outlines)
+    memory, outlines = program.memory, [node.outline for node in nodes]
+    if not nodes:
+        return []
+    if isinstance(memory, Budget):
+        choose = _choose_slots if program.loop.stops else _choose
+        return choose(program, nodes, jax.tree.map(jax.typeof, state))
+    if program.loop.stops:
+        return [stopping_span(most := outlines[0].size, stopping_slots(memory, most))]
+    return nested(
+        in_fixed_parts(cast(Schedule, memory).spans(outlines), outlines), outlines
+    )
 
 
 def profile_steps(program: Program, state: Streams) -> StepProfiles:
@@ -56,10 +63,32 @@ def profile_steps(program: Program, state: Streams) -> StepProfiles:
     return StepProfiles([node.label for node in nodes], profiles, spans, most)
 
 
-def _choose(program: Program, nodes: Sequence[Node], state: Streams) -> Sequence[Span]:
+def _choose_slots(
+    program: Program, nodes: Sequence[Node], state: Streams
+) -> Sequence[Span]:
+    """For a loop that stops: as many as fit."""
+    budget, most = cast(Budget, program.memory).nbytes, nodes[0].outline.size
     profiles = _profiles(program, nodes, state)
+    each = max(profiles[0].state, 1)
+    slots = min(max((budget - profiles[0].work) // each, 1), most)
+    while True:
+        spans = [stopping_span(most, slots)]
+        measured = _compiled_peak(program, nodes, spans, state) or peak(profiles, spans)
+        if measured <= budget:
+            return spans
+        if slots == 1:
+            raise too_small(budget, measured)
+        slots = max(min(slots - 1, slots * budget // measured), 1)
+
+
+def _choose(program: Program, nodes: Sequence[Node], state: Streams) -> Sequence[Span]:
+    profiles, within = _profiles(program, nodes, state), None
     budget = cast(Budget, program.memory).nbytes
-    key = profiles, program.memory
+    if least_budget(profiles, _MOST_REPETITIONS) > budget and any(
+        n.outline.inner > 1 for n in nodes
+    ):
+        profiles = _profiles(program, nodes, state, within := 0)
+    key = profiles, program.memory, within
     if key in _CHOSEN:
         return _CHOSEN[key]
     least = least_budget(profiles, _MOST_REPETITIONS)
@@ -71,6 +100,7 @@ def _choose(program: Program, nodes: Sequence[Node], state: Streams) -> Sequence
         assert spans is not None
         predicted = peak(profiles, spans)
         spans = tuple(in_fixed_parts(spans, [node.outline for node in nodes]))
+        spans = tuple(span._replace(within=within) for span in spans)
         measured = _compiled_peak(program, nodes, spans, state) or predicted
         if measured <= budget:
             break
@@ -126,17 +156,19 @@ def _types_by_kind(vars_: Sequence[Any]) -> tuple[Env, Env]:
 
 
 def _profiles(
-    program: Program, nodes: Sequence[Node], state: Streams
+    program: Program, nodes: Sequence[Node], state: Streams, within: int | None = None
 ) -> tuple[Profile, ...]:
     tracer = SpanTracer(
         replace(program, guard=Guard("ignore")), TraceScope(trial=True), state
     )
-    return tuple(_profile(tracer, node) for node in nodes)
+    return tuple(_profile(tracer, node, within) for node in nodes)
 
 
-def _profile(tracer: SpanTracer, node: Node) -> Profile:
-    before, (kind, _, passes, _) = tracer.state, node.outline
-    traced = tracer.spans([replace(node, leaves=False)], [Span("keep", 0, 1)])
+def _profile(tracer: SpanTracer, node: Node, within: int | None) -> Profile:
+    before, (kind, _, passes, *_) = tracer.state, node.outline
+    traced = tracer.spans(
+        [replace(node, leaves=False)], [Span("keep", 0, 1, within=within)]
+    )
     end, drifts = _bytes(_kept(tracer.state)), not is_exact(tracer.state)
     traced += tracer.leave(node)
 

@@ -5,5 +5,6 @@ from ._blocks import freeze, jacobian, report, root, while_loop
 from ._check import measure_gradients
 from ._chunked import over_slices
 from ._execute import execute
+from ._loops import announce, as_carry, rehearse, unless_stopped, zero_after
 from ._plan import profile_steps
 from ._tape.recording import TorchRecording as record

@@ -13,17 +13,19 @@ from .._base.trees import merge
 from .._base.types import Array, Tree
 from .._numerics.checks import DeferredCheck
 from .._numerics.guard import Guard
+from .._steps.loop import Loop, Transition
 from .._steps.steps import Bijection, Coupling, Layer, Rearrange, Repeat, Step, Steps
 from .coupling import BoundCoupling
 from .rearrange import BoundRearrange
 from .spans import Kind, Strategy
-from .steps import BoundBijection, BoundLayer, BoundStep, Node, Update
+from .steps import BoundBijection, BoundLayer, BoundStep, BoundTransition, Node, Update
 
 _BOUND: dict[type, Callable[..., BoundStep]] = {
     Coupling: BoundCoupling,
     Rearrange: BoundRearrange,
     Bijection: BoundBijection,
     Layer: BoundLayer,
+    Transition: BoundTransition,
 }
 
 Expand: TypeAlias = Callable[["Program", Label, Repeat], Iterable[Node]]
@@ -42,6 +44,7 @@ class Program:
     backwards: bool
     batch_dims: int | None
     guard: Guard
+    loop: Loop = field(default_factory=Loop)
 
     def nodes(self, expand: Expand) -> list[Node]:
         """Everything to run, in order, with the ends of the exact segments marked."""
@@ -66,7 +69,7 @@ class Program:
     ) -> Iterator[Node]:
         """The nodes of every pass of `repeat`, one pass for each of `slices`."""
         order = range(len(slices))
-        for i in reversed(order) if self.backwards else order:
+        for i in reversed(order) if self.backwards != self.loop.reverse else order:
             within = replace(label, passes=(*label.passes, i))
             steps = build_pass(label, repeat.body, slices[i])
             yield from self.parse(steps, expand, within)

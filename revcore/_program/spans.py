@@ -47,6 +47,8 @@ class Span(NamedTuple):
         passes: How to recompute a lone loop.
         stride: For a lone inverted loop, keep the state after every so many passes.
         inner: For a kept loop, what cuts its body into spans in turn.
+        within: The slots of each loop inside its loops, for when those are replayed; 0 for
+            a square root's worth. Without, they keep their activations.
     """
 
     mode: Mode
@@ -56,6 +58,7 @@ class Span(NamedTuple):
     passes: Passes | None = None
     stride: int | None = None
     inner: "Schedule | None" = None
+    within: int | None = None
 
     @property
     def repairs(self) -> bool:
@@ -70,12 +73,14 @@ class Outline(NamedTuple):
         size: How many steps it runs in all.
         passes: The length of a loop.
         moves: Whether it has a `Rearrange`.
+        inner: How many passes the loops inside a loop make in each of its own.
     """
 
     kind: Kind
     size: int = 1
     passes: int | None = None
     moves: bool = False
+    inner: int = 1
 
     @property
     def invertible(self) -> bool:

@@ -23,6 +23,7 @@ from .._base.types import Array, Function, Tree
 from .._numerics.checks import DeferredCheck, range_checks
 from .._numerics.grid import onto_grid, read
 from .._numerics.guard import Rebuilt
+from .._steps.loop import Transition
 from .._steps.steps import Bijection, Layer, Repeat
 from .spans import Kind, Outline
 
@@ -92,7 +93,8 @@ class BoundRepeat(Node):
     def outline(self) -> Outline:
         size = self.length * sum(step.size for step in self.body)
         kind, moves = max(s.kind for s in self.body), any(s.moves for s in self.body)
-        return Outline(kind, size, self.length, moves)
+        inner = max(s.inner * (s.passes or 1) for s in self.body)
+        return Outline(kind, size, self.length, moves, inner)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +106,7 @@ class BoundStep(Node, Transparent):
         batch_dims: The leading axes of the log-determinant; `None` if it is not wanted.
         kind: How well it can be undone.
         has_log_det: Whether its log-determinant is known. If zero, `update` gives none.
+        recalls_aux: Whether `revert` takes the forward's side output for its value.
         holder: What holds the user's code that it runs.
     """
 
@@ -114,6 +117,7 @@ class BoundStep(Node, Transparent):
     holder: ClassVar[object] = None
     has_aux: ClassVar[bool] = False
     has_log_det: ClassVar[bool] = True
+    recalls_aux: ClassVar[bool] = False
 
     @property
     def outline(self) -> Outline:
@@ -282,6 +286,30 @@ class BoundBijection(BoundStep):
 
     def _forward(self, state: Streams) -> tuple[Any, Tree]:
         return self._without_aux(self.step.forward(state.tree()), "`forward`", "state")
+
+
+@final
+@dataclass(frozen=True)
+class BoundTransition(BoundStep):
+    """A `Transition`."""
+
+    step: Transition
+    kind = Kind.ROUNDS
+    has_aux, has_log_det, recalls_aux = True, False, True
+
+    def __post_init__(self) -> None:
+        self._decide(holder=self.step)
+
+    def update(
+        self, state: Streams, value: Tree, sketch: Function | None = None
+    ) -> Update:
+        new, aux = self.step.forward(state.tree())
+        return Update(Streams.of(new, state.structure), aux=aux)
+
+    def revert(
+        self, state: Streams, value: Tree, like: Streams, sketch: Function | None = None
+    ) -> Update:
+        return Update(self._rebuilt(self.step.inverse(state.tree(), value), like))
 
 
 @final

@@ -15,13 +15,13 @@ def keep_freed_memory():
         assert mallopt(mmap_max, 0)
 
 
-def interleaved(steps, seconds):
+def interleaved(steps, seconds, least=7):
     """Each step's times, taken in turn, in a different order each round."""
     times, names = {name: [] for name in steps}, list(steps)
     for step in steps.values():
         step()
     end, rounds = time.perf_counter() + seconds, 0
-    while rounds < 7 or time.perf_counter() < end:
+    while rounds < least or time.perf_counter() < end:
         for name in names[rounds % len(names) :] + names[: rounds % len(names)]:
             start = time.perf_counter()
             steps[name]()

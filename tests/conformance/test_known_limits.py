@@ -32,7 +32,10 @@ def test_a_kink_at_an_element_far_below_the_rest(backend):
     np.testing.assert_allclose(got, [1, 1])
 
 
-@gap("A stream that has outgrown its grid comes back only to rounding")
+@gap(
+    "A stream that has outgrown its grid comes back only to rounding",
+    (AssertionError, rc.ReconstructionError),
+)
 def test_a_kink_at_a_seed_that_grows_by_twenty_orders(backend):
     xp, (seed, x) = (
         backend.xp,

@@ -14,7 +14,7 @@ from typing import Any, final
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from flax.core import Scope
+from flax.core import Scope, meta
 
 from revcore._base.errors import Label
 from revcore._base.types import Array, Tree
@@ -24,6 +24,7 @@ from .._trace.lift import Copies, hidden_module
 from .._trace.variables import TraceScope
 
 KINDS = (nn.Module,)
+_UNSHARDED = {meta.PARTITION_NAME: None}
 
 
 @final
@@ -221,6 +222,30 @@ def refusing_hidden_state(label: Label) -> Iterator[None]:
             raise hidden_module(label)
 
 
+def _is_partitioned(x: object) -> bool:
+    return isinstance(x, meta.Partitioned)
+
+
+def sliced(variables: Tree) -> Tree:
+    """One pass's slices, with no partition named for the axis that they have lost."""
+
+    def fit(x: Any) -> Any:
+        is_long = _is_partitioned(x) and len(x.names) > x.value.ndim
+        return x.replace(names=x.names[1:]) if is_long else x
+
+    return jax.tree.map(fit, variables, is_leaf=_is_partitioned)
+
+
+def restacked(variables: Tree, before: Tree) -> Tree:
+    """Undo `sliced`, given the stacked variables as they were."""
+    old = dict(jax.tree.leaves_with_path(before, is_leaf=_is_partitioned))
+
+    def fit(path: Any, x: Any) -> Any:
+        return x.replace(names=old[path].names) if _is_partitioned(old.get(path)) else x
+
+    return jax.tree.map_with_path(fit, variables, is_leaf=_is_partitioned)
+
+
 def initial_slices(
     label: Label, modules: list[Any], length: int
 ) -> tuple[list[list[Any]], Callable[[], None]]:
@@ -232,13 +257,14 @@ def initial_slices(
     scopes = list(_scopes(modules).values())
     held = [_copied(scope.variables()) for scope in scopes]
     copies = [
-        copy(label, modules, jax.tree.map(lambda x, i=i: x[i], held), [i])
+        copy(label, modules, sliced(jax.tree.map(lambda x, i=i: x[i], held)), [i])
         for i in range(length)
     ]
 
     def stack() -> None:
         passes = [one.collect() for one in copies]
         stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *passes)
+        stacked = meta.add_axis(stacked, 0, _UNSHARDED)
         for scope, collections in zip(scopes, stacked, strict=True):
             _put(scope, collections)
         copies[0].advance()

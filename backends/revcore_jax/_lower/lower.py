@@ -18,11 +18,12 @@ from revcore._program.coupling import BoundCoupling
 from revcore._program.program import Program
 from revcore._program.spans import Kind, Span
 from revcore._program.steps import BoundRepeat, BoundStep, Node, Update
+from revcore._strategies.loops import inner_span
 from revcore._strategies.repair import in_fixed_parts
 
 from .. import _arrays, _private
 from .._arrays import views
-from .._replay.binomial_scan import schedule
+from .._replay.binomial_scan import Nested, schedule
 from .._replay.modes import Inverted, Recomputed
 from .._replay.repair import RepairedLoop, RepairedSteps
 from .._replay.scan import Carry, Scan
@@ -33,6 +34,7 @@ from .._replay.step import (
     TracedStep,
     outputs_of,
 )
+from .._replay.stopping import Stopping
 from .._trace import rounding
 from .._trace.jaxpr import TracedFunction, assemble, trace
 from .._trace.lift import Lift
@@ -78,7 +80,12 @@ class SpanTracer:
             # Entering and leaving the grid save nothing, and cannot be undone.
             start = len(self._noises)
             entry, traced = self.enter(nodes[0]), self._each(nodes, span)
-            if span.passes is not None:
+            if span.passes is not None and self.program.loop.stops:
+                loop = cast(Scan, traced[0])
+                body: list[TracedNode] = [
+                    Stopping(traced, to, guard, loop, 1, span.passes.slots)
+                ]
+            elif span.passes is not None:
                 body = schedule(cast(Scan, traced[0]), span.passes, to, guard)
             else:
                 own, depth = (
@@ -157,7 +164,7 @@ class SpanTracer:
     def _step(self, step: BoundStep, span: Span) -> TracedStep:
         scope, label, before = self.scope, step.label, self.state
         reads = step.inputs(before)
-        branch = value = revert = None
+        branch = value = revert = recalled = None
         holder = step
         if isinstance(step, BoundCoupling):
             inputs = [read(before[i]) for i in reads]
@@ -184,7 +191,11 @@ class SpanTracer:
             ) -> tuple[Streams, None]:
                 return step.revert(state, value, like).state, None
 
-            revert, _ = trace(scope, label, undo, self.state, value, holder=holder)
+            given = tuple(var.aval for var in aux) if step.recalls_aux else value
+            revert, _ = trace(scope, label, undo, self.state, given, holder=holder)
+            if step.recalls_aux and aux:
+                used = zip(aux, _private.used(revert.jaxpr)[-len(aux) :], strict=True)
+                recalled = tuple(var if is_read else var.aval for var, is_read in used)
         made()
         running = self._add_log_det(log_det, span)
         if span.mode == "recompute" or span.repairs:
@@ -195,7 +206,9 @@ class SpanTracer:
         guarded = step.guarded_streams(rebuilt, before)
         fence = rebuilt == "by inversion" and not scope.passes
         parts = update, branch, revert, reads, guarded
-        traced = TracedStep(label, *parts, step.backwards, fence, running)
+        traced = TracedStep(
+            label, *parts, step.backwards, fence, running, None, recalled
+        )
         if span.mode == "keep" or self.program.guard.on_drift == "ignore":
             self._noises.append(Noise())
             return traced
@@ -274,7 +287,7 @@ class SpanTracer:
             if var not in unchanged
         }
         if differ(first, last):
-            stack.lift.scatter(scope, look_up(last, stacked | unchanged))
+            stack.write(scope, look_up(last, stacked | unchanged))
         summed = {var: Var(var.aval) for var in sides.log_dets}
         self.sides.aux += [(name, look_up(aux, stacked)) for name, aux in sides.aux]
         self.sides.checks += look_up(sides.checks, stacked)
@@ -283,7 +296,7 @@ class SpanTracer:
         self.sides.has_log_det &= sides.has_log_det
         return Scan(
             length=loop.length,
-            backwards=self.program.backwards,
+            backwards=self.program.backwards != self.program.loop.reverse,
             prelude=assemble(
                 scope, label, closed, list(stack.sliced), None, None, given
             ),
@@ -295,6 +308,15 @@ class SpanTracer:
             carried=carried,
             stride=span.stride,
             total=loop.length,
+            unroll=self.program.loop.unroll,
+        )
+
+    def _inner_loop(self, loop: BoundRepeat, span: Span, slots: int) -> Nested:
+        own, program = inner_span(loop.outline, slots), self.program
+        scan = self._loop(loop, span._replace(within=own.within))
+        assert own.passes is not None
+        return Nested(
+            scan, schedule(scan, own.passes, program.memory.destination, program.guard)
         )
 
     def _pass(self, loop: BoundRepeat, span: Span, x: Tree) -> Sequence[TracedNode]:
@@ -312,7 +334,13 @@ class SpanTracer:
     def _each(self, nodes: Sequence[Node], span: Span) -> list[ReversibleNode]:
         traced: list[ReversibleNode] = []
         for node in nodes:
-            if isinstance(node, BoundRepeat):
+            if (
+                isinstance(node, BoundRepeat)
+                and span.within is not None
+                and self.scope.passes
+            ):
+                traced.append(self._inner_loop(node, span, span.within))
+            elif isinstance(node, BoundRepeat):
                 traced.append(self._loop(node, span))
             elif (
                 span.mode == "invert"

@@ -18,7 +18,7 @@ from revcore._steps.steps import Repeat, Steps
 
 from .. import _private
 from .._arrays import is_array
-from .._trace.lift import Copies, Lift, is_module, refusing_hidden_state
+from .._trace.lift import Copies, Lift, adapter, is_module, refusing_hidden_state
 from .._trace.variables import TraceScope, Var, look_up, vars_in
 
 
@@ -36,7 +36,7 @@ class Stack:
         leaves, self._structure = _flatten(label, repeat)
         leaves = [scope.hoist(x) if is_array(x) else x for x in leaves]
         self.lift = Lift(label, leaves)
-        self.state = self.lift.gather(scope)
+        self.state, self._linen = self.lift.gather(scope), adapter("linen")
         stacked = [*(x for x in leaves if isinstance(x, Var)), *vars_in(self.state)]
         self.length = count_passes(label, repeat, [var.aval for var in stacked])
         self.sliced = {
@@ -46,9 +46,18 @@ class Stack:
     def one_pass(self, slices: list[Array]) -> tuple[Tree, Copies]:
         """What the body takes, from one slice of each stacked array."""
         env = dict(zip(self.sliced.values(), slices, strict=True))
-        copies = self.lift.copy(look_up(self.state, env), [])
+        values = look_up(self.state, env)
+        copies = self.lift.copy(
+            self._linen.sliced(values) if self._linen else values, []
+        )
         leaves = [env[x] if isinstance(x, Var) else x for x in copies.modules]
         return self._structure.unflatten(leaves), copies
+
+    def write(self, scope: TraceScope, state: Tree) -> None:
+        """Give the modules what the passes have left in them, stacked."""
+        self.lift.scatter(
+            scope, self._linen.restacked(state, self.state) if self._linen else state
+        )
 
 
 def _flatten(label: Label, repeat: Repeat) -> tuple[list[Any], Any]:

@@ -1,15 +1,14 @@
 """A `Repeat` recomputed from a few states, in a program that is the same at any length.
 
-The backward is one scan over a small machine. At each turn it either advances its
-working state by one group of passes, keeping the result if the binomial schedule says
-so, or differentiates the last group that is still to do.
+The forward keeps the states of the binomial schedule's first sweep, and `rewind.py` follows
+the rest of it. With a slot for each group, the backward is a plain scan.
 """
 
 import itertools
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, final
+from typing import Any, cast, final
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -21,11 +20,11 @@ from revcore._program.spans import Passes
 from revcore._strategies import binomial
 
 from .. import _private
-from .._arrays import reread
 from .._trace.variables import Env, Var, pick
-from .groups import ByGroups, GroupGradients, Point, carried_out, sliced
+from .groups import GroupGradients, Point, carried_out, sliced
+from .rewind import Cursor, Rewinding, Stack, rewind
 from .scan import Scan
-from .step import TracedNode
+from .step import Backward, ReversibleNode, TracedNode, run
 
 
 def schedule(
@@ -78,30 +77,43 @@ class _Joined(TracedNode):
         return state
 
 
-class _Machine(NamedTuple):
-    """The backward between two turns.
+@final
+@dataclass(frozen=True, eq=False)
+class Nested(ReversibleNode):
+    """A loop inside a loop. Where that is replayed, this one runs as its `schedule`."""
 
-    Attributes:
-        target: The group to differentiate next.
-        depth: The slot of the latest kept state.
-        positions: The group that each slot's state enters.
-        ahead: How far the working state is beyond the latest kept one. With 0, it is
-            stale, and that one is loaded.
-    """
+    scan: Scan
+    scheduled: Sequence[TracedNode]
 
-    target: Array
-    depth: Array
-    positions: Array
-    ahead: Array
-    slots: Tree
-    working: Tree
-    cotangent: Tree
-    of_given: Env
+    @property
+    def inputs(self) -> list[Var]:
+        return self.scan.inputs
+
+    @property
+    def outputs(self) -> list[Var]:
+        return self.scan.outputs
+
+    def forward(self, env: Env, state: Streams) -> Streams:
+        return run(self.scheduled, env, state)
+
+    def record(self, env: Env, state: Streams, guard: Guard) -> tuple[Streams, Tree]:
+        return self.scan.record(env, state, guard)
+
+    def mark_active(self, active: set[Var]) -> None:
+        self.scan.mark_active(active)
+
+    def sketches(self, saved: Tree) -> Iterator[tuple[Hashable, Array]]:
+        return self.scan.sketches(saved)
+
+    def undo(
+        self, backward: Backward, state: Streams, cotangent: Streams, saved: Tree
+    ) -> tuple[Streams, Streams]:
+        return self.scan.undo(backward, state, cotangent, saved)
 
 
 @final
 @dataclass(frozen=True, eq=False)
-class _Head(ByGroups):
+class _Head(Rewinding):
     """The passes that are recomputed."""
 
     @property
@@ -128,13 +140,13 @@ class _Head(ByGroups):
             if keep:
                 row = jnp.count_nonzero(positions <= index).astype(index.dtype) - 1
                 wanted = None if self.slots == self._groups else positions[row] == index
-                slots = self._put(slots, row, working, wanted)
+                slots = self.put(slots, row, working, wanted)
             working, inner = self.advance(env, index, working)
             sums = {var: total + inner[var] for var, total in sums.items()}
             return (index + 1, working, slots, sums), pick(inner, scan.stacked.values())
 
         working = Point(state, pick(env, scan.carried))
-        slots = self._filled_with(working) if keep else None
+        slots = self.filled_with(working) if keep else None
         sums = {var: _private.zeros(var.aval) for var in scan.summed.values()}
         (_, (state, carried), slots, sums), stacked = lax.scan(
             turn,
@@ -149,75 +161,36 @@ class _Head(ByGroups):
         env.update({last: carried[var] for var, (_, last) in scan.carried.items()})
         return state, slots
 
+    def _first(self, kept: Tree) -> Streams:
+        return cast(Streams, self.get(kept, jnp.int32(0)).state)
+
     def _reverse(
         self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env
     ) -> Streams:
-        groups, back = self._groups, GroupGradients(self, env, active, cotangents)
+        if self.slots < self._groups:
+            return super()._reverse(env, active, kept, of_state, cotangents)
+        back = GroupGradients(self, env, active, cotangents)
 
-        def differentiate(index: Array, working: Point, cotangent: Point) -> Tree:
-            return working, *back.replay(index, working, cotangent)
+        def turn(now: Cursor, _: None) -> tuple[Cursor, None]:
+            cotangent, terms = back.replay(
+                now.index, self.get(kept, now.index), now.cotangent
+            )
+            return Cursor(
+                now.index - 1, cotangent, back.add(now.totals, now.index, terms)
+            ), None
 
-        def advance(index: Array, working: Point, cotangent: Point) -> Tree:
-            working = working._replace(state=reread(working.state))
-            return self.advance(env, index, working)[0], cotangent, back.no_terms()
+        start = Cursor(jnp.int32(self._groups - 1), back.first(of_state), back.zeros())
+        end, _ = lax.scan(turn, start, length=self._groups)
+        return back.finish(end.cotangent, end.totals)
 
-        def turn(now: _Machine, _: None) -> tuple[_Machine, None]:
-            top, working = now.positions[now.depth], self._get(now.slots, now.depth)
-            index = top + now.ahead
-            if self.slots == groups:
-                _, cotangent, terms = differentiate(index, working, now.cotangent)
-                now = now._replace(depth=now.depth - 1)
-            else:
-                working = jax.tree.map(
-                    lambda a, b: jnp.where(now.ahead == 0, a, b), working, now.working
-                )
-                working, cotangent, terms = lax.cond(
-                    index == now.target,
-                    differentiate,
-                    advance,
-                    index,
-                    working,
-                    now.cotangent,
-                )
-                now = self._move_on(now, working)
-            of_given = back.add(now.of_given, index, terms)
-            return now._replace(cotangent=cotangent, of_given=of_given), None
-
-        positions = self._first_positions()
-        machine = _Machine(
-            target=jnp.int32(groups - 1),
-            depth=jnp.sum(positions < groups, dtype=jnp.int32) - 1,
-            positions=positions,
-            ahead=jnp.int32(0),
-            slots=kept,
-            working=None if self.slots == groups else self._get(kept, jnp.int32(0)),
-            cotangent=back.first(of_state),
-            of_given=back.zeros(),
-        )
+    def _rewind(
+        self, env: Env, back: GroupGradients, kept: Tree, of_state: Streams
+    ) -> Streams:
         # The schedule for one more group, whose first advances the forward has made.
-        end, _ = lax.scan(
-            turn, machine, length=binomial.advances(groups + 1, self.slots)
-        )
-        return back.finish(end.cotangent, end.of_given)
+        table = jnp.asarray(binomial.reaches(self._groups + 1, self.slots))
 
-    def _move_on(self, now: _Machine, working: Tree) -> _Machine:
-        """The machine's place after a turn that has left it with `working`."""
-        top, table = (
-            now.positions[now.depth],
-            jnp.asarray(binomial.reaches(self._groups + 1, self.slots)),
-        )
-        done, ahead = top + now.ahead == now.target, now.ahead + 1
-        stop = binomial.split(jnp, table, now.target + 1 - top, self.slots - now.depth)
-        push = ~done & (ahead == stop) & (top + ahead < now.target)
-        row = jnp.minimum(now.depth + 1, self.slots - 1)
-        return now._replace(
-            target=jnp.where(done, now.target - 1, now.target),
-            depth=now.depth
-            + jnp.where(push, 1, jnp.where(done & (now.ahead == 0), -1, 0)),
-            positions=now.positions.at[row].set(
-                jnp.where(push, top + ahead, now.positions[row])
-            ),
-            ahead=jnp.where(done | push, 0, ahead),
-            slots=self._put(now.slots, row, working, push),
-            working=working,
-        )
+        def stride(gap: Array, free: Array) -> Array:
+            return binomial.split(jnp, table, gap + 1, free)
+
+        stack = Stack.of(kept, self._first_positions(), self._groups)
+        return rewind(self, env, back, of_state, stack, jnp.int32(self._groups), stride)

@@ -70,18 +70,16 @@ class ByGroups(SpanRunner):
             part.forward(inner, working.state), carried_out(part, inner)
         ), inner
 
-    def _filled_with(self, point: Point) -> Tree:
+    def filled_with(self, point: Point) -> Tree:
         slots = jax.tree.map(
             lambda x: jnp.broadcast_to(x, (self.slots, *x.shape)), point
         )
         return put_away(self.destination, slots)
 
-    def _put(
-        self, slots: Tree, row: Array, working: Tree, wanted: Array | None
-    ) -> Tree:
+    def put(self, slots: Tree, row: Array, working: Tree, wanted: Array | None) -> Tree:
         if wanted is not None:
             working = jax.tree.map(
-                lambda a, b: jnp.where(wanted, a, b), working, self._get(slots, row)
+                lambda a, b: jnp.where(wanted, a, b), working, self.get(slots, row)
             )
         rows = put_away(self.destination, jax.tree.map(lambda x: x[None], working))
         return jax.tree.map(
@@ -90,7 +88,7 @@ class ByGroups(SpanRunner):
             rows,
         )
 
-    def _get(self, slots: Tree, row: Array) -> Tree:
+    def get(self, slots: Tree, row: Array) -> Tree:
         rows = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, row, 1), slots)
         return jax.tree.map(lambda x: x[0], bring_back(self.destination, rows))
 

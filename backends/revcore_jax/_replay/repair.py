@@ -8,7 +8,7 @@ number. So they are undone together, and all recomputed if any has drifted.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, cast, final
+from typing import NamedTuple, cast, final
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +20,13 @@ from revcore._numerics.guard import Guard
 from revcore._strategies.repair import Streak
 
 from .._arrays import anywhere, barrier, reread
+from .._offload import bring_back
 from .._trace.jaxpr import add_cotangents
 from .._trace.variables import Env, Var, pick
-from .groups import ByGroups, GroupGradients, Point
+from .groups import GroupGradients, Point
 from .guard import report_drifts
 from .modes import Recomputed, SpanRunner
+from .rewind import Cursor, Rewinding, Stack, step_back
 from .scan import Scan, or_zeros
 from .step import Backward, Drift, record, undo
 
@@ -101,27 +103,17 @@ class RepairedSteps(SpanRunner):
         return cast(Streams, of_first)
 
 
-class _Cursor(NamedTuple):
-    """The backward of a loop before it turns to pass `index`, whose output is `state`."""
+class _Walk(NamedTuple):
+    """The backward of a loop, and the output of the pass that it turns to next."""
 
-    index: Array
+    cursor: Cursor
     state: Streams
-    cotangent: Point
-    totals: Env
     streak: Streak
-
-
-class _Stack(NamedTuple):
-    """The kept states, the passes that they enter, and the slot of the latest."""
-
-    slots: Tree
-    positions: Array
-    depth: Array
 
 
 @final
 @dataclass(frozen=True, eq=False)
-class RepairedLoop(ByGroups):
+class RepairedLoop(Rewinding):
     """A loop, in groups of one pass."""
 
     tolerance: float
@@ -129,62 +121,57 @@ class RepairedLoop(ByGroups):
     def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
         return _sweep(self, env, state, keep)
 
-    def _reverse(
-        self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env
+    def _first(self, kept: Tree) -> Streams:
+        return reread(bring_back(self.destination, kept[0]))
+
+    def _rewind(
+        self, env: Env, back: GroupGradients, kept: Tree, of_state: Streams
     ) -> Streams:
         first, last, (saved,) = kept
         state, of_state = barrier(self.load(last, of_state))
         first = Point(self.load(first, of_state)[0], pick(env, self.scan.carried))
-        back, zero = GroupGradients(self, env, active, cotangents), jnp.int32(0)
+        length, zero = self.scan.length, jnp.int32(0)
 
-        def turn(carry: tuple[_Cursor, _Stack]) -> tuple[_Cursor, _Stack]:
+        def turn(carry: tuple[_Walk, Stack]) -> tuple[_Walk, Stack]:
             """Undo passes until one fails or has its input kept, and replay that one."""
-            now, stack = carry
-            top = stack.positions[stack.depth]
-            now, _ = lax.while_loop(
-                lambda pair: pair[1] & (pair[0].index > top),
+            walk, stack = carry
+            top = stack.top
+            (now, _, streak), _ = lax.while_loop(
+                lambda pair: pair[1] & (pair[0].cursor.index > top),
                 lambda pair: self._try_to_undo(back, saved, pair[0]),
-                (now, now.streak.tries),
+                (walk, walk.streak.tries),
             )
-            working, stack = self._reach(env, stack, now.index, now.streak)
-            cotangent, terms = back.replay(now.index, working, now.cotangent)
-            totals, was_kept = back.add(now.totals, now.index, terms), now.index == top
-            streak = now.streak.recomputed(jnp, was_kept)
-            depth = jnp.where(was_kept, stack.depth - 1, stack.depth)
-            return (
-                _Cursor(now.index - 1, working.state, cotangent, totals, streak),
-                stack._replace(depth=depth),
-            )
+            stride = partial(streak.stride, jnp, length, self.slots)
+            after, stack, working = step_back(self, env, back, now, stack, stride)
+            return _Walk(
+                after, working.state, streak.recomputed(jnp, now.index == top)
+            ), stack
 
-        index, streak = (
-            jnp.int32(self.scan.length - 1),
-            Streak(*[zero] * len(Streak._fields)),
-        )
-        end, _ = lax.while_loop(
-            lambda carry: carry[0].index >= 0,
+        cursor = Cursor(jnp.int32(length - 1), back.first(of_state), back.zeros())
+        positions = length * jnp.arange(self.slots, dtype=jnp.int32).clip(max=1)
+        (end, _, streak), _ = lax.while_loop(
+            lambda carry: carry[0].cursor.index >= 0,
             turn,
             (
-                _Cursor(index, state, back.first(of_state), back.zeros(), streak),
-                _Stack(
-                    self._filled_with(first), jnp.zeros(self.slots, jnp.int32), zero
-                ),
+                _Walk(cursor, state, Streak(*[zero] * len(Streak._fields))),
+                Stack.of(self.filled_with(first), positions, length),
             ),
         )
-        _count(self.guard, end.streak.repairs)
+        _count(self.guard, streak.repairs)
         return back.finish(end.cotangent, end.totals)
 
     def _try_to_undo(
-        self, back: GroupGradients, saved: Tree, now: _Cursor
-    ) -> tuple[_Cursor, Array]:
-        """The cursor, which has moved on if the inverse held; and whether it did."""
-        states, drifts = [], list[Drift]()
+        self, back: GroupGradients, saved: Tree, walk: _Walk
+    ) -> tuple[_Walk, Array]:
+        """The walk, which has moved on if the inverse held; and whether it did."""
+        now, states, drifts = walk.cursor, [], list[Drift]()
 
         def how(part: Scan, env: Env, found: Env) -> Streams:
             own = Backward(
                 env, back.active, self.guard, self.tolerance, None, {}, found, drifts
             )
             state, of_state = part.undo(
-                own, now.state, now.cotangent.state, self.rows(saved, now.index)
+                own, walk.state, now.cotangent.state, self.rows(saved, now.index)
             )
             states.append(state)
             return of_state
@@ -196,39 +183,7 @@ class RepairedLoop(ByGroups):
             (now.cotangent, back.no_terms()),
             (cotangent, terms),
         )
-        moved = _Cursor(
-            jnp.where(is_off, now.index, now.index - 1),
-            states[0],
-            cotangent,
-            back.add(now.totals, now.index, terms),
-            now.streak.after(jnp, ~is_off),
-        )
+        index = jnp.where(is_off, now.index, now.index - 1)
+        cursor = Cursor(index, cotangent, back.add(now.totals, now.index, terms))
+        moved = _Walk(cursor, states[0], walk.streak.after(jnp, ~is_off))
         return _report(self.guard, drifts, is_off, moved), ~is_off
-
-    def _reach(
-        self, env: Env, stack: _Stack, index: Array, streak: Streak
-    ) -> tuple[Point, _Stack]:
-        """The true input of pass `index`, with states kept on the way."""
-
-        def advance(index: Array, point: Point) -> Point:
-            return self.advance(env, index, point._replace(state=reread(point.state)))[
-                0
-            ]
-
-        def stride(carry: tuple[Array, Point, _Stack]) -> Any:
-            position, working, (slots, positions, depth) = carry
-            gap, free = index - position, self.slots - depth
-            stop = position + streak.stride(
-                jnp, self.scan.length, self.slots, gap, free
-            )
-            working = lax.fori_loop(position, stop, advance, working)
-            push, row = stop < index, jnp.minimum(depth + 1, self.slots - 1)
-            stack = _Stack(
-                self._put(slots, row, working, push),
-                positions.at[row].set(jnp.where(push, stop, positions[row])),
-                jnp.where(push, row, depth),
-            )
-            return stop, working, stack
-
-        start = stack.positions[stack.depth], self._get(stack.slots, stack.depth), stack
-        return lax.while_loop(lambda carry: carry[0] < index, stride, start)[1:]

@@ -53,6 +53,7 @@ class Scan(ReversibleNode):
         stride: After how many passes `record` keeps a state.
         total: The length of the whole loop, of which this may be a part.
         first: How many of its passes run before this part.
+        unroll: As for `lax.scan`.
     """
 
     length: int
@@ -67,6 +68,7 @@ class Scan(ReversibleNode):
     stride: int | None
     total: int
     first: Any = 0
+    unroll: int | bool = 1
 
     @cached_property
     def _shared(self) -> list[Var]:
@@ -125,7 +127,7 @@ class Scan(ReversibleNode):
                 state, saved = run(self.body, inner, state), None
             else:
                 state, own = record(self._reversible, inner, state, guard)
-                saved = own, pick(inner, remembered)
+                saved = own, pick(inner, remembered - self.stacked.keys())
             if kept is not None:  # Of each stride's passes, the last one's state stays.
                 row = count // self.stride
                 kept = jax.tree.map(lambda rows, x: rows.at[row].set(x), kept, state)
@@ -143,8 +145,10 @@ class Scan(ReversibleNode):
         sums = {var: _private.zeros(var.aval) for var in self.summed}
         start = jnp.int32(0), state, pick(env, self.carried), sums, kept
         (_, state, carried, sums, kept), (stacked, saved) = lax.scan(
-            one_pass, start, self.slices(env), self.length, reverse=self.backwards
+            one_pass, start, self.slices(env), self.length, self.backwards, self.unroll
         )
+        if guard is not None:
+            saved[1].update(pick(stacked, remembered))
         env.update({outer: stacked[inner] for inner, outer in self.stacked.items()})
         env.update({outer: sums[inner] for inner, outer in self.summed.items()})
         env.update({last: carried[var] for var, (_, last) in self.carried.items()})
@@ -224,7 +228,7 @@ class Scan(ReversibleNode):
         start = jnp.int32(self.length - 1), state, cotangent, of_carried, of_shared
         xs = self.slices(backward.env), per_pass, of_stacked
         (_, state, cotangent, of_carried, of_shared), (of_slices, drifts) = lax.scan(
-            one_pass, start, xs, self.length, reverse=not self.backwards
+            one_pass, start, xs, self.length, not self.backwards, self.unroll
         )
         add_cotangents(outer, ((self.sliced[var], x) for var, x in of_slices.items()))
         add_cotangents(outer, [*of_shared.items(), *of_carried.items()])

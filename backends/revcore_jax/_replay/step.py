@@ -17,11 +17,11 @@ from revcore._numerics.grid import read
 from revcore._numerics.guard import Guard, Rebuilt, how_rebuilt
 from revcore._numerics.sketch import Sketch, forward_sketch, projections
 
-from .. import _arrays
+from .. import _arrays, _private
 from .._arrays import barrier, fence, is_inexact, materialize, views, with_views
 from .._trace.jaxpr import TracedFunction, add_cotangents, scaled
 from .._trace.survey import may_differ
-from .._trace.variables import Env, Var, pick
+from .._trace.variables import Env, Var, pick, vars_in
 
 
 @jax.tree_util.register_dataclass
@@ -160,6 +160,8 @@ class TracedStep(ReversibleNode):
             it would chain their elementwise work, and keep every link's operands.
         running_sum: How to add its log-determinant to the span's, if it does so itself.
         witness: For sketches of all that it gives, if it may not repeat itself.
+        recalled: The vars of the side output, if `revert` takes that, and the types of
+            those that it does not read.
     """
 
     label: Label
@@ -172,6 +174,7 @@ class TracedStep(ReversibleNode):
     fence: bool = False
     running_sum: RunningSum | None = None
     witness: Var | None = None
+    recalled: tuple[Any, ...] | None = None
 
     @property
     def _calls(self) -> list[TracedFunction]:
@@ -179,7 +182,8 @@ class TracedStep(ReversibleNode):
 
     @property
     def inputs(self) -> list[Var]:
-        return inputs_of([*self._calls, *filter(None, [self.revert])])
+        read = inputs_of([*self._calls, *filter(None, [self.revert])])
+        return read + vars_in(self.recalled)
 
     @property
     def outputs(self) -> list[Var]:
@@ -228,7 +232,10 @@ class TracedStep(ReversibleNode):
                 env, active, cotangents, lambda call, inputs: call(*inputs), inputs
             )
             value = barrier(value)
-        before, _ = self.revert(env, state, value)
+        recalled = self.recalled and tuple(
+            env[x] if isinstance(x, Var) else _private.zeros(x) for x in self.recalled
+        )
+        before, _ = self.revert(env, state, recalled or value)
 
         def update(call: Any, streams: Streams, value: Tree) -> Streams:
             return views(call(with_views(before, streams), value))

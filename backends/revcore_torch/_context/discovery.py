@@ -81,7 +81,7 @@ def _set_rng_state(new_state: torch.Tensor) -> None:
 def _install() -> None:
     _TORCHS.attribute = nn.Module.__getattr__
     _TORCHS.set_rng_state = torch.set_rng_state
-    nn.Module.__getattr__ = _attribute  # type: ignore[assignment, method-assign]
+    nn.Module.__getattr__ = _attribute  # type: ignore[method-assign, assignment, unused-ignore]
     torch.set_rng_state = _set_rng_state
     _private.global_pre_hooks()[_KEY] = _announce
     # `catch_warnings` would make every other once-only warning appear at each step.

@@ -56,6 +56,7 @@ class Inverted(SpanRunner):
         self._kept: SavedState | None = None
         self._cursor: Any = None
         self._position = 0
+        self._recalled: dict[int, Tree] = {}  # The side outputs that inverses take.
 
     def begin(self, state: Streams) -> None:
         self.rebuilt = self._guard.rebuilt = how_rebuilt(state)
@@ -69,7 +70,12 @@ class Inverted(SpanRunner):
                 apply, slices = super().apply, slices_of(step, call, state)
                 value = (torch.cat([apply(*pair)[1][0] for pair in slices], call.axis),)
                 return step.update(state, value), value, None
-        return SpanRunner.apply(self, step, state)
+        update, value, aux = SpanRunner.apply(self, step, state)
+        if step.recalls_aux:
+            self._recalled[len(self._frames) - 1] = tuple(
+                x.detach().clone() for x in aux
+            )
+        return update, value, aux
 
     def finish(self, state: Streams) -> None:
         super().finish(state)
@@ -179,7 +185,7 @@ class Inverted(SpanRunner):
 
         # An inverse may draw the forward's random numbers, so it has its own replay.
         if not isinstance(step, BoundCoupling):
-            frame.replay(revert, None)
+            frame.replay(revert, self._recalled.get(frame.index))
         update, value, saved = frame.refill(update_again)
         return before[0], update, value, saved
 
@@ -207,10 +213,10 @@ class Repaired(Inverted):
         self._snapshots = self._snapshots or Snapshots(length, self._slots, self._first)
         is_kept = self._snapshots.holds(frame.index)
         if not is_kept and self._streak.tries and can_read(self.options.anchor):
-            before = self._try_to_undo(pending, frame)
-            self._streak = self._streak.after(np, before is not None)
-            if before is not None:
-                return before
+            guess = self._try_to_undo(pending, frame)
+            self._streak = self._streak.after(np, guess is not None)
+            if guess is not None:
+                return guess
 
         def advance(index: int, state: Streams) -> Streams:
             self._empty()

@@ -1,0 +1,84 @@
+"""The part of the `Engine` that serves `scan` and `while_loop`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from revcore._base.errors import Label
+from revcore._base.state import Streams
+from revcore._base.types import Function, Tree
+
+from . import _private
+from ._arrays import dense, is_inexact
+from ._trace.jaxpr import trace
+from ._trace.variables import TraceScope
+
+
+def as_carry(
+    leaves: Sequence[Any], beside: Sequence[Any], step: Function
+) -> list[Array]:
+    arrays = [x if isinstance(x, Array) else jnp.asarray(x) for x in leaves]
+    types = tuple(map(jax.typeof, arrays))
+    if not any(aval.weak_type for aval in types):
+        return arrays
+    scope, label = TraceScope(trial=True), Label((0,), "the body")
+    after = trace(scope, label, lambda step, x: (step(x), None), types, holder=step)[
+        0
+    ].result
+    return [
+        x.astype(jnp.result_type(x, new))
+        if old.weak_type and old.dtype != new.dtype
+        else x
+        for x, old, new in zip(arrays, types, after, strict=True)
+    ]
+
+
+def rehearse(fn: Function, state: Streams) -> None:
+    """Tracing finds the mistakes, and values are known only when the program runs."""
+
+
+def zero_after(act: Callable[[], None]) -> Any:
+    def call_back() -> Any:
+        act()
+        return np.int32(0)
+
+    return jax.pure_callback(call_back, jax.ShapeDtypeStruct((), np.int32))
+
+
+def unless_stopped(going: Array, step: Function, state: Tree) -> Tree:
+    """A loop runs only while some example goes on, so a lone one need not ask."""
+    asked = going if _private.varying_axes(going) else _if_batched(going)
+    return jax.lax.cond(asked, step, lambda state: state, state)
+
+
+@jax.custom_batching.custom_vmap
+def _if_batched(going: Array) -> Array:
+    return jnp.ones((), bool)
+
+
+@_if_batched.def_vmap
+def _each(size: int, batched: Tree, going: Array) -> tuple[Array, bool]:
+    return going, True
+
+
+def announce(tell: Callable[[int, bool], None], index: Array, state: Tree) -> Tree:
+    def call_back(backward: bool, index: Array) -> None:
+        jax.debug.callback(lambda index: tell(int(index), backward), index)
+
+    def pull(index: Array, cotangents: Tree) -> Tree:
+        call_back(True, index)
+        return jax.tree.map(dense, cotangents)
+
+    def tangents(
+        outputs: list[Array], operands: list[Array], own: Tree, _: Tree
+    ) -> Tree:
+        like = {i: jax.typeof(outputs[i]) for i, t in own.items() if is_inexact(t)}
+        moving = {i: own[i] for i in like}
+        return _private.linear_map(lambda _, t: t, (), pull, operands[0], moving, like)
+
+    call_back(False, index)
+    return tuple(_private.derived(list(state), [index], tangents))

@@ -1,0 +1,202 @@
+"""Going back through a loop from a stack of kept states, in trips of run-time length.
+
+This is `revcore._strategies.binomial.Snapshots`, as `while_loop`s.
+"""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from revcore._base.state import Streams
+from revcore._base.types import Array, Function, Tree
+
+from .. import _private
+from .._arrays import dense, flatten, is_inexact, reread
+from .._trace.jaxpr import add_cotangents
+from .._trace.variables import Env, Var, pick
+from .groups import ByGroups, GroupGradients, Point
+from .scan import or_zeros
+
+Stride = Callable[[Array, Array], Array]
+"""How far to go before keeping a state, given the groups to go and the free slots."""
+
+
+class Stack(NamedTuple):
+    """Kept states. By depth: the row of each in `slots`, and the group that it enters."""
+
+    slots: Tree
+    rows: Array
+    positions: Array
+    depth: Array
+
+    @classmethod
+    def of(cls, slots: Tree, positions: Array, end: Array | int) -> "Stack":
+        """From each row's position. Rows that are free have one at or beyond the `end`."""
+        rows = jnp.argsort(positions).astype(jnp.int32)
+        return cls(
+            slots, rows, positions[rows], jnp.sum(positions < end, dtype=jnp.int32) - 1
+        )
+
+    @property
+    def top(self) -> Array:
+        return self.positions[self.depth]
+
+
+class Cursor(NamedTuple):
+    """A backward before it turns to the group `index`."""
+
+    index: Array
+    cotangent: Point
+    totals: Env
+
+
+def reach(
+    loop: ByGroups, env: Env, stack: Stack, index: Array, stride: Stride
+) -> tuple[Point, Stack]:
+    """The true input of group `index`, with states kept on the way."""
+
+    def advance(index: Array, point: Point) -> Point:
+        return loop.advance(env, index, point._replace(state=reread(point.state)))[0]
+
+    def leg(carry: tuple[Array, Point, Stack]) -> tuple[Array, Point, Stack]:
+        position, working, (slots, rows, positions, depth) = carry
+        stop = position + stride(index - position, loop.slots - depth)
+        working = lax.fori_loop(position, stop, advance, working)
+        push, above = stop < index, jnp.minimum(depth + 1, loop.slots - 1)
+        return (
+            stop,
+            working,
+            Stack(
+                loop.put(slots, rows[above], working, push),
+                rows,
+                positions.at[above].set(jnp.where(push, stop, positions[above])),
+                jnp.where(push, above, depth),
+            ),
+        )
+
+    start = stack.top, loop.get(stack.slots, stack.rows[stack.depth]), stack
+    return lax.while_loop(lambda carry: carry[0] < index, leg, start)[1:]
+
+
+def step_back(
+    loop: ByGroups,
+    env: Env,
+    back: GroupGradients,
+    now: Cursor,
+    stack: Stack,
+    stride: Stride,
+) -> tuple[Cursor, Stack, Point]:
+    """Differentiate one group from its true input, which this gives too."""
+    was_kept = now.index == stack.top
+    working, stack = reach(loop, env, stack, now.index, stride)
+    cotangent, terms = back.replay(now.index, working, now.cotangent)
+    now = Cursor(now.index - 1, cotangent, back.add(now.totals, now.index, terms))
+    return now, stack._replace(depth=stack.depth - was_kept.astype(jnp.int32)), working
+
+
+def rewind(
+    loop: ByGroups,
+    env: Env,
+    back: GroupGradients,
+    of_state: Streams,
+    stack: Stack,
+    count: Array,
+    stride: Stride,
+) -> Streams:
+    """The backward of the first `count` groups."""
+    end, _ = lax.while_loop(
+        lambda carry: carry[0].index >= 0,
+        lambda carry: step_back(loop, env, back, *carry, stride)[:2],
+        (Cursor(count - 1, back.first(of_state), back.zeros()), stack),
+    )
+    return back.finish(end.cotangent, end.totals)
+
+
+@dataclass(frozen=True, eq=False)
+class Rewinding(ByGroups):
+    """A loop of known length whose backward runs `while_loop`s.
+
+    Those have no reverse mode. So where the backward is itself differentiated in reverse,
+    the plain one from the first state stands in for it.
+    """
+
+    @abc.abstractmethod
+    def _rewind(
+        self, env: Env, back: GroupGradients, kept: Tree, of_state: Streams
+    ) -> Streams:
+        """`_reverse`, to first order."""
+
+    @abc.abstractmethod
+    def _first(self, kept: Tree) -> Streams:
+        """The state that the loop took."""
+
+    def _plainly(
+        self, env: Env, back: GroupGradients, kept: Tree, of_state: Streams
+    ) -> Streams:
+        first, index = (
+            Point(self._first(kept), pick(env, self.scan.carried)),
+            jnp.int32(0),
+        )
+        cotangent, terms = back.replay(index, first, back.first(of_state))
+        return back.finish(cotangent, back.add(back.zeros(), index, terms))
+
+    def _reverse(
+        self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env
+    ) -> Streams:
+        wanted = [var for var in self.inputs if var in active]
+
+        def backward(loop: Rewinding, how: Function, operands: Tree) -> Tree:
+            env, kept, of_state, given = operands
+            back = GroupGradients(loop, env, active, found := dict(given))
+            return how(env, back, kept, of_state), or_zeros(found, wanted)
+
+        of_state, terms = _transposed_as(
+            partial(backward, self, self._rewind),
+            partial(backward, replace(self, group=self.scan.length), self._plainly),
+            (
+                env,
+                kept,
+                of_state,
+                {v: cotangents.pop(v) for v in self.outputs if v in cotangents},
+            ),
+        )
+        add_cotangents(cotangents, terms.items())
+        return cast(Streams, of_state)
+
+
+def _transposed_as(fn: Function, twin: Function, argument: Tree) -> Tree:
+    """`fn(argument)`, whose reverse mode is that of `twin`, which computes the same."""
+    operands, rebuild = flatten(argument)
+    outputs, structure = jax.tree.flatten(fn(lax.stop_gradient(argument)))
+
+    def tangents(
+        outputs: list[Array], operands: list[Array], _: Tree, given: Tree
+    ) -> Tree:
+        moving = {i: t for i, t in given.items() if is_inexact(t)}
+        indices, like = list(moving), dict(enumerate(map(jax.typeof, outputs)))
+
+        def around(f: Function, operands: list[Array]) -> tuple[Function, Tree]:
+            def varied(own: dict[int, Array]) -> Tree:
+                result = f(rebuild([own.get(i, x) for i, x in enumerate(operands)]))
+                return dict(enumerate(jax.tree.leaves(result)))
+
+            return varied, {i: jnp.asarray(operands[i]) for i in indices}
+
+        def push(operands: list[Array], moving: Tree) -> Tree:
+            varied, at = around(fn, operands)
+            return jax.jvp(varied, (at,), (moving,))[1]
+
+        def pull(operands: list[Array], cotangents: Tree) -> Tree:
+            return jax.vjp(*around(twin, operands))[1](jax.tree.map(dense, cotangents))[
+                0
+            ]
+
+        return _private.linear_map(push, operands, pull, operands, moving, like)
+
+    return jax.tree.unflatten(structure, _private.derived(outputs, operands, tangents))

@@ -1,0 +1,88 @@
+"""A loop that ends when its state's last stream is false, in every example."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, final
+
+import jax.numpy as jnp
+from jax import lax
+
+from revcore._base.state import Streams
+from revcore._base.types import Array, Tree
+from revcore._strategies.loops import forward_slots, next_stop, stopping_stride
+
+from .. import _private
+from .._arrays import anywhere
+from .._trace.variables import Env, Var, pick
+from .groups import ByGroups, GroupGradients, Point
+from .rewind import Stack, rewind
+
+
+class _Progress(NamedTuple):
+    index: Array
+    working: Point
+    stacked: Env
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Stopping(ByGroups):
+    """It keeps states as `revcore._strategies.loops` says, in groups of one pass."""
+
+    def _goes_on(self, limit: Array | int, now: _Progress) -> Array:
+        return (now.index < limit) & anywhere([now.working.state[-1]])
+
+    def _until(self, env: Env, limit: Array | int, now: _Progress) -> _Progress:
+        def one_pass(now: _Progress) -> _Progress:
+            working, inner = self.advance(env, now.index, now.working)
+            stacked = {
+                var: lax.dynamic_update_slice_in_dim(rows, inner[var], now.index, 0)
+                for var, rows in now.stacked.items()
+            }
+            return _Progress(now.index + 1, working, stacked)
+
+        return lax.while_loop(partial(self._goes_on, limit), one_pass, now)
+
+    def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
+        scan, most, kept = self.scan, self.scan.length, None
+        stacked = {var: _private.zeros(var.aval) for var in scan.stacked.values()}
+        now = _Progress(jnp.int32(0), Point(state, pick(env, scan.carried)), stacked)
+        filled = forward_slots(most, self.slots)
+
+        def leg(carry: Any) -> Any:
+            now, stride, slots, positions = carry
+            row = now.index % filled
+            slots, positions = (
+                self.put(slots, row, now.working, None),
+                positions.at[row].set(now.index),
+            )
+            stop, stride = next_stop(jnp, most, filled, now.index, stride)
+            return (
+                self._until(env, jnp.minimum(stop, most), now),
+                stride,
+                slots,
+                positions,
+            )
+
+        if keep:
+            positions = jnp.full(self.slots, most, jnp.int32)
+            now, _, slots, positions = lax.while_loop(
+                lambda carry: self._goes_on(most, carry[0]),
+                leg,
+                (now, jnp.int32(1), self.filled_with(now.working), positions),
+            )
+            kept = Stack.of(slots, positions, most), now.index
+        else:
+            now = self._until(env, most, now)
+        env.update(now.stacked)
+        env.update(
+            {last: now.working.carried[var] for var, (_, last) in scan.carried.items()}
+        )
+        return now.working.state, kept
+
+    def _reverse(
+        self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env
+    ) -> Streams:
+        back, (stack, count) = GroupGradients(self, env, active, cotangents), kept
+        stride = partial(stopping_stride, jnp, self.scan.length, self.slots)
+        return rewind(self, env, back, of_state, stack, count, stride)

@@ -1,0 +1,264 @@
+"""`scan`: `jax.lax.scan`'s contract, on either framework, in little memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, final
+
+from .._base.arguments import natural, require_callable
+from .._base.backend import Backend, describe, framework_of
+from .._base.callables import Transparent, name_of
+from .._base.state import Streams, Structure
+from .._base.types import Array, Function, Tree
+from .._engine import engine_of
+from .._program.program import Program
+from .._program.spans import Strategy
+from .._run import prepare
+from .._steps.loop import Loop, Transition
+from .._steps.steps import Layer, Repeat
+from .._strategies.strategies import Checkpoint, Reverse
+from .carry import Carry, backend_for, leaves_of, loops_of
+from .progress import Progress, Reporter
+
+CHECKPOINT, REPAIR = Checkpoint(), Reverse(slots=8)
+
+
+def scan(
+    f: Function,
+    init: Tree,
+    xs: Tree = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    *,
+    inverse: Function | None = None,
+    memory: Strategy | None = None,
+    progress: Progress | None = None,
+) -> tuple[Tree, Tree]:
+    """`jax.lax.scan`, on JAX or Torch, with a backward that keeps few of the carries.
+
+    The forward is the plain loop's arithmetic. Whatever `f` closes over gets its gradient.
+
+    Args:
+        f: `(carry, x) -> (carry, y)`. The carry keeps its structure, shapes and dtypes.
+        init: The first carry: a pytree of arrays and Python numbers.
+        xs: A pytree of arrays, stacked along their first axis, or `None`.
+        length: The number of steps, needed when `xs` holds no array.
+        reverse: Whether to go from the last `x` to the first.
+        unroll: How many steps each round of the compiled loop makes, on JAX.
+        inverse: `(carry, x, y) -> carry`, the carry before a step from the one after it.
+            `y` is that step's own output, so a step can record what it destroys. Where the
+            inverse drifts or is wrong, the step is recomputed.
+        memory: By default `Checkpoint()`, or with an inverse `Reverse(slots=8)`.
+        progress: Called as `progress(step, backward)` once for each step in each
+            direction, counting from 0 in the forward's order. On JAX it is a host callback.
+
+    Returns:
+        The last carry, and the `y`s stacked in the order of `xs`.
+    """
+    call = bind_scan(
+        f,
+        init,
+        xs,
+        length,
+        reverse,
+        unroll,
+        inverse=inverse,
+        memory=memory,
+        progress=progress,
+    )
+    backend = call.program.backend
+    outcome = engine_of(backend).execute(call.program, call.state)
+    (ys,), state = outcome.stacked_aux(backend), outcome.state
+    if call.is_empty:
+        state, ys = call.state, [y[:0] for y in ys]
+    return call.body.carry.tree(state), call.body.outputs.tree(ys)
+
+
+@final
+class Outputs:
+    """The structure of a step's `y`, once one has shown it."""
+
+    def __init__(self, owner: str, backend: Backend) -> None:
+        self._owner, self._backend = owner, backend
+        self._first: Streams | None = None
+
+    def streams(self, y: Tree, device: Any) -> tuple[Array, ...]:
+        leaves = leaves_of(self._owner, "`y`", self._backend, y).map(
+            lambda x: (
+                x if framework_of(x) else self._backend.xp.asarray(x, device=device)
+            )
+        )
+        if self._first is None:
+            self._first = leaves.map(lambda x: tuple(x.shape))
+        arranged = leaves.arranged_as(self._first.structure)
+        if arranged is None or tuple(x.shape for x in arranged) != self._first:
+            now = leaves.map(lambda x: tuple(x.shape)).tree()
+            raise TypeError(
+                f"{self._owner}: the `y`s are stacked, so each must have the shapes of the "
+                f"first, {self._first.tree()}, but one has {now}. Pad it."
+            )
+        return tuple(arranged)
+
+    def tree(self, streams: Sequence[Array]) -> Tree:
+        assert self._first is not None
+        return self._first.structure.build(iter(streams))
+
+
+@final
+@dataclass(frozen=True)
+class Body(Transparent):
+    """Makes the step of each pass. Each slice is the step's number, if needed, and `x`."""
+
+    f: Function
+    inverse: Function | None
+    carry: Carry
+    inputs: Structure
+    outputs: Outputs
+    tell: Reporter | None
+
+    @property
+    def __name__(self) -> str:
+        return "scan"
+
+    def __call__(self, own: tuple[Array | None, list[Array]]) -> Any:
+        forward = _Forward(self, *own)
+        if self.inverse is None:
+            return Layer(forward, has_aux=True)
+        return Transition(forward, partial(_backward, self, own[1]))
+
+    def step(
+        self, x: Sequence[Array], state: Sequence[Array], strict: bool = True
+    ) -> Any:
+        carry = self.carry
+        result = self.f(carry.tree(state), self.inputs.build(iter(x)))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                f"{carry.owner}: `f` returned {describe(result)}, but must return a pair "
+                "`(carry, y)`. With no output, return `carry, None`."
+            )
+        return carry.streams("`f`", result[0], state, strict=strict), result[1]
+
+
+@final
+@dataclass(frozen=True)
+class _Forward(Transparent):
+    body: Body
+    index: Array | None
+    x: list[Array]
+
+    @property
+    def __name__(self) -> str:
+        return name_of(self.body.f)
+
+    def __call__(self, state: tuple[Array, ...]) -> tuple[Tree, Tree]:
+        body, backend = self.body, self.body.carry.backend
+        new, y = body.step(self.x, state)
+        if body.tell is not None:
+            new = loops_of(backend).announce(body.tell, self.index, new)
+        return new or state, body.outputs.streams(y, backend.device_of(state[0]))
+
+
+def _backward(body: Body, x: list[Array], state: Tree, y: Sequence[Array]) -> Tree:
+    assert body.inverse is not None
+    carry = body.carry
+    old = body.inverse(
+        carry.tree(state), body.inputs.build(iter(x)), body.outputs.tree(y)
+    )
+    return carry.streams("`inverse`", old, state, strict=False) or state
+
+
+def _trial(body: Body, xs: list[Array], state: Tree) -> Tree:
+    xp = body.carry.backend.xp
+    return body.step([xp.zeros_like(x[0]) for x in xs], state, strict=False)[0]
+
+
+def _there_and_back(body: Body, xs: list[Array], state: Tree) -> None:
+    """So that an inverse of the wrong form is refused before the forward."""
+    first = [x[0] for x in xs]
+    _backward(body, first, *_Forward(replace(body, tell=None), None, first)(state))
+
+
+class ScanCall(NamedTuple):
+    """One call. If it `is_empty`, its program makes one step, to show what `y` is like."""
+
+    program: Program
+    state: Streams
+    body: Body
+    is_empty: bool
+
+
+def bind_scan(
+    f: Function,
+    init: Tree,
+    xs: Tree = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    *,
+    inverse: Function | None = None,
+    memory: Strategy | None = None,
+    progress: Progress | None = None,
+) -> ScanCall:
+    """Check the arguments of `scan`, and make its program."""
+    optional = {"inverse": inverse, "progress": progress}
+    require_callable(
+        "scan", f=f, **{k: fn for k, fn in optional.items() if fn is not None}
+    )
+    if not isinstance(unroll, bool):
+        unroll = natural("scan", "unroll", unroll)
+    owner, backend = f"scan({name_of(f)})", backend_for("scan", (init, xs), f)
+    first, given = (
+        leaves_of(owner, "`init`", backend, init),
+        leaves_of(owner, "`xs`", backend, xs),
+    )
+    xp, count = backend.xp, _length(owner, given, length)
+    device = next(
+        (backend.device_of(x) for x in (*first, *given) if framework_of(x)), None
+    )
+    stacked = [x if framework_of(x) else xp.asarray(x, device=device) for x in given]
+    if not count:
+        stacked = [
+            xp.ones((1, *x.shape[1:]), dtype=x.dtype, device=device) for x in stacked
+        ]
+    tell = Reporter(progress) if progress and count else None
+    body = Body(
+        f,
+        inverse,
+        Carry.of(owner, backend, first),
+        given.structure,
+        Outputs(owner, backend),
+        tell,
+    )
+    loops = loops_of(backend)
+    state = loops.as_carry(first, stacked, partial(_trial, body, stacked))
+    indices = None
+    if tell is not None:
+        indices = xp.arange(count - 1, -1, -1) if reverse else xp.arange(count)
+        indices += loops.zero_after(tell.restart)
+    program, streams = prepare(
+        Repeat(body, (indices, stacked), length=count or 1),
+        tuple(state) or (xp.zeros((), device=device),),  # A state needs a stream.
+        (REPAIR if inverse else CHECKPOINT) if memory is None else memory,
+        exact=False,
+    )
+    if inverse is not None:
+        loops.rehearse(partial(_there_and_back, body, stacked), streams)
+    loop = Loop(bool(reverse), unroll)
+    return ScanCall(replace(program, loop=loop), streams, body, is_empty=not count)
+
+
+def _length(owner: str, xs: Streams, length: int | None) -> int:
+    shapes = xs.map(lambda x: tuple(getattr(x, "shape", ())))
+    lengths = {shape[0] if shape else None for shape in shapes}
+    if length is not None:
+        lengths.add(natural(owner, "length", length))
+    if not lengths:
+        raise ValueError(f"{owner} has no `xs` to scan over. Pass them, or `length=`.")
+    if len(lengths) > 1 or (count := lengths.pop()) is None:
+        raise ValueError(
+            f"{owner}: the arrays in `xs` must have first axes of one length, but their "
+            f"shapes are {shapes.tree()} and `length` is {length}. Stack a list of inputs "
+            "into one array, and close over what all steps share."
+        )
+    return int(count)

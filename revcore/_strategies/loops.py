@@ -1,0 +1,80 @@
+"""Schedules for loops that stay rolled: those inside others, and those that stop.
+
+A loop that may stop at any pass cannot place its states in advance. It keeps every
+state until its slots are full, then every second one, then every fourth, and so on. With
+an odd number of slots, the state of pass `p` goes in slot `p % slots`, which by then
+holds one that the wider stride has no use for.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from .._program.spans import Outline, Passes, Span, Strategy
+from .binomial import reaches, split
+from .strategies import Checkpoint
+
+
+def nested(spans: Sequence[Span], steps: Sequence[Outline]) -> list[Span]:
+    """`spans`, with each loop's slots shared with the loops inside it."""
+    return [_shared(span, steps[span.start]) for span in spans]
+
+
+def _shared(span: Span, loop: Outline) -> Span:
+    passes = span.passes
+    if loop.inner == 1 or not loop.passes or not (passes or span.repairs):
+        return span
+    if passes and passes.group > 1:
+        return span._replace(within=0)
+    slots = passes.slots if passes else span.slots or 1
+    # Each level then repeats its passes about equally often.
+    share = math.log(loop.inner) / math.log(loop.inner * loop.passes)
+    within = (
+        max(round(slots * share), 1)
+        if slots < 4
+        else min(max(round(slots * share), 2), slots - 2)
+    )
+    own = max(slots - within, 1)
+    if passes:
+        return span._replace(passes=passes._replace(slots=own), within=within)
+    return span._replace(slots=own, within=within)
+
+
+def inner_span(loop: Outline, within: int) -> Span:
+    """How a loop is recomputed inside one whose span has so many slots `within`."""
+    (span,) = nested(Checkpoint(within or None).spans([loop]), [loop])
+    return span
+
+
+def stopping_span(most: int, slots: int) -> Span:
+    return Span("recompute", 0, 1, None, Passes(1, min(slots, most), 0))
+
+
+def stopping_slots(memory: Strategy, most: int) -> int:
+    """How many states a loop of at most so many passes may keep under a `Schedule`."""
+    if isinstance(memory, Checkpoint):
+        return memory.slots or math.isqrt(2 * most) + 1
+    return most
+
+
+def forward_slots(most: int, slots: int) -> int:
+    """How many of them its forward fills. The backward needs some free to start with."""
+    if slots >= most:
+        return most
+    count = slots - min(slots // 2, (most // slots).bit_length())
+    return count - 1 + count % 2
+
+
+def next_stop(xp: Any, most: int, slots: int, position: Any, stride: Any) -> Any:
+    """Where the forward keeps a state after that at `position`, and its stride then."""
+    if slots == 1:
+        return position + most, stride
+    stride = xp.where(position // stride == slots - 1, 2 * stride, stride)
+    return position + stride, stride
+
+
+def stopping_stride(xp: Any, most: int, slots: int, gap: Any, free: Any) -> Any:
+    """`split`, for the backward of such a loop. More slots would only enlarge the table."""
+    slots = min(slots, 64)
+    table = xp.asarray(reaches(most + 1, slots, 2))
+    return split(xp, table, gap + 1, xp.minimum(free, slots))
