@@ -307,3 +307,26 @@ def varying_alike(arrays: list[Array]) -> list[Array]:
         jax.lax.pcast(x, tuple(union - own), to="varying") if union - own else x
         for x, own in zip(arrays, axes, strict=True)
     ]
+
+
+def mesh_axes(x: Array, axis: int) -> Any:
+    """Those of an explicit mesh over which an axis of `x` is sharded, or `None`."""
+    return jax.typeof(x).sharding.spec[axis]
+
+
+def sharded_over(axes: Any, x: Array, axis: int) -> Array:
+    """`x`, with one axis sharded over these `mesh_axes` if they divide it, or over none."""
+    sharding = jax.typeof(x).sharding
+    names = () if axes is None else axes if isinstance(axes, tuple) else (axes,)
+    spec = list(sharding.spec)
+    divides = (
+        x.shape[axis] % math.prod(sharding.mesh.shape[name] for name in names) == 0
+    )
+    spec[axis] = (
+        axes
+        if divides and axes not in spec[: axis % x.ndim] + spec[axis % x.ndim + 1 :]
+        else None
+    )
+    if spec == list(sharding.spec):
+        return x
+    return cast(Array, jax.sharding.reshard(x, sharding.update(spec=jax.P(*spec))))

@@ -1,6 +1,7 @@
 """One compiled forward and backward, for `revcore.check`."""
 
 import jax
+import jax.numpy as jnp
 
 from revcore._base.state import Streams
 from revcore._base.types import Array, Tree
@@ -14,7 +15,7 @@ from ._lower.lower import SpanTracer
 from ._lower.repeat import rolled
 from ._plan import spans_for
 from ._replay.step import run
-from ._trace.variables import Env, TraceScope
+from ._trace.variables import Env, TraceScope, look_up
 
 
 def measure_gradients(program: Program, state: Streams) -> Measurement:
@@ -26,15 +27,18 @@ def measure_gradients(program: Program, state: Streams) -> Measurement:
 
     def differentiate(weights: Env, others: Env, state: Streams) -> Tree:
         def outputs(weights: Env, moving: Streams) -> list[Array]:
-            last = run(nodes, weights | others, with_views(state, moving))
-            return list(filter(is_inexact, last))
+            last = run(nodes, env := weights | others, with_views(state, moving))
+            sides = look_up([aux for _, aux in tracer.sides.aux], env)
+            return list(filter(is_inexact, [*last, *jax.tree.leaves(sides)]))
 
         last, pull = jax.vjp(outputs, weights, views(state))
-        return jax.tree.leaves(pull([cotangent(_arrays, x) for x in last])), last
+        sharded_alike = [jnp.zeros_like(x) + cotangent(_arrays, x) for x in last]
+        return jax.tree.leaves(pull(sharded_alike)), last
 
     compiled = jax.jit(differentiate).lower(weights, others, state).compile()
     gradients, last = jax.block_until_ready(compiled(weights, others, state))
     jax.effects_barrier()
     analysis = compiled.memory_analysis()
     assert analysis is not None
-    return Measurement(gradients, analysis.temp_size_in_bytes, last)
+    peak = analysis.temp_size_in_bytes + sum(x.nbytes for x in last)
+    return Measurement(gradients, peak, last)

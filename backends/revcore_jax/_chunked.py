@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from revcore._program.slices import Piece, SlicedCall, SliceRun, runs_of
 from revcore._run import run
 from revcore._steps.steps import Coupling, Repeat
 from revcore._strategies.strategies import Reverse
+
+from ._arrays import mesh_axes, sharded_over
 
 _RECOMPUTE = Reverse(every=1, on_drift="ignore")
 
@@ -36,7 +39,9 @@ def over_slices(call: SlicedCall) -> Tree:
         ).aux
         call.join([jax.tree.map(lambda x: x[0], stacked)])  # To check it.
         results.append(stacked)
-    return jax.tree.map(partial(_unstacked, call.axis), *results)
+    return jax.tree.map(
+        partial(_unstacked, call.axis, mesh_axes(call.arrays[0], call.axis)), *results
+    )
 
 
 @dataclass(frozen=True)
@@ -54,16 +59,16 @@ class _Aside(Transparent):
 def _stacked(axis: int, slices: SliceRun, x: Array) -> Array:
     axis %= x.ndim
     _, offset, size, number = slices
+    axes, x = mesh_axes(x, axis), sharded_over(None, x, axis)
     x = lax.slice_in_dim(x, offset, offset + size * number, axis=axis)
     shape = *x.shape[:axis], number, size, *x.shape[axis + 1 :]
-    return jnp.moveaxis(x.reshape(shape), axis, 0)
+    return sharded_over(axes, jnp.moveaxis(x.reshape(shape), axis, 0), axis + 1)
 
 
-def _unstacked(axis: int, *runs: Array) -> Array:
+def _unstacked(axis: int, axes: Any, *runs: Array) -> Array:
     if runs[0].ndim == 1:
         return jnp.concat(runs)
     axis %= runs[0].ndim - 1
-    return jnp.concat(
-        [lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2) for x in runs],
-        axis=axis,
-    )
+    whole = [jnp.moveaxis(sharded_over(None, x, axis + 1), 0, axis) for x in runs]
+    joined = jnp.concat([lax.collapse(x, axis, axis + 2) for x in whole], axis=axis)
+    return sharded_over(axes, joined, axis)

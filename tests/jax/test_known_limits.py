@@ -47,3 +47,11 @@ def test_a_second_derivative_through_a_loop_with_offloaded_checkpoints():
         return rc.forward(loop, jnp.ones(1), memory=rc.Checkpoint(offload="host"))[0]
 
     np.testing.assert_allclose(jax.hessian(loss)(jnp.ones(4)), 1 - np.eye(4))
+
+
+@gap("A while_loop's forward has no reverse mode", ValueError)
+def test_reverse_mode_twice_through_a_while_loop():
+    def power(x):
+        return rc.while_loop(lambda y: y < 5, lambda y: y * x, x, max_steps=9)
+
+    assert jax.grad(jax.grad(power))(2.0) == 12

@@ -12,10 +12,14 @@ from jax import lax
 from revcore._base.state import Streams
 from revcore._base.types import Array
 from revcore._chunked import checked_slice, has_chunked_branch, sliced_call
+from revcore._numerics.grid import read
 from revcore._program.coupling import BoundCoupling
 from revcore._program.slices import SliceRun, runs_of
 from revcore._program.steps import BoundRepeat, Node
 from revcore._steps.steps import Coupling, Repeat
+
+from .. import _private
+from .._arrays import mesh_axes
 
 
 def as_loops(step: Node, state: Streams) -> list[BoundRepeat]:
@@ -28,7 +32,9 @@ def as_loops(step: Node, state: Streams) -> list[BoundRepeat]:
     like = state.specs()
 
     def look(*inputs: Array) -> None:
-        if (call := sliced_call(step, state, inputs)) is not None:
+        call = sliced_call(step, state, inputs)
+        # A slice of an explicitly sharded axis has no type of its own.
+        if call is not None and not any(mesh_axes(x, call.axis) for x in call.arrays):
             runs.extend(runs_of(call.sizes))
 
     def loop(slices: SliceRun) -> BoundRepeat:
@@ -41,9 +47,7 @@ def as_loops(step: Node, state: Streams) -> list[BoundRepeat]:
             step.label, step.backend, repeat, slices.number, [step.outline]
         )
 
-    jax.eval_shape(
-        look, *(jax.ShapeDtypeStruct(state[i].shape, state[i].dtype) for i in reads)
-    )
+    jax.make_jaxpr(look)(*(read(state[i]) for i in reads))
     return list(map(loop, runs))
 
 
@@ -56,6 +60,5 @@ def _one_slice(
     start, size, axis = slices.offset + j * slices.size, slices.size, call.axis
     own = [lax.dynamic_slice_in_dim(x, start, size, axis) for x in call.arrays]
     value = checked_slice(step, call.piece(slices.first + j, own), shape, axis, size)
-    return lax.dynamic_update_slice_in_dim(
-        jnp.zeros_like(value, shape=shape), value, start, axis
-    )
+    zeros = _private.zeros(jax.typeof(value).update(shape=shape))
+    return lax.dynamic_update_slice_in_dim(zeros, value, start, axis)

@@ -14,6 +14,7 @@ from revcore.flax import LinenSequential
 from tests.conformance.models import normal, plain_couplings, score
 from tests.harness import ROUNDING, assert_close
 from tests.harness.on_jax import quick_compile
+from tests.jax.replay.test_sharding import mesh
 
 quick_jit = partial(jax.jit, compiler_options=quick_compile())
 STATE = tuple(jnp.asarray(x, "float32") for x in normal(0, (8, 4), (8, 4)))
@@ -208,3 +209,25 @@ def test_sequential_stacks_splits_and_inverts():
     assert variables["params"]["xs_0_1"]["kernel"].shape == (2, 4, 4)
     back = model.apply(variables, model.apply(variables, x), method="inverse")
     assert_close(back, x, ROUNDING["float32"])
+
+
+def test_stacked_parameters_keep_their_partitioning():
+    init = nn.with_partitioning(nn.initializers.lecun_normal(), ("x", None))
+    branches = [nn.Dense(4, use_bias=False, kernel_init=init) for _ in range(2)]
+    model, x = (
+        rc.flax.LinenSequential(rc.Repeat(rc.alternate, branches, length=3)),
+        jnp.ones((2, 4)),
+    )
+    variables = model.init(jax.random.key(0), x, x)
+    assert (
+        jax.tree.leaves(nn.get_partition_spec(variables))
+        == [jax.P(None, "x", None)] * 2
+    )
+    want = model.apply(nn.unbox(variables), x, x)
+    # As an earlier release stored them.
+    stored = nn.meta.remove_axis(variables, 0, {nn.PARTITION_NAME: None})
+    with jax.set_mesh(mesh()):
+        for own in variables, stored:
+            got, after = jax.jit(partial(model.apply, mutable=True))(own, x, x)
+            assert_close(jax.device_get(got), jax.device_get(want), 1e-6)
+            assert jax.tree.structure(after) == jax.tree.structure(own)

@@ -1,0 +1,24 @@
+import runpy
+
+import pytest
+
+from tests.examples import EXAMPLES
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "iterations"),
+    [
+        ("waveform_inversion", 280, 12),
+        ("molecular_dynamics", 30, 12),
+        ("neural_ode", 50, 60),
+    ],
+)
+def test_it_has_the_plain_gradient_and_fits_its_data(
+    on_jax, tmp_path, name, steps, iterations
+):
+    picture = tmp_path / "picture.png"
+    options = [f"--steps={steps}", f"--iterations={iterations}", f"--picture={picture}"]
+    error, history = runpy.run_path(EXAMPLES / f"{name}.py")["main"](options)
+    assert error < 1e-4
+    assert history[-1] < history[0] / 4
+    assert picture.read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,177 @@
+"""`scan` and `while_loop` under JAX's transformations, beside `lax`'s own."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax import lax
+from jax.sharding import NamedSharding
+
+import revcore as rc
+from tests.harness import assert_close
+from tests.harness.on_jax import quick_compile
+from tests.jax.replay.test_sharding import mesh
+
+K, X = np.float32(0.8), np.array([0.1, 0.5, 1.0, 2.0], "float32")
+
+
+def step(k, carry, t):
+    x, key = carry
+    key, own = jax.random.split(key)
+    return (x + jnp.sin(k * x + t) / 4 + jax.random.uniform(own) / 8, key), x
+
+
+def scanned(scan, k, x):
+    (last, _), ys = scan(partial(step, k), (x, jax.random.key(0)), jnp.arange(10.0))
+    return jnp.sum(last * jnp.sum(jnp.sin(ys), 0))
+
+
+def ours_while(k, x):
+    """Past its end the body is NaN, as an adaptive solver's may be."""
+    body = lambda x: x + k * jnp.sqrt(3 - jnp.max(x)) / 2 + 0.1  # noqa: E731
+    return jnp.sum(rc.while_loop(lambda x: jnp.max(x) < 3, body, x, max_steps=40) ** 2)
+
+
+def plain_while(k, x):
+    def masked(x, _):
+        body = lambda x: x + k * jnp.sqrt(3 - jnp.max(x)) / 2 + 0.1  # noqa: E731
+        return lax.cond(jnp.max(x) < 3, body, lambda x: x, x), None
+
+    return jnp.sum(lax.scan(masked, x, length=40)[0] ** 2)
+
+
+LOOPS = {
+    "scan": partial(scanned, rc.scan),
+    "slots": partial(scanned, partial(rc.scan, memory=rc.Checkpoint(3))),
+    "inverse": partial(scanned, partial(rc.scan, inverse=lambda c, t, y: (y, c[1]))),
+    "while_loop": ours_while,
+}
+
+
+def grad(f):
+    return jax.grad(f, (0, 1))
+
+
+def in_shards(f):
+    specs = jax.P(), jax.P("x")
+    return grad(
+        jax.shard_map(
+            lambda *a: lax.psum(f(*a), "x"),
+            mesh=mesh(),
+            in_specs=specs,
+            out_specs=jax.P(),
+        )
+    )
+
+
+TRANSFORMS = {
+    "grad of jit": lambda f: grad(jax.jit(f)),
+    "vmap of grad": lambda f: jax.vmap(grad(f), (None, 0)),
+    "grad of vmap": lambda f: grad(lambda *a: jax.vmap(f, (None, 0))(*a).sum()),
+    "jvp": lambda f: lambda *a: jax.jvp(f, a, a),
+    "hessian": lambda f: jax.hessian(f, (0, 1)),
+    "shard_map": in_shards,
+    "automatic mesh": lambda f: (
+        lambda k, x: grad(f)(
+            k, lax.with_sharding_constraint(x, NamedSharding(mesh(), jax.P("x")))
+        )
+    ),
+}
+
+
+def agree(transform, name):
+    plain = plain_while if name == "while_loop" else partial(scanned, lax.scan)
+    got, want = (
+        jax.jit(transform(f), compiler_options=quick_compile())(K, X)
+        for f in (LOOPS[name], plain)
+    )
+    assert_close(*jax.device_get((got, want)), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_a_transformation(transform, name):
+    agree(TRANSFORMS[transform], name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["scan", "slots", "inverse"])
+def test_reverse_mode_twice_inside_a_scan(name):
+    def twice(f):
+        def outer(k, x):
+            return lax.scan(lambda x, _: (x * jnp.cos(f(k, x)), None), x, length=2)[
+                0
+            ].sum()
+
+        return grad(lambda k, x: jax.grad(outer)(k, x))
+
+    agree(twice, name)
+
+
+@pytest.mark.parametrize("name", ["scan", "slots", "inverse"])
+def test_a_scan_needs_no_callback(name):
+    exported = jax.export.export(jax.jit(grad(LOOPS[name])))(
+        K, X
+    )  # That would refuse one.
+    assert_close(exported.call(K, X), grad(partial(scanned, lax.scan))(K, X), 1e-5)
+
+
+def test_weak_types_are_those_of_lax():
+    def f(carry, x):
+        return (carry[0] + x, carry[1] + 0.5, carry[2] + 1), x * carry[1]
+
+    xs = jnp.ones(3, "bfloat16")
+    got, want = (
+        jax.tree.map(lambda x: (x.dtype, x.tolist()), scan(f, (0, 0.0, 0), xs))
+        for scan in (rc.scan, lax.scan)
+    )
+    assert got == want
+
+
+def test_a_module_in_the_body_keeps_its_state():
+    norm, xs = nnx.BatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0)), jnp.ones((3, 4, 2))
+    rc.scan(partial(lambda norm, carry, x: (carry, norm(x)), norm), 0.0, xs)
+    np.testing.assert_allclose(norm.mean[...], 1 - 0.5**3)
+
+
+@pytest.mark.parametrize("name", ["scan", "slots", "inverse"])
+def test_the_program_does_not_grow_with_the_length(name):
+    def lines(length):
+        def f(k):
+            return (
+                LOOPS[name]
+                .args[0](partial(step, k), (X, jax.random.key(0)), jnp.ones(length))[1]
+                .sum()
+            )
+
+        return jax.jit(jax.grad(f)).lower(K).as_text().count("\n")
+
+    assert lines(100_000) <= 1.05 * lines(1000)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "memory",
+    [rc.Checkpoint(), rc.Checkpoint(10), rc.Reverse(slots=10), rc.Budget("600kB")],
+    ids=str,
+)
+def test_nested_repeats_take_the_memory_of_one_loop(memory):
+    def loss(lengths, w):
+        steps = rc.Bijection(
+            lambda x: x + jnp.sin(w * jnp.tanh(w * x)) / 1000, lambda y: y
+        )
+        for length in lengths:
+            steps = rc.Repeat(lambda _, steps=steps: steps, length=length)
+        return rc.forward(steps, jnp.ones(1024), memory=memory).sum()
+
+    flat, nested = (
+        jax.jit(jax.grad(partial(loss, n))).lower(1.0).compile()
+        for n in ([2500], [50, 50])
+    )
+    sizes = [program.memory_analysis().temp_size_in_bytes for program in (flat, nested)]
+    assert sizes[1] <= (getattr(memory, "nbytes", None) or 1.25 * sizes[0])
+    assert_close(nested(1.0), flat(1.0), 1e-4)
