@@ -7,9 +7,9 @@ from revcore._run import REVERSE
 
 from . import _private
 from ._execute import can_replay
-from ._replay.modes import Recomputed
 from ._replay.options import CallOptions
 from ._wrap.layer_call import LayerCall
+from ._wrap.run import Keeping, Run
 
 
 @_private.never_compiled
@@ -22,5 +22,5 @@ def over_slices(call: SlicedCall) -> Tree:
         one = LayerCall(
             Label((i,), call.piece.title), call.piece, call.piece, (i, own), {}
         )
-        results.append(one.through(Recomputed(options, one.restart()))[0])
+        results.append(Run(options, Keeping()).extend(one))
     return call.join(results)

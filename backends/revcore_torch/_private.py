@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar, cast
 
@@ -379,3 +380,116 @@ def cuda_devices_in_use() -> list[torch.device]:
     )._cuda_hasPrimaryContext  # Only CUDA builds have it.
     used = filter(has_context, range(torch.cuda.device_count()))
     return [torch.device("cuda", index) for index in used]
+
+
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+"""A block in which no tensor's `__torch_function__` is called. Modes still are."""
+
+
+def wrapper(cls: type[Tensor], like: Tensor, dtype: Any, device: Any) -> Any:
+    """A tensor of a subclass that has the shape and strides of `like`, and no data."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), dtype=dtype, device=device
+    )
+
+
+def writes_argument(operator: Any) -> bool:
+    """Whether an operator that is being dispatched works in place."""
+    return bool(operator._schema.is_mutable)
+
+
+@contextlib.contextmanager
+def no_saved_tensor_hooks() -> Iterator[None]:
+    """A block in which autograd saves tensors as it does by default."""
+    lifted = []
+    while (hooks := saved_tensor_hooks()) is not None:
+        lifted.append(hooks)
+        pop_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(lifted):
+            push_hooks(*hooks)
+
+
+@contextlib.contextmanager
+def lifted(mode: object) -> Iterator[None]:
+    """A block that a function mode does not see, nor the innermost dispatch mode."""
+    dispatch = torch.utils._python_dispatch
+    if mode is not None and dispatch._get_current_dispatch_mode() is mode:
+        with dispatch._pop_mode_temporarily():
+            yield
+    elif mode in (modes := function_modes()):
+        set_function_modes([other for other in modes if other is not mode])
+        try:
+            yield
+        finally:
+            set_function_modes(modes)
+    else:
+        yield
+
+
+def is_sharding_hook(hook: object) -> bool:
+    """Whether FSDP has put `hook` on an output, to gather weights for the backward."""
+    owner = type(getattr(hook, "__self__", None))
+    return owner.__module__.startswith("torch.distributed.fsdp")
+
+
+OWN_CALL = "_call_impl"
+"""The method that runs a module's hooks and forward. Every way to call it leads there."""
+
+compiler_callback = _compiler_hook
+"""What `torch.compile` hands new frames to, or `None` outside it."""
+
+
+def must_trace_whole() -> bool:
+    """Whether the compiler, which is tracing, may not break its graph."""
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return bool(tracer.one_graph or tracer.error_on_graph_break)
+
+
+def run_while_tracing(fn: F) -> F:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn
+
+
+def outside_graph(fn: F) -> F:
+    """`never_compiled`, but `fn` first takes the `compiler_callback` that it has left."""
+    hidden = torch._compile._disable_dynamo(fn)
+
+    def call(*args: Any) -> Any:
+        callback = _compiler_hook()
+        return fn(None, *args) if callback is None else hidden(callback or None, *args)
+
+    frames: Any = torch._C._dynamo.eval_frame
+    actions = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(call.__code__, frames._FrameExecStrategy(*actions))
+    call._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return cast(F, call)
+
+
+def compiled_by(
+    callback: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """`fn`'s result, under the `torch.compile` that had this `compiler_callback`."""
+    switch = torch._C._dynamo.eval_frame.set_eval_frame
+    previous = switch(callback)
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        switch(previous)
+
+
+def hollow(shape: Sequence[int], strides: Sequence[int] | None) -> Tensor:
+    """A tensor on the meta device, which no dispatch mode takes for an allocation."""
+    with torch._C._DisableTorchDispatch():
+        if strides is None:
+            return torch.empty(shape, device="meta")
+        return torch.empty_strided(shape, strides, device="meta")
+
+
+def callback_of(compiled: Any) -> Any:
+    """The `compiler_callback` under which a function from `torch.compile` runs."""
+    context = inspect.getclosurevars(compiled).nonlocals
+    return context.get("callback")

@@ -26,6 +26,12 @@ def storages(*trees: Any) -> Iterator[torch.UntypedStorage]:
             yield x.untyped_storage()
 
 
+def allocated(arguments: Any, result: Any) -> list[torch.UntypedStorage]:
+    """The storages that an operation has made."""
+    given = set(map(id, storages(arguments)))
+    return [storage for storage in storages(result) if id(storage) not in given]
+
+
 @final
 class Meter(_private.TorchDispatchMode):
     """Counts what is allocated while it is entered.
@@ -58,9 +64,8 @@ class Meter(_private.TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        given = set(map(id, storages(args, kwargs)))
-        for storage in storages(result):
-            if id(storage) not in given and id(storage) not in self.sizes:
+        for storage in allocated((args, kwargs), result):
+            if id(storage) not in self.sizes:
                 self._note(storage)
         if count := flop_registry.get(getattr(func, "overloadpacket", None)):
             self.cost += count(*args, **(kwargs or {}), out_val=result)

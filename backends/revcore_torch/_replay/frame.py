@@ -120,6 +120,14 @@ def _unpack(residual: Residual) -> Tensor:
     return tensor
 
 
+def count_residuals() -> int:
+    """How many tensors the running step has saved so far."""
+    hooks = _private.saved_tensor_hooks()
+    return (
+        len(getattr(hooks[0], "__self__", ())) if hooks and hooks[1] is _unpack else 0
+    )
+
+
 _tensor_of, _weakref = operator.attrgetter("tensor"), weakref.ref
 
 
@@ -310,6 +318,10 @@ class Frame:
     def residuals(self) -> Iterator[Residual]:
         """Those that the graph still holds."""
         return filter(None, map(operator.call, self._residuals))
+
+    def outside(self) -> list[Tensor]:
+        """What the step saved, and something besides the graph holds."""
+        return [x for reference, _ in self._outside if (x := reference()) is not None]
 
     def belong_to(self, runner: object, index: int = 0) -> None:
         """Say what fills the residuals. With nothing, they must be full and stay so."""

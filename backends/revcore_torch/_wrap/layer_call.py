@@ -1,50 +1,58 @@
 """One call of a wrapped layer, as a step from a state to a state.
 
-The state that it takes is the previous layer's floating outputs, if it is given any of
-them, and otherwise its first floating argument; for a call on its own, all of those. Its
-other arguments are held detached.
+The state that it takes is those of the previous layer's outputs that it is given, and
+otherwise its first floating argument; for a call on its own, all of those. Its other
+tensors are held detached. The state that it gives is the floating tensors that it made.
 """
 
+import contextlib
 import inspect
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from revcore._base.callables import Transparent, reachable
 from revcore._base.errors import Label
 from revcore._base.state import Streams, flat_tuple
-from revcore._base.trees import Place, Skeleton
-from revcore._base.types import Function
-from revcore._numerics.guard import overwritten
-from revcore._program.steps import BoundLayer
-from revcore._steps.steps import Layer
+from revcore._base.types import Function, Tree
+from revcore._numerics.guard import Rebuilt, overwritten
+from revcore._program.spans import Kind
+from revcore._program.steps import BoundStep, Update
 
-from .. import _arrays, _private
-from .._arrays import Watch, is_inexact
-from .._budget.meter import storages
-from .._context.discovery import listening
+from .. import _private
+from .._arrays import is_inexact
+from .._lazy.mode import LazyProducts
+from .._lazy.tensor import Lazy
+from .._replay.frame import count_residuals
 from .._replay.inputs import stand_in
-from .._replay.span import SpanRunner
-from .._trees import flatten
+from .arguments import Template, tensors_in
+from .parts import Finished, Parts, Tiled
 
-Outputs = list[tuple[weakref.ref[Tensor], int]]
+Outputs: TypeAlias = list[tuple[weakref.ref[Tensor], int]]
 
 
-def _is_stream(x: object) -> bool:
-    return isinstance(x, Tensor) and is_inexact(x) and x.layout == torch.strided
+def is_stream(x: Tensor) -> bool:
+    return is_inexact(x) and x.layout == torch.strided and not x.is_nested
+
+
+def streams(tensors: Sequence[Tensor]) -> Streams:
+    return Streams.of(tensors, flat_tuple(len(tensors)))
 
 
 @final
 class LayerCall:
-    """The arguments of one call.
+    """The call, and then what its replays need.
 
     Attributes:
-        follows: Whether it is given one of `previous`, unchanged.
-        state: What a replay must be given.
+        takes: Which of the `previous` outputs it is given, unchanged.
+        state: Its own tensors, until it has run; `others` are the remaining ones.
+        tiles: Whether its token-wise `parts` are looked for.
+        stop: The part with which it has saved all that its backward needs, if any.
+        is_last_replay: Whether the next replay's output is of no use, so that it may stop.
+        witnesses: What the guard checks in place of the output of a call that may stop.
     """
 
     def __init__(
@@ -56,145 +64,179 @@ class LayerCall:
         kwargs: Any,
         previous: Outputs | None = None,
     ) -> None:
-        self.label, self._module, self._inner = label, module, inner
-        self._args, self._kwargs = args, kwargs
-        self.arguments, self._rebuild = flatten((args, kwargs))
-        given = {id(x) for x in self.arguments}
-        alive = [(reference(), version) for reference, version in previous or []]
-        chained = [
-            x if x is not None and id(x) in given and _private.version(x) == v else None
-            for x, v in alive
+        self.label, self.module, self._inner = label, module, inner
+        self._given: Any = args, kwargs
+        self._template = Template(self._given)
+        tensors = self._template.tensors
+        for i, x in enumerate(tensors):
+            if type(x) is Lazy:
+                tensors[i] = x.made("a layer")
+                self._given = self._template.fill(tensors)
+        places = {id(x): i for i, x in enumerate(tensors)}
+        chained = {
+            k: places[id(x)]
+            for k, (reference, version) in enumerate(previous or ())
+            if id(x := reference()) in places and _private.version(x) == version  # type: ignore[arg-type]
+        }
+        self.takes, self._places = list(chained), list(chained.values())
+        if not chained:
+            floats = [i for i, x in enumerate(tensors) if is_stream(x)]
+            moving = [i for i in floats if tensors[i].requires_grad]
+            self._places = floats if previous is None else (moving or floats)[:1]
+        device = tensors[0].device if tensors else None
+        own = [tensors[i] for i in self._places] or [torch.zeros((), device=device)]
+        self.state: Any = streams(own)
+        self.others = [x for i, x in enumerate(tensors) if i not in self._places]
+        self.tiles = self.is_last_replay = self._writes = False
+        self.stop: int | None = None
+        self.parts: Parts | None = None
+        self.witnesses: list[Tensor] = []
+        self.result: Any = None
+
+    def __call__(self, state: Streams) -> Streams:
+        """The first call is the real one, and leaves its `result`."""
+        if self._given is None:
+            return self._again(state)
+        tensors, start = self._template.tensors, _private.next_node_number()
+        versions = _private.versions(tensors)
+        self.result, self.parts = self._run(state, *self._given, None)
+        self._held = [
+            None if i in self._places else _Held(x) for i, x in enumerate(tensors)
         ]
-        self.follows = any(x is not None for x in chained)
-        if not self.follows:
-            floats = list(filter(_is_stream, self.arguments)) or [None]
-            moving = [x for x in floats if x is not None and x.requires_grad]
-            chained = floats if previous is None else (moving or floats)[:1]
-        device = next((x.device for x in self.arguments if isinstance(x, Tensor)), None)
-        streams = [torch.zeros((), device=device) if x is None else x for x in chained]
-        self.state = Streams.of(streams, flat_tuple(len(streams)))
+        for i, version in enumerate(versions):
+            if _private.version(tensors[i]) != version:
+                self._writes = True
+                if i not in self._places:
+                    raise self._changed(tensors[i])
+        self._template.settle()
+        outputs, self._given = _outputs(self.result, tensors, versions), None
+        last = self.parts and self.parts.last
+        if self.parts and last and _ends_with(last, outputs, start):
+            self.stop, self.witnesses = self.parts.tiled, last.inputs
+        return streams(outputs or [state[0].new_zeros(())])
 
-    def restart(self) -> Streams:
-        """The state, to keep. The model may go on to write the original."""
-        return self.state.map(lambda x: x.detach().clone())
-
-    def held(self) -> dict[StorageWeakRef, int]:
-        """The sizes of the other activations among the arguments."""
-        own = set(map(id, self.state))
-        others = [
-            x
-            for x in self.arguments
-            if getattr(x, "grad_fn", None) and id(x) not in own
+    def _again(self, state: Streams) -> Streams:
+        own = state.map(torch.clone) if self._writes else state
+        given = dict(zip(self._places, own, strict=False))
+        tensors = [
+            given[i] if held is None else held.load(self.label)
+            for i, held in enumerate(self._held)
         ]
-        return {
-            StorageWeakRef(storage): storage.nbytes() for storage in storages(others)
-        }
+        versions = _private.versions(tensors)
+        stop, self.is_last_replay = self.stop if self.is_last_replay else None, False
+        result, parts = self._run(state, *self._template.fill(tensors), stop)
+        if self.stop and parts and parts.last:
+            self.witnesses, parts.last = parts.last.inputs, None
+        outputs = _outputs(result, tensors, versions)
+        return streams(outputs or [state[0].new_zeros(())])
 
-    def outputs_of(self, result: Any) -> Outputs:
-        """The tensors to look for in the next call."""
-        return [
-            (weakref.ref(x), _private.version(x))
-            for x in flatten(result)[0]
-            if _is_stream(x)
-        ]
+    def _run(
+        self, state: Streams, args: Any, kwargs: Any, stop: int | None
+    ) -> tuple[Any, Parts | None]:
+        if not self.tiles:
+            return self._inner(*args, **kwargs), None
+        parts = Parts(state[0].shape[-1], stop)
+        with contextlib.suppress(Finished), LazyProducts(parts):
+            return _real(self._inner(*args, **kwargs)), parts
+        return None, parts
 
-    def directly(self) -> Any:
-        return self._inner(*self._args, **self._kwargs)
+    def finish(self) -> Any:
+        """The result, once nothing here holds it or the arguments."""
+        if self.parts is not None:
+            self.parts.close()
+        result, self.result, self.state, self.others = self.result, None, None, []
+        return result
 
-    def through(self, runner: SpanRunner) -> tuple[Any, Outputs]:
-        """Make the call under `runner`. Gives its result, and the tensors to look for."""
-        places = {id(x): Place(i) for i, x in enumerate(self.state)}
-        others = {
-            id(x): x
-            for x in self.arguments
-            if isinstance(x, Tensor) and id(x) not in places
-        }
-        every = places | {
-            key: Place(len(self.state) + i) for i, key in enumerate(others)
-        }
-        skeleton = Skeleton(
-            [every.get(id(x), x) for x in self.arguments], self._rebuild
-        )
-        held = list(map(_Held, others.values()))
-        named = {
-            k: x for k, x in self._named_arguments().items() if id(x) not in places
-        }
-        before = {name: _contents(x) for name, x in named.items()}
-        first: list[Any] = [self.directly]
-        replay = _Replay(self.label, self._module, self._inner, skeleton, held, first)
-        with listening(runner.options.tracker.notice):
-            update, _, _ = runner.apply(
-                BoundLayer(self.label, _arrays, Layer(replay, has_aux=True)), self.state
-            )
-        result = first.pop()
-        for name, x in named.items():
-            if _contents(x) != before[name]:
-                raise TypeError(
-                    f"{self.label} changed its argument `{name}`, a {type(x).__name__}, "
-                    "and its replay would change it again. If that is a key-value cache, "
-                    "pass `use_cache=False` to the model while it trains."
-                )
-        runner.finish(update.state)
-        return result, self.outputs_of(result)
-
-    def _named_arguments(self) -> dict[str, Any]:
-        """By the names of the layer's parameters."""
+    def _changed(self, x: Tensor) -> TypeError:
+        args, kwargs = self._given
         try:
-            names = list(
-                inspect.signature(
-                    getattr(self._module, "forward", self._module)
-                ).parameters
-            )
+            fn = getattr(self.module, "forward", self.module)
+            names = list(inspect.signature(fn).parameters)
         except ValueError:
             names = []
-        names += [f"at position {i}" for i in range(len(names), len(self._args))]
-        return dict(zip(names, self._args, strict=False)) | self._kwargs  # type: ignore[no-any-return]
+        names += [f"at position {i}" for i in range(len(names), len(args))]
+        name, holder = next(
+            (name, holder)
+            for name, holder in (dict(zip(names, args, strict=False)) | kwargs).items()
+            if any(x is own for own in tensors_in(holder))
+        )
+        return TypeError(
+            f"{self.label} wrote to its argument `{name}`, a {type(holder).__name__}, and "
+            "its replay would write to it again. If that is a key-value cache, pass "
+            "`use_cache=False` to the model while it trains."
+        )
 
 
-def _contents(x: object) -> list[tuple[int, int]]:
-    """Which tensors `x` holds, and their versions. A module may change its own."""
-    return [(id(t), _private.version(t)) for t in reachable(x, Tensor, 5, callable)]
+def _real(result: Any) -> Any:
+    template = Template(result)
+    if Lazy not in map(type, template.tensors):
+        return result
+    tensors = [
+        x.made("the result") if type(x) is Lazy else x for x in template.settle()
+    ]
+    return template.fill(tensors)
+
+
+def _outputs(result: Any, given: list[Tensor], versions: list[int]) -> list[Tensor]:
+    """Its streams, less those that the layer has only passed through."""
+    pairs = zip(given, versions, strict=True)
+    passed = {id(x) for x, version in pairs if _private.version(x) == version}
+    return [x for x in tensors_in(result) if is_stream(x) and id(x) not in passed]
+
+
+def _ends_with(part: Tiled, outputs: list[Tensor], start: int) -> bool:
+    """Whether nothing is saved after `part`, and its inputs vouch for all before it."""
+    if part.result.grad_fn is None or part.residuals != count_residuals():
+        return False
+    end = _private.node_number(part.result.grad_fn)
+    before = {n for n in _nodes(outputs, start) if _private.node_number(n) < end}
+    return before <= _nodes([part.result], start)
+
+
+def _nodes(tensors: list[Tensor], start: int) -> set[Any]:
+    """Those of their graph since node `start`, but for the leaves."""
+    pending, found = [x.grad_fn for x in tensors], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node.next_functions and node not in found:
+            if _private.node_number(node) >= start:
+                found.add(node)
+                pending += [child for child, _ in node.next_functions]
+    return found
 
 
 @final
 class _Held:
-    """An argument without its graph, which may lead back to this very span."""
+    """An argument without its graph, which may lead back to this very run."""
 
     def __init__(self, x: Tensor) -> None:
-        self._tensor, self._requires_grad = x.detach(), x.requires_grad
-        self._watch = Watch([self._tensor])
+        self._tensor = x.detach() if x.requires_grad else x
+        self._requires_grad, self._version = x.requires_grad, _private.version(x)
 
     def load(self, label: Label) -> Tensor:
-        if self._watch.changed():
-            raise overwritten(
-                label, f"an argument of shape {tuple(self._tensor.shape)}"
-            )
-        return stand_in(self._tensor) if self._requires_grad else self._tensor
+        x = self._tensor
+        if _private.version(x) != self._version:
+            raise overwritten(label, f"an argument of shape {tuple(x.shape)}")
+        if self._requires_grad and not is_stream(x):
+            return x.detach().requires_grad_()
+        return stand_in(x) if self._requires_grad else x
 
 
 @final
-@dataclass(frozen=True, eq=False)
-class _Replay(Transparent):
-    """`state -> (state, aux)`. The first call is the real one: its result goes in `first`.
+@dataclass(frozen=True)
+class BoundCall(BoundStep):
+    """A `LayerCall`, as the runners know steps."""
 
-    The side output is for the guard: the result's other objects, such as dataclasses.
-    """
+    call: LayerCall
+    kind = Kind.OPAQUE
 
-    label: Label
-    module: Any
-    inner: Function
-    skeleton: Skeleton
-    held: list[_Held]
-    first: list[Any]
+    def __post_init__(self) -> None:
+        self._decide(holder=self.call.module, has_log_det=False)
 
-    def __call__(self, state: tuple[Tensor, ...]) -> tuple[Any, Any]:
-        if self.first:
-            self.first.append(result := self.first.pop()())
-        else:
-            held = [x.load(self.label) for x in self.held]
-            args, kwargs = self.skeleton.fill([*state, *held])
-            result = self.inner(*args, **kwargs)
-        leaves = flatten(result)[0]
-        objects = [x for x in leaves if x is not None and not isinstance(x, Tensor)]
-        streams = tuple(filter(_is_stream, leaves)) or (state[0].new_zeros(()),)
-        return streams, objects or None
+    def guarded_streams(self, rebuilt: Rebuilt, state: Streams) -> tuple[int, ...]:
+        return () if self.call.stop else self.targets(state)
+
+    def update(
+        self, state: Streams, value: Tree, sketch: Function | None = None
+    ) -> Update:
+        return Update(self.call(state))

@@ -1,98 +1,135 @@
-"""`wrap`: a strategy for the layers of a model that runs its own loop."""
+"""`wrap`: a strategy for a model that runs its own loop."""
 
-import threading
-import weakref
+import inspect
+import sys
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import partial
-from typing import Any, NamedTuple, Self, final
+from collections.abc import Iterable, Sequence
+from typing import Self, final
 
-from torch import Tensor, nn
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch import nn
 
 from revcore._base.backend import describe
 from revcore._base.callables import name_of
-from revcore._base.errors import Label, warn
-from revcore._program.spans import Kind, Outline, Schedule, Span, Strategy
-from revcore._run import check_strategy
-from revcore._strategies.costs import Profile
-from revcore._strategies.strategies import Budget, Checkpoint
+from revcore._base.errors import warn
+from revcore._program.spans import Strategy
+from revcore._run import REVERSE, check_strategy
+from revcore._strategies.strategies import Reverse
 
 from .. import _private
-from .._budget import cache
-from .._budget.profiling import Profiler
-from .._context.settings import Settings
-from .._execute import can_replay, warn_of_duals
-from .._replay.modes import new_runner
-from .._replay.options import CallOptions
-from .._replay.span import SpanRunner
-from .layer_call import LayerCall
-
-_CHECKPOINT = Checkpoint()
+from . import classes
+from .find import Stack, count_weights, stacks_in
+from .head import is_head
+from .setup import LayerRole, ModelRole, Setup
 
 
-class Visit(NamedTuple):
-    """A layer's position, and how often this forward has called it before."""
+def wrap(
+    layers: nn.Module | Iterable[nn.Module], *, memory: Strategy = REVERSE
+) -> "Wrapping":
+    """Save memory in a model, which is then called and trained as before.
 
-    position: int
-    earlier: int
+    Given a model, it recomputes each stack of layers, tiles their token-wise parts, and
+    never makes the logits whole. That changes results by rounding only. Given a list of
+    layers, it only recomputes those, and changes no bit.
 
-
-def wrap(layers: Iterable[nn.Module], *, memory: Strategy = _CHECKPOINT) -> "Wrapping":
-    """Save memory in a model that calls `layers` in a loop of its own.
-
-    The layers stay the objects that they are, with the same `state_dict` keys, and may
-    take and return any pytrees. Where a layer's input is not the previous one's output,
-    it is kept. Copies and pickles of the model are not wrapped.
+    The modules stay the objects that they are, with the same `state_dict` keys. A deep
+    copy is wrapped too, and a pickle is not.
 
     Args:
-        layers: A `ModuleList`, or any modules, in the order in which they run.
-        memory: `Checkpoint()`, `Checkpoint(slots)` or `Budget(size)`. Since nothing can
-            be inverted, `Reverse()` keeps each layer's input.
+        layers: Any `nn.Module`; or a `ModuleList`, an `nn.Sequential` or a list of
+            modules, in the order in which they run.
+        memory: By default each layer's input is kept. `Checkpoint()` and
+            `Checkpoint(slots)` keep fewer, and `Budget(size)` as much as fits.
 
     Returns:
-        A handle. Its `remove()` undoes this, as does leaving it as a context manager.
+        A handle, which prints what was found. Its `remove()` undoes this, as does leaving
+        it as a context manager.
 
     Raises:
-        TypeError: In the forward, if a layer changes an argument such as a key-value
-            cache, which a replay would change again.
+        TypeError: In the forward, if a layer writes in place to an argument such as a
+            static cache, which a replay would write again.
     """
     check_strategy(memory)
-    modules = list(layers) if isinstance(layers, Iterable) else []
+    given = _private.uncompiled(layers)
+    if isinstance(given, nn.Module) and not _is_list(given):
+        stacks = list(stacks_in(given))
+        if not stacks and isinstance(given, nn.Sequential):
+            stacks = [Stack("", list(given)[:-1])]
+        return Wrapping(given, stacks, memory)
+    modules = list(given) if isinstance(given, Iterable) else []
     if not modules or not all(isinstance(module, nn.Module) for module in modules):
         raise TypeError(
-            f"`wrap` takes the layers that a model loops over, but got {describe(layers)}. "
-            "Pass a list of modules, such as `model.transformer.h`."
+            f"`wrap` takes a model or its layers, but got {describe(layers)}. Pass an "
+            "`nn.Module`, or a list of modules such as `model.transformer.h`."
         )
-    for position, module in enumerate(modules):
-        if isinstance(getattr(_private.call_override(module), "__self__", None), _Hook):
-            raise ValueError(
-                f"Layer {position} ({name_of(module)}) is wrapped already. Call "
-                "`remove()` on the handle that `wrap` returned first."
-            )
-    return Wrapping(modules, memory)
+    return Wrapping(None, [Stack("", list(map(_private.uncompiled, modules)))], memory)
+
+
+def _is_list(module: nn.Module) -> bool:
+    """An `nn.Sequential` is one, unless it goes from an embedding to a head."""
+    if isinstance(module, nn.Sequential):
+        return not (_tables(module) and _heads(module[-1], _tables(module)))
+    return isinstance(module, nn.ModuleList)
+
+
+def _tables(model: nn.Module) -> list[nn.Embedding]:
+    return [m for m in model.modules() if isinstance(m, nn.Embedding)]
+
+
+def _heads(model: nn.Module, tables: Sequence[nn.Embedding]) -> list[str]:
+    return [
+        name
+        for name, m in model.named_modules()
+        if isinstance(m, nn.Linear) and is_head(m.out_features, m.in_features, tables)
+    ]
+
+
+def _cache_position(model: nn.Module) -> int | None:
+    try:
+        parameters = list(inspect.signature(model.forward).parameters.values())
+    except (TypeError, ValueError):  # A scripted module has no signature.
+        return None
+    for position, parameter in enumerate(parameters):
+        if parameter.name == "use_cache":
+            return sys.maxsize if parameter.kind is parameter.KEYWORD_ONLY else position
+    return None
 
 
 @final
 class Wrapping:
-    """What `wrap` returns."""
+    """What `wrap` returns. Print it, best after a training step."""
 
-    def __init__(self, layers: Sequence[nn.Module], memory: Strategy) -> None:
-        self.layers, self.memory = layers, memory
-        self.token = object()  # Equal layers may run in different loops.
-        self._local = threading.local()
-        positions = {module: layers.index(module) for module in layers}
-        seen: Counter[int] = Counter()
-        self.visits: list[Visit] = []
-        for module in layers:
-            self.visits.append(Visit(positions[module], seen[positions[module]]))
-            seen[positions[module]] += 1
-        self._hooks = [_Hook(self, module, i) for module, i in positions.items()]
+    def __init__(
+        self, model: nn.Module | None, stacks: Sequence[Stack], memory: Strategy
+    ) -> None:
+        self.memory, self._model, self._stacks = memory, model, stacks
+        self.layers = [layer for stack in stacks for layer in stack.layers]
+        self._setup = setup = Setup(memory, is_whole=model is not None)
+        roles: dict[nn.Module, LayerRole | ModelRole] = {}
+        for name, layers in stacks:
+            for i, layer in enumerate(layers):
+                role = LayerRole(
+                    setup, name, i, len(layers) - 1 - i, count_weights(layer)
+                )
+                roles.setdefault(layer, role)
+        for holder in self._holders():
+            roles[holder] = ModelRole(setup, _cache_position(holder), _tables(holder))
+        for module in (*roles, *(model.modules() if model is not None else ())):
+            _refuse_if_wrapped(module)
+        for module in model.modules() if model is not None else ():
+            classes.release(module)
+        for module, own in roles.items():
+            classes.assign(module, own)
+        self._modules = list(roles)
+        if model is not None and not stacks and not self._head_names():
+            warn(
+                f"`wrap` found no stack of layers and no head in {name_of(model)}, so it "
+                "saves nothing. Pass the list of modules that the model loops over."
+            )
 
     def remove(self) -> None:
-        """Leave the layers as they were. Forwards already made can still go backward."""
-        while self._hooks:
-            self._hooks.pop().remove()
+        """Leave the model as it was. Forwards already made can still go backward."""
+        while self._modules:
+            classes.release(self._modules.pop())
 
     def __enter__(self) -> Self:
         return self
@@ -100,166 +137,81 @@ class Wrapping:
     def __exit__(self, *_: object) -> None:
         self.remove()
 
-    @_private.never_compiled
-    def _call(self, hook: "_Hook", args: Any, kwargs: Any) -> Any:
-        if not can_replay(self.memory):
-            warn_of_duals(self.memory, result := hook.inner(*args, **kwargs))
-            return result
-        label = Label((hook.position,), name_of(hook.module))
-        forward: _Forward | None = getattr(self._local, "forward", None)
-        call = LayerCall(
-            label,
-            hook.module,
-            hook.inner,
-            args,
-            kwargs,
-            forward.outputs if forward else [],
-        )
-        if forward is None or not (call.follows or hook.position > forward.position):
-            self._local.forward = None
-            if forward is not None:
-                forward.end()
-            forward = self._local.forward = _Forward(self, call)
-        return forward.run(hook.position, call)
-
-
-@final
-class _Hook:
-    """Takes the calls of one layer, outside its own hooks."""
-
-    def __init__(self, wrapping: Wrapping, module: nn.Module, position: int) -> None:
-        self._wrapping, self.module, self.position = wrapping, module, position
-        self._previous = _private.call_override(module)
-        self.inner = self._previous or _private.own_call(module)
-        _private.set_call_override(module, self.call)
-
-    def call(self, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapping._call(self, args, kwargs)
-
-    def remove(self) -> None:
-        _private.set_call_override(self.module, self._previous)
-
-
-@final
-class _Forward:
-    """How far one forward of the model has come. It holds no tensor alive."""
-
-    def __init__(self, wrapping: Wrapping, first: LayerCall) -> None:
-        self.outputs: list[tuple[weakref.ref[Tensor], int]] = []
-        self.position = -1
-        self._wrapping, self._memory = wrapping, wrapping.memory
-        self._options = CallOptions(self._memory.guard, self._memory, first.state)
-        self._seen: Counter[int] = Counter()
-        self._visits: list[Visit] = []
-        self._runner: Any = lambda: None
-        self._span: Span | None = None
-        self._key: Hashable = None
-        self._learn: Callable[[tuple[Profile, ...]], None]
-        self._held: dict[StorageWeakRef, int] = {}
-        self._expected: dict[Visit, Profile] = {}
-        if isinstance(self._memory, Budget):
-            self._key = (
-                wrapping.token,
-                cache.cache_key(self._options, wrapping.layers, first.arguments),
+    def __repr__(self) -> str:
+        title = "layers" if self._model is None else name_of(self._model)
+        lines = [f"{title}: {_in_words(self.memory)}"]
+        if not self._modules:
+            return f"{title}: no longer wrapped"
+        notes = self._setup.notes
+        for name, layers in self._stacks:
+            kinds = ", ".join(
+                f"{n} x {k}" for k, n in Counter(map(name_of, layers)).items()
             )
-        self._spans = self._plan()
+            parts = notes.get(name, "tiles are chosen in the first training step")
+            if self._model is None:
+                parts = "not tiled: only a whole model is"
+            lines.append(
+                f"  stack {name}: {kinds}; {parts}".replace("stack :", "stack:")
+            )
+        if self._model is not None:
+            heads = ", ".join(self._head_names())
+            found = "lazy in a training step" if heads else "none found"
+            lines.append(
+                f"  head {heads}: {notes.get('head', found)}".replace(" :", ":")
+            )
+            if alone := ", ".join(self._left_alone(self._model)):
+                lines.append(f"  left alone, as they are in no stack: {alone}")
+            if not (self._stacks or heads):
+                lines.append("  Nothing can be saved.")
+        return "\n".join(lines)
 
-    def run(self, position: int, call: LayerCall) -> Any:
-        visit = Visit(position, self._seen[position])
-        self._seen[position] += 1
-        self.position, self.outputs = position, []
-        runner = (
-            self._profiler(visit, call)
-            if self._spans is None
-            else self._runner_for(visit, call)
-        )
-        self._held = call.held()
-        if runner is None:
-            self.outputs = call.outputs_of(result := call.directly())
-        else:
-            runner.settings = Settings(call.state, self._memory.replay_context)
-            self._runner = weakref.ref(runner)
-            result, self.outputs = call.through(runner)
-            runner.settings.forget_casts()
-        if visit == self._wrapping.visits[-1]:
-            if isinstance(runner, Profiler):
-                runner.review()
-            self._options.settle()
-        return result
-
-    def end(self) -> None:
-        """Another forward starts, perhaps before this one's backward."""
-        if isinstance(runner := self._runner(), Profiler) and not runner.is_over:
-            self._learn(runner.profiles())
-
-    def _plan(self) -> dict[Visit, Span] | None:
-        """Each expected call's span, or `None` if the layers must be measured first."""
-        visits: Sequence[Visit] = self._wrapping.visits
-        spans: Sequence[Span]
-        if isinstance(self._memory, Schedule):
-            spans = self._memory.spans([Outline(Kind.OPAQUE)] * len(visits))
-            # The loop may go round again, so only a lone last layer is safe to keep.
-            last = spans[-1]
-            if last.mode == "keep" and not 0 < last.start == last.stop - 1:
-                spans = [*spans[:-1], last._replace(mode="recompute")]
-        elif isinstance(self._memory, Budget) and (known := cache.recall(self._key)):
-            self._expected = known
-            visits, spans = list(known), self._memory.spans(tuple(known.values()))
-        else:
-            return None
-        return {
-            visit: span for span in spans for visit in visits[span.start : span.stop]
+    def _holders(self) -> list[nn.Module]:
+        """The model, and each module in it through which a stack may be called."""
+        if self._model is None:
+            return []
+        names = {
+            ".".join(stack.name.split(".")[:length])
+            for stack in self._stacks
+            for length in range(stack.name.count(".") + 2)
         }
+        found = [_private.uncompiled(m) for m in map(self._named, sorted({"", *names}))]
+        return [m for m in found if type(m).forward is not nn.Module.forward]
 
-    def _runner_for(self, visit: Visit, call: LayerCall) -> SpanRunner | None:
-        assert self._spans is not None
-        previous, self._span = self._span, self._spans.get(visit)
-        expected = self._expected.get(visit)
-        cut_short = self._span is previous and not call.follows
-        if self._expected and (
-            expected is None
-            or (cut_short and expected.follows and previous and previous.mode != "keep")
-        ):
-            self._expected = {}
-            cache.remember(self._key, None)
-            warn(
-                f"{call.label}: this forward takes another course than the one that its "
-                "Budget was planned for, and may exceed it. The next is planned afresh."
-            )
-        span = self._span or Span("recompute", 0, 1)
-        if span.mode == "keep":
-            return None
-        if call.follows and span is previous and (runner := self._runner()):
-            return runner  # type: ignore[no-any-return]
-        return new_runner(self._options, span, call.restart())
+    def _named(self, name: str) -> nn.Module:
+        module = self._model
+        for key in filter(None, name.split(".")):
+            module = _private.children(_private.uncompiled(module))[key]
+        assert module is not None
+        return module
 
-    def _profiler(self, visit: Visit, call: LayerCall) -> Profiler:
-        assert isinstance(self._memory, Budget)
-        profiler: Profiler | None = self._runner()
-        fresh = profiler is None or profiler.is_over
-        if profiler is None or fresh:
-            self._visits = []
-            self._learn = partial(
-                _learn, self._key, self._wrapping.visits, self._visits
-            )
-            profiler = Profiler(self._options, self._memory, self._learn)
-        # An argument that the last call did not have is kept whatever the plan.
-        new = sum(size for key, size in call.held().items() if key not in self._held)
-        if fresh or new or not call.follows:
-            profiler.start(call.restart(), new)
-        self._visits.append(visit)
-        return profiler
+    def _head_names(self) -> list[str]:
+        assert self._model is not None
+        inside = {m for layer in self.layers for m in layer.modules()}
+        names = _heads(self._model, _tables(self._model))
+        return [n for n in names if self._model.get_submodule(n) not in inside]
+
+    def _left_alone(self, module: nn.Module, prefix: str = "") -> Iterable[str]:
+        heads = self._head_names()
+        for key, child in _private.uncompiled(module).named_children():
+            name, child = prefix + key, _private.uncompiled(child)
+            if name in heads or child in self.layers or not count_weights(child):
+                continue
+            if any(
+                f"{n}.".startswith(f"{name}.") for n in (*heads, *dict(self._stacks))
+            ):
+                yield from self._left_alone(child, f"{name}.")
+            else:
+                yield name
 
 
-def _learn(
-    key: Hashable,
-    expected: Sequence[Visit],
-    seen: Sequence[Visit],
-    profiles: Sequence[Profile],
-) -> None:
-    """Remember the profiles. A layer that was skipped counts as the largest of them."""
-    known = dict(zip(seen, profiles, strict=True))
-    if known.keys() <= set(expected):
-        largest = max(profiles, key=lambda p: (p.saved, p.follows))
-        known = {visit: known.get(visit, largest) for visit in expected}
-    cache.remember(key, known)
+def _refuse_if_wrapped(module: nn.Module) -> None:
+    if (role := classes.role_of(module)) is not None and role.setup.has_handle:
+        place = f"Layer {role.position}" if isinstance(role, LayerRole) else "The model"
+        raise ValueError(
+            f"{place} ({name_of(module)}) is wrapped already. Call `remove()` on the "
+            "handle that `wrap` returned first."
+        )
+
+
+def _in_words(memory: Strategy) -> str:
+    return "keeps each layer's input" if isinstance(memory, Reverse) else repr(memory)

@@ -1,0 +1,299 @@
+"""A tensor that holds a recipe for its rows, and no data.
+
+The rules:
+
+1. An operation that `operations.py` knows gives another lazy tensor, or is evaluated in
+   tiles. Any other gets the real tensor, which from then on serves every operation.
+2. A view's real tensor is a view of its base's, so that a write reaches both.
+3. Autograd functions and C++ go round `__torch_function__`. So a lazy tensor has a true
+   node in the graph, and `__torch_dispatch__` gives them the data.
+4. Nothing is evaluated from an operand that has changed.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar, final
+
+import torch
+from torch import Tensor
+
+from revcore._base.callables import substitute
+from revcore._base.types import Function
+
+from .. import _private
+from .._arrays import is_inexact, without_autocast
+from .recipe import (
+    Formula,
+    Operand,
+    Recipe,
+    example_of,
+    operands_of,
+    tensors_of,
+    with_operands,
+)
+from .source import Source
+from .tiles import Job, pull_back
+
+_DESCRIPTIONS = frozenset(
+    [
+        "shape",
+        "dtype",
+        "device",
+        "ndim",
+        "layout",
+        "requires_grad",
+        "grad_fn",
+        "is_leaf",
+        "output_nr",
+        "names",
+        "size",
+        "dim",
+        "ndimension",
+        "numel",
+        "nelement",
+        "element_size",
+        "itemsize",
+        "nbytes",
+        "stride",
+        "is_contiguous",
+        "is_floating_point",
+        "is_complex",
+        "is_cpu",
+        "is_cuda",
+        "is_meta",
+        "is_mps",
+        "is_xla",
+        "is_xpu",
+        "is_nested",
+        "is_sparse",
+        "is_quantized",
+        "is_mkldnn",
+        "is_inference",
+        "is_conj",
+        "is_neg",
+        "get_device",
+        "_version",
+        "_base",
+        "_is_view",
+        "__len__",
+        "__hash__",
+        "new_zeros",
+        "new_ones",
+        "new_full",
+        "new_empty",
+        "new_tensor",
+    ]
+)
+_OF_THE_GRADIENT = "retain_grad", "register_hook", "grad"
+
+
+@final
+class Lazy(Tensor):
+    """See the module's rules.
+
+    Attributes:
+        recipe: For its rows, which lie along `axis`.
+        real_tensor: Once something has needed it (rule 1).
+        origin: For a view, its base and the function that takes the view (rule 2).
+        views: Its own, weakly.
+        bypassed: Whether a gradient can reach its operands without passing through it.
+    """
+
+    operations: ClassVar[dict[str, Function]] = {}
+
+    source: Source
+    recipe: Recipe
+    axis: int
+    real_tensor: Tensor | None
+    origin: "tuple[Lazy, Callable[[Tensor], Tensor]] | None"
+    views: "weakref.WeakValueDictionary[int, Lazy]"
+    bypassed: bool
+
+    @staticmethod
+    def of(source: Source, recipe: Recipe, like: Tensor, axis: int) -> "Lazy":
+        """One with the shape and strides of `like`, which is on the meta device."""
+        example = example_of(recipe)
+        x: Lazy = _private.wrapper(Lazy, like, example.dtype, example.device)
+        x.source, x.axis, x.real_tensor, x.origin = source, axis, None, None
+        x.views, x.bypassed = weakref.WeakValueDictionary(), False
+        source.tensors[id(x)] = x
+        x.become(recipe)
+        return x
+
+    def become(self, recipe: Recipe) -> None:
+        """Stand for `recipe` from now on, in the graph too (rule 3)."""
+        if not torch.is_grad_enabled():
+            recipe = detached(recipe)
+        self.recipe, tensors = recipe, [x.tensor for x in operands_of(recipe)]
+        if is_inexact(self) and any(x.requires_grad for x in tensors):
+            _Link.apply(self, (self.source, recipe, self.axis), *tensors)
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        """Its shape without `axis`."""
+        return (*self.shape[: self.axis], *self.shape[self.axis + 1 :])
+
+    def root(self) -> "Lazy":
+        return self if self.origin is None else self.origin[0].root()
+
+    def is_lazy(self) -> bool:
+        return self.root().real_tensor is None
+
+    def made(self, cause: str) -> Tensor:
+        """The real tensor (rules 1 and 2)."""
+        if self.real_tensor is None:
+            with self.source.at_home(), without_autocast(self.device):
+                if self.origin is not None:
+                    self.real_tensor = self.origin[1](self.origin[0].made(cause))
+                else:
+                    self.source.check(self.recipe)
+                    matrix = self.source.whole(self.recipe, cause)
+                    self.real_tensor = self.source.finished(self._shaped(matrix))
+        return self.real_tensor
+
+    def _shaped(self, matrix: Tensor) -> Tensor:
+        x = matrix.reshape(*self.rows, self.shape[self.axis])
+        return x if self.axis == self.ndim - 1 else x.movedim(-1, self.axis)
+
+    def _relink(self) -> None:
+        """Follow a write to the real tensor."""
+        if self.requires_grad or self.made("a write").requires_grad:
+            with torch.enable_grad():
+                rows = self.made("a write").movedim(self.axis, -1)
+                self.become(Operand(rows, by_row=True))
+        for view in list(self.views.values()):
+            view._relink()
+
+    @classmethod
+    @_private.never_compiled
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with _private.without_subclasses():
+            name, kwargs = name_of(func), kwargs or {}
+            lazies = lazy_among(args, kwargs)
+            if name in _DESCRIPTIONS:
+                return func(*args, **kwargs)
+            if (
+                (operation := cls.operations.get(name))
+                and "out" not in kwargs
+                and any(x.is_lazy() and x.source.is_at_home() for x in lazies)
+                and not _private.in_func_transform()
+                and (result := operation(func, *args, **kwargs)) is not NotImplemented
+            ):
+                return result
+            if name in _OF_THE_GRADIENT and func != Tensor.grad.__get__:  # type: ignore[attr-defined]
+                _refuse_if_bypassed(name, lazy_among(args[name == "grad" :], kwargs))
+            return _with_real_tensors(func, name, lazies, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        def data(x: Lazy) -> Tensor:
+            if _private.writes_argument(func) and args[0] is x and x.is_lazy():
+                raise RuntimeError(
+                    f"`{func}` would write to a lazy output of a wrapped model from where "
+                    "revcore cannot follow. Pass it a real copy: `x.as_subclass(Tensor)`."
+                )
+            return x._data(str(func))
+
+        with _private.without_subclasses():
+            args, kwargs = substitute((args, kwargs or {}), Lazy, data)
+            return func(*args, **kwargs)
+
+    def _data(self, cause: str) -> Tensor:
+        """The values, below autograd, where the real tensor could get no graph."""
+        if self.real_tensor is not None:
+            return self.real_tensor
+        if self.origin is not None:
+            return self.origin[1](self.origin[0]._data(cause))
+        self.source.check(self.recipe)
+        with torch.no_grad(), without_autocast(self.device):
+            return self._shaped(self.source.whole(self.recipe, cause))
+
+    def as_subclass(self, cls: Any) -> Any:
+        with _private.without_subclasses():
+            return self.made("as_subclass").as_subclass(cls)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        with contextlib.suppress(RuntimeError), _private.without_subclasses():
+            if not self.is_lazy():
+                return repr(self.made("repr"))
+        return f"lazy tensor(size={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def name_of(func: Any) -> str:
+    """That of a function or a method, or of the attribute that is being read."""
+    name: str = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", name) if name == "__get__" else name
+
+
+def lazy_among(*trees: Any) -> list[Lazy]:
+    found: list[Lazy] = []
+    for tree in trees:
+        for x in tree.values() if isinstance(tree, dict) else tree:
+            if type(x) is Lazy:
+                found.append(x)
+            elif isinstance(x, list | tuple):
+                found += lazy_among(x)
+    return found
+
+
+def detached(recipe: Recipe) -> Recipe:
+    return with_operands(recipe, lambda x: x.with_tensor(x.tensor.detach()))
+
+
+def _with_real_tensors(
+    func: Any, name: str, lazies: list[Lazy], args: Any, kwargs: Any
+) -> Any:
+    args, kwargs = substitute((args, kwargs), Lazy, lambda x: x.made(name))
+    reals = [x.made(name) for x in lazies]
+    versions = _private.versions(reals)
+    result = func(*args, **kwargs)
+    for x, real, version in zip(lazies, reals, versions, strict=True):
+        if _private.version(real) != version:
+            x.root()._relink()
+    return result
+
+
+def _refuse_if_bypassed(name: str, lazies: list[Lazy]) -> None:
+    if any(x.bypassed for x in lazies):
+        raise RuntimeError(
+            f"`{name}` asks for the gradient of a tensor that a wrapped model has used a "
+            "tile at a time, so that gradient never exists. Ask before the tensor is "
+            "used, or wrap only the layers, as in `wrap(model.layers)`."
+        )
+
+
+class _Link(torch.autograd.Function):
+    """Gives a lazy tensor its node (rule 3)."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Lazy, about: Any, *tensors: Tensor) -> Any:
+        ctx.about = about
+        ctx.mark_dirty(x)
+        ctx.set_materialize_grads(False)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        (source, recipe, axis), (g,) = ctx.about, cotangents
+        operands = operands_of(recipe)
+        if g is None:
+            return None, None, *[None] * len(operands)
+        g = g.movedim(axis, -1)
+        if isinstance(recipe, Operand):
+            return None, None, g
+        source.check(recipe, thorough=False)
+        matrix, needs = g.reshape(-1, g.shape[-1]), ctx.needs_input_grad[2:]
+        with without_autocast(g.device):
+            job = Job(Formula(recipe), len(matrix) or 1)
+            found, _ = pull_back(job, tensors_of(recipe), needs, [matrix])
+        pairs = zip(found, operands, strict=True)
+        return (
+            None,
+            None,
+            *(d if d is None else d.reshape(x.tensor.shape) for d, x in pairs),
+        )

@@ -1,0 +1,174 @@
+"""Taking a module's calls, by giving it a subclass of its own class.
+
+Unlike an attribute, a class serves copies and DataParallel's replicas as themselves, and
+the compiler cannot go round it. There is one for each class, so that layers share their
+compiled code. Pickles name the original class.
+"""
+
+import copy
+import copyreg
+import functools
+import types
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from revcore._base.errors import warn
+from revcore._base.types import Function
+from revcore._strategies.strategies import Store
+
+from .. import _private
+from .forward import call_layer, call_model
+from .setup import LayerRole, ModelRole
+
+_ROLE, _COMPILED, _ORIGINAL = "_revcore_role", "_revcore_compiled", "_revcore_original"
+
+
+def role_of(module: nn.Module) -> LayerRole | ModelRole | None:
+    return vars(module).get(_ROLE)
+
+
+def assign(module: nn.Module, role: LayerRole | ModelRole) -> None:
+    release(module)
+    vars(module)[_ROLE] = role
+    object.__setattr__(module, "__class__", _subclass(type(module), type(role)))
+    # What `module.compile()` has made would go round the class, so it moves inside.
+    if (compiled := _private.call_override(module)) is not None:
+        vars(module)[_COMPILED] = id(module), compiled
+        _private.set_call_override(module, None)
+
+
+def release(module: nn.Module) -> None:
+    """A class that FSDP has derived from ours stays, and passes calls through."""
+    vars(module).pop(_ROLE, None)
+    if (original := vars(type(module)).get(_ORIGINAL)) is not None:
+        object.__setattr__(module, "__class__", original)
+    if (compiled := _compiled(module)) is not None:
+        _private.set_call_override(module, compiled)
+    vars(module).pop(_COMPILED, None)
+
+
+def _compiled(module: nn.Module) -> Function | None:
+    owner, compiled = vars(module).get(_COMPILED, (None, None))
+    return compiled if owner == id(module) else None
+
+
+@functools.cache
+def _subclass(base: Any, kind: type) -> Any:
+    methods = {_private.OWN_CALL: _taking(getattr(base, _private.OWN_CALL), kind, True)}
+    if kind is ModelRole:  # Wrappers such as PEFT's call `forward` itself.
+        methods["forward"] = _taking(base.forward, kind, False)
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    members = names | {"__doc__": base.__doc__, _ORIGINAL: base, _ROLE: None}
+    new = type(base)(base.__name__, (base,), members)
+    methods["__reduce_ex__"] = _reduce
+    if not hasattr(base, "__deepcopy__"):
+        methods["__deepcopy__"] = _deep_copy
+    for name, method in methods.items():
+        setattr(new, name, method)
+    return new
+
+
+def _taking(own: Function, kind: type, is_call: bool) -> Function:
+    """What stands in for the method `own`."""
+
+    def traceable(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return own(self, *args, **kwargs)
+
+    traceable = _with_own_code(traceable)
+
+    @functools.wraps(own)
+    @_with_own_code
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        role = self._revcore_role
+        if type(role) is not kind:
+            return own(self, *args, **kwargs)
+        if (
+            kind is ModelRole
+            and not is_call
+            and self.training
+            and torch.is_grad_enabled()
+        ):
+            kwargs = _without_cache(role.cache, args, kwargs)
+        if torch.compiler.is_compiling():
+            if not torch.is_grad_enabled() or torch.compiler.is_exporting():
+                return own(self, *args, **kwargs)
+            if _must_trace_whole(kind is ModelRole):
+                if kind is ModelRole or isinstance(role.setup.memory, Store):
+                    return own(self, *args, **kwargs)
+                inner = functools.partial(traceable, self, **kwargs)
+                return checkpoint(inner, *args, use_reentrant=False)
+        return _take(self, traceable, is_call, args, kwargs)
+
+    return method
+
+
+def _with_own_code(fn: Any) -> Any:
+    """The compiler files its graphs by code object, and allows only a few for each."""
+    fn.__code__ = fn.__code__.replace()
+    return fn
+
+
+@_private.outside_graph
+def _take(
+    callback: Any, module: Any, own: Function, is_call: bool, args: Any, kwargs: Any
+) -> Any:
+    role, inner = role_of(module), types.MethodType(own, module)
+    compiled = _compiled(module) if is_call else None
+    if not torch.is_grad_enabled() and not _private.in_dual_level():
+        if callback and not compiled:
+            return _private.compiled_by(callback, inner, *args, **kwargs)
+        return (compiled or inner)(*args, **kwargs)
+    if isinstance(role, ModelRole):
+        callback = callback or (compiled and _private.callback_of(compiled))
+        return call_model(role, module, inner, args, kwargs, callback)
+    assert role is not None
+    return call_layer(
+        role, module, compiled or inner, args, kwargs, callback, bool(compiled)
+    )
+
+
+@_private.run_while_tracing
+def _must_trace_whole(is_model: bool) -> bool:
+    if whole := _private.must_trace_whole():
+        if is_model:
+            warn(
+                "Under `fullgraph=True`, a wrapped model keeps each layer's input, whatever "
+                "its strategy, and makes its logits whole. Leave `fullgraph` out to have "
+                "the layers compiled one by one, and the full saving."
+            )
+    return whole
+
+
+def _without_cache(position: int | None, args: Any, kwargs: Any) -> Any:
+    """A training step has no use for a key-value cache that nobody has asked for."""
+    if position is None or position < len(args) or kwargs.get("use_cache") is not None:
+        return kwargs
+    return {**kwargs, "use_cache": False}
+
+
+def _own_state(module: nn.Module) -> dict[str, Any]:
+    state = dict(module.__getstate__())
+    state.pop(_COMPILED, None)
+    return state
+
+
+def _reduce(self: nn.Module, protocol: int) -> Any:
+    original = getattr(type(self), _ORIGINAL)
+    plain = object.__new__(original)
+    vars(plain).update(vars(self))
+    for name in (_ROLE, _COMPILED):
+        vars(plain).pop(name, None)
+    maker, arguments, *rest = plain.__reduce_ex__(max(protocol, 2))
+    if maker is copyreg.__newobj__:  # type: ignore[attr-defined]
+        # Pickle insists that this maker is given the object's own class.
+        return copyreg._reconstructor, (original, object, None), *rest  # type: ignore[attr-defined]
+    return maker, arguments, *rest
+
+
+def _deep_copy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    memo[id(self)] = new = object.__new__(type(self))
+    new.__setstate__(copy.deepcopy(_own_state(self), memo))
+    return new

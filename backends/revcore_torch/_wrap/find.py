@@ -1,0 +1,85 @@
+"""Finding the stacks of layers in a model, from its structure alone."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import nn
+
+from .. import _private
+
+_LISTS = nn.ModuleList, nn.ModuleDict
+_CONTAINERS = (*_LISTS, nn.Sequential)
+
+
+class Stack(NamedTuple):
+    """Layers in the order in which they are listed, and the name of what lists them."""
+
+    name: str
+    layers: list[nn.Module]
+
+
+def stacks_in(module: nn.Module, name: str = "") -> Iterator[Stack]:
+    """The outermost ones, unless their layers are only stages that hold others."""
+    children = _children(module)
+    blocks = [child for child in children.values() if _is_block(child)]
+    kinds = Counter(map(_kind, blocks))
+    if isinstance(module, _LISTS):
+        layers = blocks
+    elif isinstance(module, nn.Sequential):
+        layers = blocks if max(kinds.values(), default=0) > 1 else []
+    else:  # Attributes such as `block1` and `block2`, but not an encoder and a decoder.
+        twins = [x for x in blocks if kinds[_kind(x)] > 1 and _children(x)]
+        layers = [x for x in twins if not any(stacks_in(x))]
+    if len(layers) < 2 or len(set(map(_shapes, layers))) > 1:
+        layers = [layer for layer in layers if not _is_stage(layer)]
+    if layers:
+        yield Stack(name, layers)
+    for key, child in children.items():
+        if not any(child is layer for layer in layers):
+            yield from stacks_in(child, f"{name}.{key}".lstrip("."))
+
+
+def _children(module: nn.Module) -> dict[str, nn.Module]:
+    return {
+        name: _private.uncompiled(child)
+        for name, child in _private.children(module).items()
+        if child is not None
+    }
+
+
+def _kind(module: nn.Module) -> str:
+    """FSDP and `wrap` itself give a module another class, under a like name."""
+    return type(module).__name__.removeprefix("FSDP")
+
+
+def _is_block(module: nn.Module) -> bool:
+    """Whether it can be called, and may compute more than one operation of Torch's."""
+    if type(module).forward is nn.Module.forward or not count_weights(module):
+        return False
+    is_torchs = type(module).forward.__module__.startswith("torch.nn.")
+    is_table = isinstance(module, nn.Embedding)
+    return not is_table and (not is_torchs or bool(_children(module)))
+
+
+def _is_stage(module: nn.Module) -> bool:
+    """Whether most of it is lists of like blocks, as a level of a U-Net is."""
+    lists = [
+        x for x in (module, *_children(module).values()) if isinstance(x, _CONTAINERS)
+    ]
+    inside = 0
+    for own in lists[:1] if isinstance(module, _CONTAINERS) else lists:
+        blocks = [x for x in _children(own).values() if _is_block(x) and _children(x)]
+        if len(blocks) > len(set(map(_kind, blocks))):
+            inside += count_weights(own)
+    return 2 * inside > count_weights(module)
+
+
+def _shapes(module: nn.Module) -> tuple[object, ...]:
+    return tuple(
+        () if nn.parameter.is_lazy(p) else p.shape for p in module.parameters()
+    )
+
+
+def count_weights(module: nn.Module) -> int:
+    return sum(1 if nn.parameter.is_lazy(p) else p.numel() for p in module.parameters())

@@ -1,0 +1,301 @@
+"""One forward of a wrapped model, as its layers are called."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple, final
+
+import torch
+from torch import nn
+
+from revcore._base.callables import name_of
+from revcore._base.errors import Label, warn
+from revcore._base.types import Function
+from revcore._strategies import online
+from revcore._strategies.strategies import Budget, Checkpoint
+
+from .. import _private
+from .._budget.meter import Meter
+from .._context.settings import Settings
+from .._execute import can_replay, warn_of_duals
+from .._lazy.mode import LazyProducts
+from .._replay.options import CallOptions
+from .head import Head
+from .keeping import BetweenLayers, Groups, Ledger, Slots
+from .layer_call import LayerCall, is_stream
+from .run import Keeping, Run
+from .setup import LayerRole, ModelRole, Setup
+
+_MOST_KINDS = 1024
+
+
+def call_model(
+    role: ModelRole,
+    model: nn.Module,
+    inner: Function,
+    args: Any,
+    kwargs: Any,
+    callback: Any,
+) -> Any:
+    """`inner(*args, **kwargs)`, as one forward."""
+    local = role.setup.local
+    if local.is_in_layer or not can_replay(role.setup.strategy):
+        return inner(*args, **kwargs)
+    if local.forward is not None and local.forward.is_bounded:
+        return inner(*args, **kwargs)
+    local.forward = forward = _Forward(role.setup, callback, is_bounded=True)
+    try:
+        with forward.around(role, model):
+            return inner(*args, **kwargs)
+    finally:
+        local.forward = None
+
+
+def call_layer(
+    role: LayerRole,
+    layer: nn.Module,
+    inner: Function,
+    args: Any,
+    kwargs: Any,
+    callback: Any,
+    is_compiled: bool,
+) -> Any:
+    """`inner(*args, **kwargs)`, as a step of the running forward or the first of one."""
+    setup, local = role.setup, role.setup.local
+    if local.is_in_layer:
+        return inner(*args, **kwargs)
+    forward: _Forward | None = local.forward
+    if callback := callback or (forward and forward.callback):
+        inner = partial(_private.compiled_by, callback, inner)
+    if not can_replay(setup.strategy):
+        warn_of_duals(setup.strategy, result := inner(*args, **kwargs))
+        return result
+    label = Label((role.position,), name_of(layer))
+    previous = forward.outputs if forward else []
+    with forward.lifted() if forward else contextlib.nullcontext():
+        call = LayerCall(
+            label, layer, partial(_inside, setup, inner), args, kwargs, previous
+        )
+        if forward is None or not (
+            forward.is_bounded or call.takes or role.position > forward.position
+        ):
+            forward = local.forward = _Forward(setup, None, is_bounded=False)
+        return forward.extend(role, call, is_compiled or bool(callback))
+
+
+def _inside(setup: Setup, inner: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """A module that is wrapped too, and that a layer calls, is part of that layer."""
+    was, setup.local.is_in_layer = setup.local.is_in_layer, True
+    try:
+        return inner(*args, **kwargs)
+    finally:
+        setup.local.is_in_layer = was
+
+
+class _Seen(NamedTuple):
+    """The latest call of some kind: what it saved, what tiles spared it, and its `stop`."""
+
+    saved: int
+    spared: int
+    stops: bool
+
+
+@final
+class _Forward:
+    """How far the forward has come. It holds no tensor alive.
+
+    Attributes:
+        is_bounded: Whether the model's own call says where it ends.
+        callback: The compiler's, if the model was called under `torch.compile`.
+    """
+
+    def __init__(self, setup: Setup, callback: Any, *, is_bounded: bool) -> None:
+        self.callback, self.is_bounded, self.position = callback, is_bounded, -1
+        self._setup, self._memory = setup, setup.strategy
+        self._options: Any = lambda: None
+        self._run: Any = lambda: None
+        self._seen: dict[Any, _Seen] = {}
+        self._modes: list[Any] = []
+        self._ledger: Ledger | None = None
+        self._keeping = Keeping()
+        if isinstance(memory := self._memory, Budget):
+            self._keeping = self._ledger = self._open_ledger(memory.nbytes)
+        elif isinstance(memory, Checkpoint):
+            self._keeping = Slots(memory.slots) if memory.slots else Groups()
+
+    def _open_ledger(self, nbytes: int) -> Ledger:
+        """Forwards that wait for their backward together share the budget."""
+        ledger: Ledger | None = self._setup.local.ledger
+        if ledger is None or ledger.nbytes != nbytes or not ledger.runs():
+            ledger = self._setup.local.ledger = Ledger(nbytes)
+        ledger.earlier = ledger.alive
+        return ledger
+
+    @property
+    def outputs(self) -> Any:
+        return run.outputs if (run := self._run()) else []
+
+    @contextlib.contextmanager
+    def around(self, role: ModelRole, model: nn.Module) -> Iterator[None]:
+        """The model's own code, in which a head is lazy and a budget counts."""
+        is_sharded = any(map(_private.is_fully_sharded, (model, *model.children())))
+        head = Head(role.tables, is_sharded, self._setup.notes, self._ledger)
+        if model.training:
+            self._modes.append(LazyProducts(head))
+        else:
+            self._setup.notes["head"] = "whole: the model is in evaluation mode"
+        if self._ledger is not None:
+            head.counter = BetweenLayers(self._ledger)
+            self._modes.append(head.counter)
+        try:
+            with contextlib.ExitStack() as stack:
+                for mode in self._modes:
+                    stack.enter_context(mode)
+                yield
+        finally:
+            head.is_open, head.counter = False, None
+            self._modes.clear()
+        if run := self._run():
+            run.options.settle()
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for mode in self._modes:
+                stack.enter_context(_private.lifted(mode))
+            yield
+
+    def extend(self, role: LayerRole, call: LayerCall, is_compiled: bool) -> Any:
+        self.position, state, memory = role.position, call.state, self._memory
+        run = self._run_for(call)
+        run.settings = Settings(state, memory.replay_context)
+        self._warn_of_jagged(call)
+        shapes = tuple(
+            (x.shape, x.dtype) for x in (*state, *call.others) if is_stream(x)
+        )
+        kind = type(call.module), role.weights, shapes, call.module.training
+        if self._setup.is_whole and is_compiled:
+            self._setup.notes[role.stack] = "not tiled: left to the compiler"
+        elif self._setup.is_whole and state[0].ndim > 1:
+            call.tiles = self._tiles(role, run, call, self._seen.get(kind))
+        if self._ledger is None:
+            result = run.extend(call, role.remaining, is_last=not role.remaining)
+        else:
+            result = self._within_budget(self._ledger, run, call, role, kind)
+        if (parts := call.parts) is not None:
+            self._seen[kind] = _Seen(run.sizes[-1].saved, parts.spared, bool(call.stop))
+            self._note(role, call)
+        call.parts = None
+        self._keeping.thin(run)
+        run.settings.forget_casts()
+        if (log := self._setup.local.log) is not None:
+            log.append((role, call, run, len(run.sizes) - 1))
+        if not role.remaining:
+            run.options.settle()
+        return result
+
+    def _run_for(self, call: LayerCall) -> Run:
+        run: Run | None = self._run()
+        if run is not None:
+            run.settle()
+            if call.takes:
+                return run
+        options = self._options() or CallOptions(
+            self._setup.guard, self._memory, call.state
+        )
+        run = Run(options, self._keeping)
+        self._options, self._run = weakref.ref(options), weakref.ref(run)
+        if self._ledger is not None:
+            self._ledger.add(run)
+        return run
+
+    def _tiles(
+        self, role: LayerRole, run: Run, call: LayerCall, seen: _Seen | None
+    ) -> bool:
+        """Whether tiling its parts would lower the peak, or come for nothing."""
+        state = sum(x.numel() * x.element_size() for x in call.state)
+        if not online.may_tile(state):
+            self._setup.notes[role.stack] = "not tiled: too small to gain"
+            return False
+        # An enclosing checkpoint replays this layer alone, and must see the same choice.
+        if _private.saved_tensor_hooks() is not None:
+            return True
+        if self._ledger is not None:
+            each = state + seen.saved + seen.spared if seen else 64 * state
+            if (role.remaining + 3) * each <= self._ledger.room:
+                self._setup.notes[role.stack] = "not tiled: the budget has room"
+                return False
+        if seen is None or not seen.spared:
+            return seen is None
+        if seen.stops or type(self._keeping) is not Keeping or run.is_offloaded:
+            return True
+        weights = [p for p in call.module.parameters() if p.requires_grad]
+        growth = state - sum(p.numel() * p.element_size() for p in weights)
+        return role.remaining * growth < seen.spared
+
+    def _within_budget(
+        self, ledger: Ledger, run: Run, call: LayerCall, role: LayerRole, kind: Any
+    ) -> Any:
+        """The first call of a kind is watched as it allocates. It runs only once."""
+        ledger.note([x for x in (*call.state, *call.others) if x.grad_fn is not None])
+        jagged = [x.values() for x in call.others if x.layout == torch.jagged]
+        ledger.note(jagged)
+        known, key = (
+            self._setup.work,
+            (kind, call.tiles, torch.is_autocast_enabled(call.state[0].device.type)),
+        )
+        state = sum(x.numel() * x.element_size() for x in call.state)
+        extend = partial(run.extend, call, role.remaining, is_last=not role.remaining)
+        if (besides := known.get(key)) is not None:
+            expected = run.sizes[-1].work if run.sizes else besides[1]
+            ledger.make_room(lambda: max(expected, besides[1]) + state)
+            result = extend()
+        else:
+
+            def watch(alive: int, size: int) -> None:
+                ledger.make_room(lambda: alive + 2 * size)
+
+            with Meter(watch) as meter:
+                result = extend()
+            weight = max(
+                (
+                    p.numel() * p.element_size()
+                    for p in call.module.parameters()
+                    if p.requires_grad
+                ),
+                default=0,
+            )
+            # An operation's backward holds its cotangent, its result and one intermediate.
+            tile = call.parts.work if call.parts else 0
+            backward = max(3 * max(meter.largest, state) + weight, tile + 2 * state)
+            saved = run.sizes[-1].saved
+            extra = max(backward, meter.peak - saved) + state * (
+                1 + 3 * run.is_offloaded
+            )
+            if len(known) >= _MOST_KINDS:
+                known.clear()
+            besides = known[key] = extra, extra + saved
+        sizes = run.sizes[-1]
+        run.sizes[-1] = sizes._replace(work=sizes.saved + besides[0])
+        return result
+
+    def _note(self, role: LayerRole, call: LayerCall) -> None:
+        assert call.parts is not None
+        notes = self._setup.notes
+        if call.parts.tiled:
+            notes[role.stack] = "token-wise parts tiled"
+        elif role.position == 0 or role.stack not in notes:
+            obstacle = call.parts.obstacle
+            why = f"`{obstacle}` needs its wide part whole" if obstacle else None
+            notes[role.stack] = f"not tiled: {why or 'no token-wise part would gain'}"
+
+    def _warn_of_jagged(self, call: LayerCall) -> None:
+        if type(self._keeping) is Keeping or call.takes:
+            return
+        if any(x.grad_fn is not None and not is_stream(x) for x in call.others):
+            warn(
+                "A wrapped layer takes a nested or sparse tensor, which revcore cannot "
+                "recompute from an earlier one, so each layer's input is kept. Pass its "
+                "dense `values()` from layer to layer instead."
+            )

@@ -1,0 +1,86 @@
+"""What `wrap` leaves on a model."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, final
+
+from torch import nn
+
+from revcore._numerics.guard import Guard
+from revcore._program.spans import Strategy
+
+Notes: TypeAlias = dict[str, str]
+"""What the latest forward did about the `"head"`, and about each stack's parts."""
+
+
+class _Local(threading.local):
+    forward: Any = None
+    ledger: Any = None
+    is_in_layer = False
+    trial: tuple[Strategy, Guard] | None = None
+    log: list[Any] | None = None
+
+
+@final
+class Setup:
+    """What the modules of one wrapped model share. It holds none of them.
+
+    Attributes:
+        is_whole: Whether a model was wrapped, and not only its layers.
+        work: The most bytes that a kind of call takes, once that has been seen.
+        local: This thread's forward; and for `check` and `plan`, a `trial` strategy to use
+            in place of `memory`, and a `log` of the calls.
+        has_handle: False for a copy's, which can therefore be wrapped afresh.
+    """
+
+    def __init__(
+        self, memory: Strategy, is_whole: bool, has_handle: bool = True
+    ) -> None:
+        self.memory, self.is_whole, self.has_handle = memory, is_whole, has_handle
+        self.notes: Notes = {}
+        self.work: dict[Any, tuple[int, int]] = {}
+        self.local = _Local()
+
+    def __deepcopy__(self, memo: Any) -> "Setup":
+        return Setup(self.memory, self.is_whole, has_handle=False)
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.local.trial[0] if self.local.trial else self.memory
+
+    @property
+    def guard(self) -> Guard:
+        return self.local.trial[1] if self.local.trial else self.memory.guard
+
+
+@final
+@dataclass(eq=False)
+class LayerRole:
+    """A layer's place.
+
+    Attributes:
+        remaining: How many layers of its stack follow it.
+        weights: The number of its parameters' elements, which tells kinds of layer apart.
+    """
+
+    setup: Setup
+    stack: str
+    position: int
+    remaining: int
+    weights: int
+
+
+@final
+@dataclass(eq=False)
+class ModelRole:
+    """That of a module that holds stacks.
+
+    Attributes:
+        cache: The position of `use_cache` among its arguments, if it has that.
+        tables: Its embeddings.
+    """
+
+    setup: Setup
+    cache: int | None
+    tables: Sequence[nn.Embedding] = field(default_factory=list)

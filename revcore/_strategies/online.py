@@ -1,0 +1,94 @@
+"""Decisions for a model that runs its own loop, taken while it runs.
+
+Nothing is known of such a forward in advance. But what has been kept can be dropped at any
+time, so it keeps what it may and gives up what will be missed least.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from . import binomial
+
+_advances = functools.lru_cache(maxsize=4096)(binomial.advances)
+
+# Below these, a tile's products are slow and its Python costs more than it saves.
+_FEWEST_ROWS, _LEAST_BYTES = 32, 2**20
+_MOST_TILES = 8
+
+
+def least_missed(kept: Sequence[int], length: int) -> int:
+    """Which kept state to give up, so that a chain is reversed in the fewest evaluations.
+
+    Args:
+        kept: The steps whose inputs are kept, in order. The first must stay.
+        length: How many steps the chain is expected to have.
+
+    Examples:
+        >>> least_missed([0, 4, 5, 7], 10)
+        5
+    """
+    slots = len(kept) - 1
+    gaps = [b - a for a, b in itertools.pairwise([*kept, length])]
+    before = [0, *itertools.accumulate(map(_advances, gaps, range(slots, 0, -1)))]
+    after = [0, *itertools.accumulate(map(_advances, gaps[:1:-1], itertools.count(1)))]
+
+    def cost(i: int) -> int:
+        merged = _advances(gaps[i - 1] + gaps[i], slots - i + 1)
+        return before[i - 1] + merged + after[slots - i]
+
+    return kept[min(range(slots, 0, -1), key=cost)]
+
+
+def stride(gap: int, free: int) -> int:
+    """How far to advance before keeping a state, `gap` steps before the one wanted."""
+    slots = min(max(free, 0), gap) + 1
+    return int(binomial.split(np, binomial.reaches(gap + 1, slots), gap + 1, slots))
+
+
+def group_size(length: int, state: int, saved: int) -> int:
+    """How many of `length` steps to replay at once, for the lowest peak.
+
+    Each group keeps one `state`, and the group in hand holds `saved` bytes for each step.
+
+    Examples:
+        >>> group_size(100, 1, 1), group_size(12, 1, 16)
+        (10, 1)
+    """
+    most = math.isqrt(length - 1) + 1
+    return min(
+        range(most, 0, -1), key=lambda size: -(-length // size) * state + size * saved
+    )
+
+
+def part_tiles(rows: int, inner: int, outer: int, gradients: int) -> int:
+    """Into how many tiles to cut a token-wise part; one if more would not lower its peak.
+
+    Args:
+        inner: The bytes of one row's intermediates, and `outer` of its result.
+        gradients: The bytes of the weights' gradients, which tiles hold all at once.
+    """
+    tiles = max(min(inner // outer, _MOST_TILES, rows // _FEWEST_ROWS), 1)
+    gain = rows * inner * (tiles - 1) // tiles
+    return tiles if gain > max(gradients, _LEAST_BYTES) else 1
+
+
+def may_tile(state: int) -> bool:
+    """Whether a layer whose input has so many bytes can have a part worth tiling."""
+    return state * 32 > _LEAST_BYTES
+
+
+def head_rows(rows: int, hidden: int, words: int) -> int:
+    """How many rows of logits to make at once: four times the hidden states' size."""
+    return min(max(4 * rows * hidden // words, 2 * _FEWEST_ROWS), -(-rows // 4))
+
+
+def head_pays(rows: int, hidden: int, copies: int) -> bool:
+    """Whether logits outweigh the extra `copies` of their weight that tiles would take.
+
+    A loss over whole logits holds three arrays of their size, and a tile a quarter of that.
+    """
+    return rows > 1 and 2 * rows > copies * hidden
