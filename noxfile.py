@@ -35,6 +35,7 @@ TESTING = [
     "scipy",
 ]
 TORCH = ["torch", "transformers"]
+FINE_TUNING = ["accelerate", "datasets", "peft", "trl"]
 JAX = ["jax", "equinox", "flax", "optax"]
 
 # Installing the frameworks takes minutes, so sessions share these environments.
@@ -162,15 +163,33 @@ def demo(session):
 
 @nox.session
 def pretrained(session):
-    """`wrap` on pretrained GPT-2, in full and with LoRA. It downloads 550 MB."""
-    python = environment(session, "torch", [*ENVIRONMENTS["torch"], "peft"])
-    python("-m", "pytest", "-q", "--backend", "torch", "tests/torch/pretrained_laws.py")
+    """`wrap` with Trainer, PEFT and TRL, on SmolLM2. It downloads 270 MB."""
+    python = both(session, *FINE_TUNING, own="pretrained")
+    laws = "tests/torch/pretrained_laws.py"
+    python("-m", "pytest", "-q", "--backend", "torch", laws, *session.posargs)
+
+
+@nox.session
+def vision(session):
+    """`wrap` on timm and diffusers, with the Torch that their torchvision asks for."""
+    packages = [*TESTING, "diffusers", "timm", "transformers"]
+    python = environment(session, "vision", packages, pins=[])
+    python(
+        "-m", "pytest", "-q", "--backend", "torch", "tests/torch/wrap/vision_laws.py"
+    )
+
+
+@nox.session
+def breadth(session):
+    """`wrap` on every language model class of transformers, made tiny."""
+    laws = "tests/torch/wrap/breadth_laws.py"
+    environment(session, "torch")("-m", "pytest", "-q", "--backend", "torch", laws)
 
 
 @nox.session
 def bench(session):
     """Memory and time beside the peers. Arguments follow `--`, such as `--device cuda`."""
-    python = environment(session, "bench", [*TESTING, *TORCH, "jax"])
+    python = environment(session, "bench", [*TESTING, *TORCH, "jax", "peft"])
     python(
         "-m",
         "pip",

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -12,14 +12,15 @@ from ._base.backend import Backend
 from ._base.errors import Label
 from ._base.sizes import format_size
 from ._base.types import Array, State
-from ._engine import Measurement, engine_of
+from ._engine import Measurement, WrappedModel, engine_of
 from ._numerics.guard import Guard, coarsest
 from ._numerics.sketch import size_of
 from ._program.program import flatten_steps
 from ._program.spans import Strategy
-from ._run import REVERSE, prepare
+from ._run import prepare
 from ._steps.steps import Steps
 from ._strategies.strategies import Store
+from ._subjects import examine
 
 
 class StepError(NamedTuple):
@@ -89,11 +90,11 @@ class Report:
 
 
 def check(
-    steps: Steps,
+    steps: Any,
     state: State,
     *,
-    memory: Strategy = REVERSE,
-    exact: bool | float = True,
+    memory: Strategy | None = None,
+    exact: bool | float | None = None,
 ) -> Report:
     """Try the steps under `memory`, under `Store()` and as a plain loop, and compare.
 
@@ -101,30 +102,60 @@ def check(
     random generators are left as they were. `Store()` keeps everything, so give it a
     batch small enough for that.
 
+    In place of steps it takes a container, or a wrapped model, whose own strategy is then
+    the default. A model's `state` is its input, a tuple of arguments or a dict of keywords.
+
     Returns:
         A report to print. Its `ok` says whether all is well.
     """
+    return examine(_check_steps, _check_model, steps, state, memory, exact)
+
+
+@final
+class _Errors(dict[tuple[Any, ...], StepError]):
+    """The worst error of each step."""
+
+    def observe(self, label: Label, error: float, tolerance: float) -> None:
+        if (key := (label.path, label.name)) not in self or error > self[key].error:
+            self[key] = StepError(str(replace(label, passes=())), error, tolerance)
+
+    def in_order(self) -> tuple[StepError, ...]:
+        return tuple(self[key] for key in sorted(self))
+
+
+def _tolerance(eps: float) -> float:
+    return 1e-6 if 0 < eps < 1e-9 else 1e-3 if eps < 1e-6 else 5e-2
+
+
+def _check_model(model: WrappedModel) -> Report:
+    backend, memory, worst = model.backend, model.memory, _Errors()
+    plain = model.measure_gradients(Store(), Store().guard)
+    guard = Guard("raise", memory.guard.tolerance, worst.observe)
+    tried = model.measure_gradients(memory, guard)
+    tolerance = _tolerance(max(plain.eps, coarsest(backend, plain.gradients)))
+    return Report(
+        worst.in_order(),
+        _gradient_error(backend, tried.gradients, plain.gradients),
+        tolerance,
+        tried.peak,
+        plain.peak,
+        _distance(backend, tried, plain),
+        tolerance,
+    )
+
+
+def _check_steps(
+    steps: Steps, state: State, memory: Strategy, exact: bool | float
+) -> Report:
     program, streams = prepare(list(flatten_steps(steps)), state, memory, exact)  # type: ignore[arg-type]
     backend, measure = program.backend, engine_of(program.backend).measure_gradients
-    worst: dict[tuple[int, ...], StepError] = {}
-
-    def observe(label: Label, error: float, tolerance: float) -> None:
-        if label.path not in worst or error > worst[label.path].error:
-            worst[label.path] = StepError(
-                str(replace(label, passes=())), error, tolerance
-            )
-
+    worst = _Errors()
     storing = replace(program, memory=Store(), guard=Store().guard)
     stored = measure(storing, streams)
     repairs: list[int] = []
-    guard = Guard("raise", memory.guard.tolerance, observe, repairs.append)
-    tried, eps = (
-        measure(replace(program, guard=guard), streams),
-        coarsest(backend, streams),
-    )
-    tolerance = plain_tolerance = (
-        1e-6 if 0 < eps < 1e-9 else 1e-3 if eps < 1e-6 else 5e-2
-    )
+    guard = Guard("raise", memory.guard.tolerance, worst.observe, repairs.append)
+    tried = measure(replace(program, guard=guard), streams)
+    tolerance = plain_tolerance = _tolerance(coarsest(backend, streams))
     plain = measure(replace(storing, exact=False), streams) if exact else stored
     plain_error = _distance(backend, stored, plain)
     if plain_error > tolerance:
@@ -134,7 +165,7 @@ def check(
         )
         plain_tolerance = max(tolerance, _MARGIN * _distance(backend, nudged, plain))
     return Report(
-        tuple(worst[path] for path in sorted(worst)),
+        worst.in_order(),
         _gradient_error(backend, tried.gradients, stored.gradients),
         tolerance,
         tried.peak,

@@ -1,5 +1,7 @@
 """`chunked`: a function over slices, with one slice's intermediates alive at a time."""
 
+import importlib
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -34,7 +36,8 @@ def chunked(
     alone or in a `functools.partial`, that is the coupling's own replay, and the segment
     stays exact. Deeper inside a branch it is a third evaluation.
 
-    It changes rounding and random draws, as slicing by hand would.
+    It changes rounding and random draws, as slicing by hand would. Given a Torch module it
+    returns one, with the same weights and keys: `self.mlp = chunked(self.mlp, 8)`.
 
     Args:
         fn: Must treat the slices independently. It may return a pytree. Scalars, such
@@ -59,9 +62,19 @@ def chunked(
                 f"chunked: `{name}` must be a list. Write `{name}=[{places!r}]`."
             )
     whole = tuple(natural("chunked", "whole", position) for position in whole)
-    return Chunked(
-        fn, natural("chunked", "chunks", chunks, least=1), axis, whole, tuple(keys)
+    chunks = natural("chunked", "chunks", chunks, least=1)
+    sliced = Chunked(fn, chunks, axis, whole, tuple(keys))
+    if not isinstance(fn, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        return sliced
+    module: Function = importlib.import_module("revcore_torch._chunked").as_module(
+        sliced
     )
+    return module
+
+
+def plain(fn: Function) -> Function:
+    """The `Chunked` that a module from `chunked` stands for, or else `fn`."""
+    return fn._sliced() if hasattr(type(fn), "_sliced") else fn  # type: ignore[attr-defined]
 
 
 @final
@@ -159,7 +172,7 @@ def has_chunked_branch(step: Node) -> TypeGuard[BoundCoupling]:
     branch = step.step.branch
     while isinstance(branch, partial):
         branch = branch.func
-    return isinstance(branch, Chunked)
+    return isinstance(plain(branch), Chunked)
 
 
 def sliced_call(
@@ -174,7 +187,7 @@ def sliced_call(
     while isinstance(branch, partial):
         args, kwargs = (*branch.args, *args), branch.keywords | kwargs
         branch = branch.func
-    own = range(len(args) - len(inputs), len(args))
+    branch, own = plain(branch), range(len(args) - len(inputs), len(args))
     if not inputs or {*branch.whole, *branch.keys}.intersection(own):
         return None
     call: SlicedCall = branch.bind(args, kwargs)

@@ -9,10 +9,11 @@ from ._base.errors import Label
 from ._base.state import Streams
 from ._base.types import Array, Function, Tree
 from ._numerics.checks import DeferredCheck
+from ._numerics.guard import Guard
 from ._offload.destination import Destination
 from ._program.program import Outcome, Program
 from ._program.slices import SlicedCall
-from ._program.spans import Span
+from ._program.spans import Span, Strategy
 from ._strategies.costs import Profile
 
 Solver: TypeAlias = Callable[[Function, Array], Array]
@@ -36,11 +37,40 @@ class Measurement(NamedTuple):
             on the steps alone.
         peak: The most bytes alive at once, the weights and these gradients apart.
         outputs: The floating streams of the last state.
+        eps: Of a precision that it computed in and that its arrays do not show, if any.
     """
 
     gradients: list[Array]
     peak: int
     outputs: Sequence[Array]
+    eps: float = 0.0
+
+
+class Rehearsal(NamedTuple):
+    """One measured step of a wrapped model.
+
+    Attributes:
+        layers: For each call: its label, its treatment, and the bytes that it keeps.
+        extra: The cost of its replays, in forwards.
+        timeline: Bytes against time in forwards.
+    """
+
+    layers: Sequence[tuple[Label, str, int]]
+    extra: float
+    timeline: Sequence[tuple[float, int]]
+
+
+class WrappedModel(Protocol):
+    """A model that `wrap` has given a strategy, and a batch. Nothing leaves a trace."""
+
+    backend: Backend
+    memory: Strategy
+
+    def measure_gradients(self, memory: Strategy, guard: Guard) -> Measurement:
+        """Differentiate its loss, or else its outputs against `cotangent`s."""
+
+    def rehearse(self) -> Rehearsal:
+        """Run a step under its strategy."""
 
 
 class Recording(Protocol):

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, final
 from ._base.backend import require
 from ._base.sizes import format_size
 from ._base.types import State
-from ._engine import engine_of
+from ._engine import WrappedModel, engine_of
 from ._program.spans import Span, Strategy
-from ._run import REVERSE, prepare
+from ._run import prepare
 from ._steps.steps import Steps
 from ._strategies.costs import Profile, footprint, forward_cost, timeline
+from ._subjects import examine
 
 
 class Row(NamedTuple):
@@ -64,17 +65,32 @@ class Plan:
 
 
 def plan(
-    steps: Steps,
+    steps: Any,
     state: State,
     *,
-    memory: Strategy = REVERSE,
-    exact: bool | float = True,
+    memory: Strategy | None = None,
+    exact: bool | float | None = None,
 ) -> Plan:
     """What each step keeps under `memory`, the predicted peak and the extra compute.
 
     It takes the arguments of `forward`. On Torch it runs the steps once, keeping
     nothing, and leaves buffers and generators as they were. On JAX it only compiles.
+
+    Like `check`, it takes a container or a wrapped model too. A model runs one whole step
+    under its strategy, so its peak is measured.
     """
+    return examine(_plan_steps, _plan_model, steps, state, memory, exact)
+
+
+def _plan_model(model: WrappedModel) -> Plan:
+    layers, extra, curve = model.rehearse()
+    rows = tuple(Row(str(label), how, kept) for label, how, kept in layers)
+    return Plan(rows, max(size for _, size in curve), extra, tuple(curve))
+
+
+def _plan_steps(
+    steps: Steps, state: State, memory: Strategy, exact: bool | float
+) -> Plan:
     program, state = prepare(steps, state, memory, exact)
     labels, profiles, spans, peak = engine_of(program.backend).profile_steps(
         program, state

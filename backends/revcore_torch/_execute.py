@@ -16,15 +16,15 @@ from revcore._program.program import Outcome, Program, count_passes
 from revcore._program.spans import Schedule, Span, Strategy
 from revcore._program.steps import BoundLayer, BoundStep, Node
 from revcore._steps.steps import Repeat
-from revcore._strategies.strategies import Budget, Store
+from revcore._strategies.strategies import Budget, Checkpoint, Store
 
 from . import _private
 from ._arrays import can_read, flatten, is_inexact
 from ._budget import cache
-from ._budget.profiling import Profiler
+from ._budget.profiling import Profiler, state_bytes
 from ._context.discovery import listening
 from ._replay.guard import report_checks
-from ._replay.modes import new_runner
+from ._replay.modes import Recomputed, new_runner
 from ._replay.options import CallOptions
 from ._replay.span import SpanRunner, protected
 
@@ -45,6 +45,9 @@ def execute(program: Program, state: Streams) -> Outcome:
             profiler.start(outcome.state)
             run_span(profiler, steps, outcome)
             profiler.conclude()
+    elif isinstance(memory, Checkpoint) and memory.slots is None:
+        outcome.state = state.map(torch.clone)
+        _run_in_groups(steps, memory, options, outcome)
     else:
         spans = cast(Schedule, memory).spans([step.outline for step in steps])
         # The caller's tensors must not be written, nor kept where it can write them.
@@ -84,8 +87,8 @@ def _run(
     spans: Sequence[Span],
     options: CallOptions,
     outcome: Outcome,
+    shared: bool = False,  # Whether a span has kept the current state, or a view of it.
 ) -> None:
-    shared = False  # Whether a span has kept the current state, or a view of it.
     for span in spans:
         own = steps[span.start : span.stop]
         if span.mode != "keep":
@@ -97,6 +100,31 @@ def _run(
             _advance(outcome, step, type(step).apply, options, copy=shared)
             outcome.leave(step)
             shared = shared and not all(_is_copy(step, x) for x in outcome.state)
+
+
+def _run_in_groups(
+    steps: Sequence[BoundStep],
+    memory: Checkpoint,
+    options: CallOptions,
+    outcome: Outcome,
+) -> None:
+    """The first step of each group shows how long the group should be."""
+    runners: list[SpanRunner] = []
+
+    def measure(index: int) -> tuple[int, int]:
+        runners.append(Recomputed(options, outcome.state))
+        run_span(runners[0], [steps[index]], outcome)
+        return state_bytes(outcome.state), runners[0].saved_bytes
+
+    for span in memory.sized_spans(len(steps), measure):
+        if span.mode == "keep":
+            last = steps[span.start - 1]
+            shared = span.start > 0 and not all(
+                _is_copy(last, x) for x in outcome.state
+            )
+            _run(steps, [span], options, outcome, shared)
+        else:
+            run_span(runners.pop(), steps[span.start + 1 : span.stop], outcome)
 
 
 def _is_copy(step: BoundStep, x: Tensor) -> bool:

@@ -454,7 +454,7 @@ def run_while_tracing(fn: F) -> F:
     return fn
 
 
-def outside_graph(fn: F) -> F:
+def outside_graph(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`never_compiled`, but `fn` first takes the `compiler_callback` that it has left."""
     hidden = torch._compile._disable_dynamo(fn)
 
@@ -466,7 +466,7 @@ def outside_graph(fn: F) -> F:
     actions = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     frames.set_code_exec_strategy(call.__code__, frames._FrameExecStrategy(*actions))
     call._torchdynamo_disable = True  # type: ignore[attr-defined]
-    return cast(F, call)
+    return call
 
 
 def compiled_by(

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from revcore._base.callables import find
+from revcore._base.callables import find, substitute
 from revcore._base.types import Function, State
+from revcore._chunked import plain
 from revcore._containers import (
     Container,
     Invocation,
@@ -14,11 +15,13 @@ from revcore._containers import (
     take_apart,
     warn_of_unowned,
 )
+from revcore._program.program import flatten_steps
 from revcore._program.spans import Strategy
 from revcore._run import REVERSE, forward
 from revcore._steps.steps import Step, Steps
 
 from . import _private
+from ._chunked import ChunkedModule
 
 
 class Sequential(nn.Module, Container):
@@ -51,7 +54,9 @@ class Sequential(nn.Module, Container):
     ) -> None:
         super().__init__()
         self.memory, self.exact, self.split_axis = memory, exact, split_axis
-        self._templates, parts = take_apart(steps, (nn.Module, Tensor))
+        # A chunked module keeps the keys that it had before it was a module.
+        own = [substitute(step, ChunkedModule, plain) for step in flatten_steps(steps)]
+        self._templates, parts = take_apart(own, (nn.Module, Tensor))
         self._has_outsiders = bool(find(self._templates, nn.Module))
         for position, step in enumerate(self._templates):
             self.add_module(str(position), _Parts(type(step).__name__))

@@ -64,6 +64,35 @@ def group_size(length: int, state: int, saved: int) -> int:
     )
 
 
+def layer_work(
+    state: int, saved: int, forward: int, largest: int, weight: int, tile: int
+) -> int:
+    """The most bytes that a layer's replay and backward take, from what its forward did.
+
+    Args:
+        forward: The peak of its forward, and `largest` the largest array there.
+        weight: Its largest trained weight, whose gradient exists before it is added up.
+        tile: What the backward of one tile of a token-wise part takes.
+    """
+    # An operation's backward holds its cotangent, its result and one intermediate.
+    backward = max(3 * max(largest, state) + weight, tile + 2 * state)
+    return max(saved + backward, forward) + state
+
+
+def widens(before: int, after: int) -> bool:
+    """Whether rows grow by enough for a token-wise part to start."""
+    return 2 * after >= 3 * before
+
+
+def is_head(words: int, hidden: int, vocabularies: Sequence[int]) -> bool:
+    """Whether a product gives a score for each word, or far more numbers than it takes.
+
+    An embedding and a head may differ by a few special words, or by padding.
+    """
+    near = any(4 * size <= 5 * words and 4 * words <= 5 * size for size in vocabularies)
+    return words >= 8 * hidden or (near and words > hidden)
+
+
 def part_tiles(rows: int, inner: int, outer: int, gradients: int) -> int:
     """Into how many tiles to cut a token-wise part; one if more would not lower its peak.
 

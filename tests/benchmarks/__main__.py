@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.benchmarks.measure import keep_freed_memory, table
 
 FRAMEWORKS = {"torch": "Torch", "jax": "JAX"}
-PARTS = ["workloads", "depths", "host", "residual", "gpt2", "llama"]
+PARTS = ["workloads", "depths", "host", "residual", "llama", "finetune", "lengths"]
 # The others measure the host, or need a download.
 DEVICE_PARTS = ["workloads", "llama"]
 
@@ -51,6 +51,8 @@ def main():
         "--seconds", type=float, help="of timing per workload: 30, or on a device 5"
     )
     parser.add_argument("--plot", type=Path, help="where to draw memory against depth")
+    parser.add_argument("--plot-lengths", type=Path, help="and against sequence length")
+    parser.add_argument("--rounds", type=int, default=3, help="of timing a fine-tuning")
     args = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Keep Torch's profiler quiet.
     device = args.device.replace("cuda", "gpu")
@@ -76,8 +78,12 @@ def main():
             suite.host_memory()
         if name == "torch" and "residual" in args.only:
             suite.residual_net()
-        if name == "torch" and "gpt2" in args.only:
-            importlib.import_module("tests.benchmarks.gpt2").compare()
+        if name == "torch" and {"finetune", "lengths"} & set(args.only):
+            finetune = importlib.import_module("tests.benchmarks.finetune")
+            for lora in (True, False) if "finetune" in args.only else ():
+                finetune.compare(lora, args.rounds)
+            if "lengths" in args.only:
+                finetune.lengths(args.plot_lengths)
         if name == "torch" and "llama" in args.only:
             importlib.import_module("tests.benchmarks.llama").compare(
                 size, args.seconds

@@ -47,7 +47,9 @@ def recipe(model):
 
     def tiled(forward, x):
         tiles = x.chunk(8, 1)
-        return torch.cat([checkpoint(forward, t, use_reentrant=False) for t in tiles], 1)
+        return torch.cat(
+            [checkpoint(forward, t, use_reentrant=False) for t in tiles], 1
+        )
 
     def fused_loss(model, ids):
         hidden = model.model(ids, use_cache=False).last_hidden_state
@@ -91,7 +93,10 @@ def tokens(model, length):
 
 def compare(lora, rounds):
     model, peaks, errors, want = load(lora), {}, {}, None
-    ids, ways = tokens(model, 2048), {BUILT_IN: built_in, RECIPE: recipe, DEFAULT: wrapped}
+    ids, ways = (
+        tokens(model, 2048),
+        {BUILT_IN: built_in, RECIPE: recipe, DEFAULT: wrapped},
+    )
     for name in (*ways, BUDGET):
         if name == BUDGET:
             # In full, the tied embedding's two gradients are a floor under any plan.
@@ -132,7 +137,9 @@ def lengths(path):
 
     model, ways = load(lora=True), {BUILT_IN: built_in, DEFAULT: wrapped}
     peaks = {
-        name: {n: measure(way, model, tokens(model, n))[0] for n in (512, 1024, 2048, 4096)}
+        name: {
+            n: measure(way, model, tokens(model, n))[0] for n in (512, 1024, 2048, 4096)
+        }
         for name, way in ways.items()
     }
     cells = {k: {n: f"{v:,.0f}" for n, v in row.items()} for k, row in peaks.items()}
@@ -142,7 +149,9 @@ def lengths(path):
     figure = Figure(figsize=(6, 3.4), layout="constrained")
     axes = figure.subplots()
     for (name, row), colour in zip(peaks.items(), ["tab:orange", "black"], strict=True):
-        axes.plot(list(row), list(row.values()), ".-", color=colour, label=name.strip("`"))
+        axes.plot(
+            list(row), list(row.values()), ".-", color=colour, label=name.strip("`")
+        )
     axes.set(xlabel="tokens", ylabel="peak activation memory, MiB", ylim=0, xlim=0)
     axes.set_title("A LoRA step of SmolLM2-135M, on a CPU")
     axes.legend(frameon=False)

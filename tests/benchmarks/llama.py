@@ -5,7 +5,6 @@ import statistics
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import revcore as rc
@@ -34,37 +33,27 @@ def compare(size, seconds):
     model = AutoModelForCausalLM.from_config(config, dtype=dtype).train()
     ids = torch.randint(words, batch)
 
-    def own_loss():
-        return model(ids, labels=ids).loss
-
-    def head(hidden, labels):
-        return F.cross_entropy(model.lm_head(hidden).float(), labels, reduction="none")
-
-    def chunked_loss():
-        hidden = model.model(ids).last_hidden_state[:, :-1].flatten(0, 1)
-        return rc.chunked(head, 8)(hidden, ids[:, 1:].flatten()).mean()
-
     @contextlib.contextmanager
     def built_in():
         model.gradient_checkpointing_enable()
         yield
         model.gradient_checkpointing_disable()
 
-    wrapped = partial(rc.torch.wrap, model.model.layers, memory=rc.Reverse())
+    wrapped = partial(rc.torch.wrap, model)
     offloaded = partial(wrapped, memory=rc.Reverse(offload="host"))
 
-    def step(context, loss):
+    def step(context):
         with context():
-            loss().backward()
+            model(ids, labels=ids).loss.backward()
         if ids.is_cuda:
             torch.cuda.synchronize()
 
     steps = {
-        "plain": partial(step, contextlib.nullcontext, own_loss),
-        "Hugging Face's checkpointing": partial(step, built_in, own_loss),
-        "`wrap`": partial(step, wrapped, own_loss),
-        "`wrap` and a chunked head": partial(step, wrapped, chunked_loss),
-        'The same, `offload="host"`': partial(step, offloaded, chunked_loss),
+        "plain": partial(step, contextlib.nullcontext),
+        "Hugging Face's checkpointing": partial(step, built_in),
+        "`wrap(layers)`": partial(step, partial(rc.torch.wrap, model.model.layers)),
+        "`wrap(model)`": partial(step, wrapped),
+        'The same, `offload="host"`': partial(step, offloaded),
     }
     peaks, errors, want = {}, {}, None
     for name, run in steps.items():

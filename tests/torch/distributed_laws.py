@@ -16,9 +16,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+import revcore as rc
 from tests.conformance.models import plain_couplings
 from tests.harness.on_torch import peak_bytes, select_device
 from tests.torch.models import RUNS, data, mlp, score, stack
+from tests.torch.wrap import models as wrapped
+from tests.torch.wrap.models import Logits
 
 
 class Model(nn.Module):
@@ -107,7 +110,64 @@ def memory_is_flat(wrap):
     assert peak(wrap, 24) <= 1.05 * peak(wrap, 4)
 
 
+def language_model(engine, memory, user_loss=False):
+    """A wrapped model on ranks whose lengths differ, and so their numbers of tiles."""
+    model, single = (wrapped.Model(16, 512, 4).double() for _ in range(2))
+    for layer in (*model.layers, *single.layers):
+        layer.drop.p = 0
+    lengths = (320, 320) if isinstance(memory, rc.Budget) else (320, 70)
+    ids = [wrapped.tokens(2, n + 1)[:, rank:][:, :n] for rank, n in enumerate(lengths)]
+    parallel, handle = engine(model, partial(rc.torch.wrap, model, memory=memory))
+    own = ids[dist.get_rank()]
+    for _ in range(2):
+        (sum(single(x, x) for x in ids) / 2).backward()
+        with Logits(512, own.numel()) as logits:
+            if user_loss:
+                nn.functional.cross_entropy(parallel(own).mT, own).backward()
+            else:
+                parallel(own, own).backward()
+        assert not logits.were_made, handle
+    for ours, theirs in zip(model.parameters(), single.parameters(), strict=True):
+        got = getattr(ours.grad, "full_tensor", ours.grad.clone)()
+        torch.testing.assert_close(got, theirs.grad, rtol=1e-11, atol=1e-11)
+    if not dist.get_rank():
+        assert "parts tiled" in repr(handle), handle
+    handle.remove()
+    parallel(own, own).backward()
+
+
+def under_ddp(model, wrap):
+    handle = wrap()
+    return DistributedDataParallel(model), handle
+
+
+def under_fsdp(model, wrap, first=True, head=False):
+    handle = wrap() if first else None
+    mesh = init_device_mesh(torch.get_default_device().type, (2,))
+    for module in (*model.layers, *[model.head][:head], model):
+        fully_shard(module, mesh=mesh)
+    return model, handle or wrap()
+
+
+ENGINES = {
+    "ddp": under_ddp,
+    "fsdp2": under_fsdp,
+    "fsdp2-then-wrap": partial(under_fsdp, first=False),
+    "fsdp2-sharded-head": partial(under_fsdp, head=True),
+}
+WAYS = {
+    "default": (rc.Reverse(),),
+    "own-loss": (rc.Reverse(), True),
+    "slots": (rc.Checkpoint(2),),
+    "budget": (rc.Budget("3MiB"),),
+}
+
 LAWS = {
+    **{
+        f"wrap-{name}-{way}": partial(language_model, engine, *options)
+        for name, engine in ENGINES.items()
+        for way, options in WAYS.items()
+    },
     **{f"ddp-{name}": partial(ddp, run, False) for name, run in RUNS.items()},
     **{f"ddp-unused-{name}": partial(ddp, run, True) for name, run in RUNS.items()},
     **{

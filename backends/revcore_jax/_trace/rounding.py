@@ -36,7 +36,7 @@ _CHEAP = frozenset(
     reduce_precision reduce_sum rem reshape rev round rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt square
     squeeze stack stop_gradient sub tan tanh transpose unstack xor
-    """.split()  # noqa: SIM905
+    """.split()
 )
 
 

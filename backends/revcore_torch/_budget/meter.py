@@ -48,12 +48,13 @@ class Meter(_private.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, watch: Callable[[int, int], None] | None = None) -> None:
+    def __init__(self, watch: Callable[[int, int], object] | None = None) -> None:
         super().__init__()
         self.sizes: dict[int, int] = {}
         self.peak = self.largest = self.cost = self._alive = 0
         self._watch = watch
         self._changes: list[int] = []
+        self._times: list[int] = []
         self._births: dict[int, tuple[int, Any]] = {}
 
     @classmethod
@@ -84,6 +85,11 @@ class Meter(_private.TorchDispatchMode):
         """The peak, without what outlived the meter, as gradients do."""
         return max(itertools.accumulate(self._changes, initial=0))
 
+    def timeline(self) -> list[tuple[int, int]]:
+        """The same bytes, against the cost so far."""
+        sizes = itertools.accumulate(self._changes, initial=0)
+        return list(zip([0, *self._times], sizes, strict=True))
+
     def _note(self, storage: torch.UntypedStorage) -> None:
         key, size = id(storage), storage.nbytes()
 
@@ -91,10 +97,12 @@ class Meter(_private.TorchDispatchMode):
             del self._births[key], self.sizes[key]
             self._alive -= size
             self._changes.append(-size)
+            self._times.append(self.cost)
 
         self.sizes[key] = size
         self._births[key] = len(self._changes), weakref.ref(storage, freed)
         self._changes.append(size)
+        self._times.append(self.cost)
         self._alive += size
         self.peak, self.largest = max(self.peak, self._alive), max(self.largest, size)
         self.cost += ELEMENT_COST * size // 4

@@ -100,7 +100,7 @@ class Profiler(SpanRunner):
         given = {id(s): s.nbytes() for s in storages([read(x) for x in state])}
         # A layer works on a copy, and an accumulator has its planes beside its view.
         copied = isinstance(step, BoundLayer) or is_exact(state)
-        present = _bytes(state, views=True) + copied * _bytes(state)
+        present = state_bytes(state, views=True) + copied * state_bytes(state)
 
         def watch(alive: int, size: int) -> None:
             if self._held + present + alive + 2 * size > self._budget.nbytes:
@@ -125,7 +125,9 @@ class Profiler(SpanRunner):
         backward = made + 3 * max([meter.largest, *given.values()]) + weight
         after, besides, self._besides = result[0].state, self._besides, 0
         self._cotangent = max(
-            self._cotangent, _bytes(state, views=True), _bytes(after, views=True)
+            self._cotangent,
+            state_bytes(state, views=True),
+            state_bytes(after, views=True),
         )
         cost = meter.cost + 1.0
         sizes = Profile(
@@ -154,7 +156,7 @@ class Profiler(SpanRunner):
 
     def _kept_size(self, state: Streams, *, views: bool = False) -> int:
         offloaded = self.options.frees(read(state[0]).device)
-        return 0 if offloaded else _bytes(state, views=views)
+        return 0 if offloaded else state_bytes(state, views=views)
 
     def _fill(self, pending: PendingChecks, index: int) -> None:
         """Replay every step, and hand it to the span that the plan has for it."""
@@ -199,7 +201,7 @@ class Profiler(SpanRunner):
             self._nan_factors.append(self._nan_factor)
 
 
-def _bytes(state: Streams, *, views: bool = False) -> int:
+def state_bytes(state: Streams, *, views: bool = False) -> int:
     """What keeping `state` takes, or with `views` what a cotangent of it does."""
     tensors = [
         x

@@ -20,11 +20,11 @@ from revcore._base.types import Function
 from .. import _private
 from .._arrays import has_autocast
 from .recipe import (
-    Formula,
     Operand,
     Recipe,
     applied,
     example_of,
+    is_wide,
     operands_of,
     with_operands,
 )
@@ -65,7 +65,7 @@ def is_plain(x: object) -> bool:
 
 def is_narrow(x: Lazy) -> bool:
     """Whether `x` is past the wide part of its recipe, so that tiles can save no more."""
-    return 3 * x.shape[x.axis] <= 2 * Formula(x.recipe).widest and not x.source.lasting
+    return not (x.source.lasting or is_wide(x.recipe))
 
 
 def use(x: Lazy) -> Recipe:
@@ -107,7 +107,7 @@ def bound(
     x: Lazy, func: Function, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Function, list[Recipe]] | None:
     """`func` as a function of its tensors' rows, and their recipes."""
-    given = {**dict(enumerate(args)), **kwargs}
+    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
     keys = [key for key, value in given.items() if isinstance(value, Tensor)]
     recipes = [own for key in keys if (own := operand_for(x, given[key])) is not None]
     if len(recipes) < len(keys):
@@ -306,7 +306,16 @@ def _with_rows(x: Lazy, change: Callable[[Tensor], Tensor]) -> Recipe:
 @serves("detach", "data")
 def _detach(func: Function, x: Lazy) -> Any:
     x.source.check(x.recipe, thorough=False)
-    return _view(x, Tensor.detach, detached(x.recipe), x.axis, _meta(x)[...])
+    new = _view(x, Tensor.detach, detached(x.recipe), x.axis, _meta(x)[...])
+    _private.set_version(new, _private.version(x))
+    return new
+
+
+@serves("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
+def _new(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(x) is not Lazy or lazy_among(args, kwargs):
+        return NotImplemented
+    return func(example_of(x.recipe), *args, **kwargs)
 
 
 @serves("contiguous")
@@ -384,7 +393,7 @@ def _row_shapes(recipe: Recipe) -> list[torch.Size]:
 
 
 def _column(x: Lazy, rows: Sequence[Any], column: Any) -> Any:
-    """Indexing that picks one element from each of some rows, as `x[range, labels]` does."""
+    """Indexing that picks an element from each of some rows, as `x[range, labels]`."""
     is_integers = isinstance(column, Tensor) and column.dtype == torch.int64
     if not (is_integers and len(rows) == x.ndim - 1 and x.source.lasting) or not all(
         isinstance(i, Tensor) and i.dtype == torch.int64 for i in rows

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from revcore._base.types import Function
+from revcore._strategies.online import widens
 
 from .. import _private
 from .._context.settings import Autocast
@@ -115,6 +116,12 @@ def parts_of(recipe: Recipe) -> list[Recipe]:
 
 def operands_of(recipe: Recipe) -> list[Operand]:
     return [x for x in parts_of(recipe) if isinstance(x, Operand)]
+
+
+def is_wide(recipe: Recipe) -> bool:
+    """Whether its rows are much longer than those that it is made from."""
+    given = max(x.tensor.shape[-1] for x in operands_of(recipe) if x.by_row)
+    return widens(given, example_of(recipe).shape[-1])
 
 
 def with_operands(recipe: Recipe, change: Callable[[Operand], Operand]) -> Recipe:

@@ -141,14 +141,18 @@ def _loss(func: Function, input: Any, target: Tensor, **options: Any) -> Any:
     recipe = Operation(fn, args, each.example.sum(), False)
     (total,) = _evaluated(x, recipe, "sum", 0 if is_simple else 3)
     if reduction == "mean":
-        total = total / _count(x, None if is_soft else target, ignored, weight)
+        # With every label ignored, Torch gives NaN and a gradient of zero.
+        count = _count(x, None if is_soft else target, ignored, weight)
+        total = torch.where(
+            count == 0, torch.nan, total / torch.where(count == 0, 1, count)
+        )
     return total.to(dtype)
 
 
 def _count(x: Lazy, labels: Tensor | None, ignored: int, weight: Tensor | None) -> Any:
     """What a mean loss divides by."""
     if labels is None:
-        return x.numel() // x.shape[x.axis]
+        return torch.full((), x.numel() // x.shape[x.axis], device=x.device)
     counts = labels != ignored
     return counts.sum() if weight is None else (weight[labels * counts] * counts).sum()
 

@@ -36,54 +36,11 @@ from .source import Source
 from .tiles import Job, pull_back
 
 _DESCRIPTIONS = frozenset(
-    [
-        "shape",
-        "dtype",
-        "device",
-        "ndim",
-        "layout",
-        "requires_grad",
-        "grad_fn",
-        "is_leaf",
-        "output_nr",
-        "names",
-        "size",
-        "dim",
-        "ndimension",
-        "numel",
-        "nelement",
-        "element_size",
-        "itemsize",
-        "nbytes",
-        "stride",
-        "is_contiguous",
-        "is_floating_point",
-        "is_complex",
-        "is_cpu",
-        "is_cuda",
-        "is_meta",
-        "is_mps",
-        "is_xla",
-        "is_xpu",
-        "is_nested",
-        "is_sparse",
-        "is_quantized",
-        "is_mkldnn",
-        "is_inference",
-        "is_conj",
-        "is_neg",
-        "get_device",
-        "_version",
-        "_base",
-        "_is_view",
-        "__len__",
-        "__hash__",
-        "new_zeros",
-        "new_ones",
-        "new_full",
-        "new_empty",
-        "new_tensor",
-    ]
+    """shape dtype device ndim layout requires_grad grad_fn is_leaf output_nr names size
+    dim ndimension numel nelement element_size itemsize nbytes stride is_contiguous
+    is_floating_point is_complex is_cpu is_cuda is_meta is_mps is_xla is_xpu is_nested
+    is_sparse is_quantized is_mkldnn is_inference is_conj is_neg get_device _version _base
+    _is_view __len__ __hash__""".split()
 )
 _OF_THE_GRADIENT = "retain_grad", "register_hook", "grad"
 
@@ -97,6 +54,7 @@ class Lazy(Tensor):
         real_tensor: Once something has needed it (rule 1).
         origin: For a view, its base and the function that takes the view (rule 2).
         views: Its own, weakly.
+        node: The `grad_fn` that agrees with its recipe.
         bypassed: Whether a gradient can reach its operands without passing through it.
     """
 
@@ -109,6 +67,7 @@ class Lazy(Tensor):
     origin: "tuple[Lazy, Callable[[Tensor], Tensor]] | None"
     views: "weakref.WeakValueDictionary[int, Lazy]"
     bypassed: bool
+    node: object
 
     @staticmethod
     def of(source: Source, recipe: Recipe, like: Tensor, axis: int) -> "Lazy":
@@ -119,6 +78,7 @@ class Lazy(Tensor):
         x.views, x.bypassed = weakref.WeakValueDictionary(), False
         source.tensors[id(x)] = x
         x.become(recipe)
+        _private.set_version(x, 0)
         return x
 
     def become(self, recipe: Recipe) -> None:
@@ -128,6 +88,15 @@ class Lazy(Tensor):
         self.recipe, tensors = recipe, [x.tensor for x in operands_of(recipe)]
         if is_inexact(self) and any(x.requires_grad for x in tensors):
             _Link.apply(self, (self.source, recipe, self.axis), *tensors)
+        self.node = self.grad_fn
+
+    def _follow_graph(self) -> None:
+        """Become real, if an autograd function has made this its own output (rule 3)."""
+        if self.grad_fn is not self.node:
+            data = self._data("an autograd function").detach()
+            self.node, self.origin = self.grad_fn, None
+            with torch.enable_grad():
+                self.real_tensor = _Unlink.apply(self, [data])
 
     @property
     def rows(self) -> tuple[int, ...]:
@@ -142,8 +111,14 @@ class Lazy(Tensor):
 
     def made(self, cause: str) -> Tensor:
         """The real tensor (rules 1 and 2)."""
+        with _private.without_subclasses():
+            self._follow_graph()
         if self.real_tensor is None:
-            with self.source.at_home(), without_autocast(self.device):
+            with (
+                self.source.at_home(),
+                without_autocast(self.device),
+                _private.without_subclasses(),
+            ):
                 if self.origin is not None:
                     self.real_tensor = self.origin[1](self.origin[0].made(cause))
                 else:
@@ -175,6 +150,8 @@ class Lazy(Tensor):
             lazies = lazy_among(args, kwargs)
             if name in _DESCRIPTIONS:
                 return func(*args, **kwargs)
+            for x in lazies:
+                x._follow_graph()
             if (
                 (operation := cls.operations.get(name))
                 and "out" not in kwargs
@@ -183,7 +160,7 @@ class Lazy(Tensor):
                 and (result := operation(func, *args, **kwargs)) is not NotImplemented
             ):
                 return result
-            if name in _OF_THE_GRADIENT and func != Tensor.grad.__get__:  # type: ignore[attr-defined]
+            if name in _OF_THE_GRADIENT and func.__name__ != "__get__":
                 _refuse_if_bypassed(name, lazy_among(args[name == "grad" :], kwargs))
             return _with_real_tensors(func, name, lazies, args, kwargs)
 
@@ -217,7 +194,7 @@ class Lazy(Tensor):
         with _private.without_subclasses():
             return self.made("as_subclass").as_subclass(cls)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         with contextlib.suppress(RuntimeError), _private.without_subclasses():
             if not self.is_lazy():
                 return repr(self.made("repr"))
@@ -265,6 +242,18 @@ def _refuse_if_bypassed(name: str, lazies: list[Lazy]) -> None:
             "tile at a time, so that gradient never exists. Ask before the tensor is "
             "used, or wrap only the layers, as in `wrap(model.layers)`."
         )
+
+
+class _Unlink(torch.autograd.Function):
+    """Gives a lazy tensor's data the place that the tensor has in the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Lazy, data: list[Tensor]) -> Any:
+        return data[0]
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        return cotangents[0], None
 
 
 class _Link(torch.autograd.Function):

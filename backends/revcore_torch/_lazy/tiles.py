@@ -4,7 +4,6 @@ The graph keeps only the operands. The backward evaluates each tile again, unles
 result is a sum: then the forward has taken the gradients already, while it had the tile.
 """
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -222,8 +221,7 @@ class _Tiled(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Any) -> Any:
         tensors, found, ctx.found = ctx.saved_tensors, ctx.found, None
         scale = cotangents[0]
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(without_autocast(tensors[0].device))
+        with without_autocast(tensors[0].device):
             if (
                 found is None
                 or scale is None
@@ -235,7 +233,7 @@ class _Tiled(torch.autograd.Function):
                     ctx.job, tensors, ctx.needs_input_grad[1:], cotangents
                 )
             else:
-                found = [g if g is None else g.mul_(scale) for g in found]
+                found = [g if g is None else g.to(_wide(g)).mul_(scale) for g in found]
         return None, *found
 
 

@@ -139,6 +139,7 @@ class Pattern(NamedTuple):
         picks: Which residuals the guard samples, and `constants` how many of its samples
             are of those.
         eps: Of the coarsest precision that the step computes in.
+        nbytes: About what its residuals take, the weights apart.
     """
 
     like: Streams
@@ -146,6 +147,7 @@ class Pattern(NamedTuple):
     picks: Picks
     constants: int
     eps: float
+    nbytes: int
 
 
 @final
@@ -374,7 +376,10 @@ def _pattern(
     dtypes = [*(x.dtype for x in made), *context.settings.narrow_dtypes(saved)]
     eps = coarsest(_arrays, [Spec((), dtype) for dtype in dtypes])
     constants = bool(picks.floats) + bool(picks.integers)
-    return Pattern(like, [one[:3] for one in described], picks, constants, eps)
+    nbytes = sum(
+        {id(_private.base(x)): x.numel() * x.element_size() for x in made}.values()
+    )
+    return Pattern(like, [one[:3] for one in described], picks, constants, eps, nbytes)
 
 
 def _with_stashes(update: Update, stashes: Sequence[tuple[Any, str]]) -> Update:

@@ -64,7 +64,10 @@ class Inverted(SpanRunner):
             self._holes_before = self._sketch_of(state).holes.sum()
 
     def apply(self, step: BoundStep, state: Streams) -> tuple[Update, Tree, Tree]:
-        if isinstance(step.holder, _MAY_BE_CHUNKED) and has_chunked_branch(step):
+        is_module = hasattr(type(holder := step.holder), "_sliced")
+        if (is_module or isinstance(holder, _MAY_BE_CHUNKED)) and has_chunked_branch(
+            step
+        ):
             inputs = [read(state[i]) for i in step.inputs(state)]
             if (call := sliced_call(step, state, inputs)) is not None:
                 apply, slices = super().apply, slices_of(step, call, state)

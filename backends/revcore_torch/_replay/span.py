@@ -42,9 +42,11 @@ class SpanRunner(abc.ABC):
 
     Attributes:
         rebuilt: How its steps come by their inputs, which decides what is sketched.
+        saved_bytes: About what the residuals of all its steps take.
     """
 
     rebuilt: Rebuilt = "by recomputation"
+    saved_bytes = 0
     _holes_before: Any = math.inf
     _record = staticmethod(Frame.record)
 
@@ -92,6 +94,7 @@ class SpanRunner(abc.ABC):
         """Take charge of a step that has just run, given samples of its residuals."""
         frame.belong_to(self, len(self._frames))
         self._frames.append(frame)
+        self.saved_bytes += frame.pattern.nbytes
         if self._sketch is None:
             return
         span, step = self._guard, frame.step

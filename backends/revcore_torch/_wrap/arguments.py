@@ -17,7 +17,7 @@ from .. import _private
 
 _DEPTH = 4  # Of objects inside objects.
 _ATOMS = frozenset({type(None), bool, int, float, str})
-_PLAIN_MAKERS = object.__new__, SimpleNamespace.__new__
+_PLAIN_MAKERS: Any = object.__new__, SimpleNamespace.__new__
 
 
 @final

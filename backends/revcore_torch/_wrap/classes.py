@@ -33,7 +33,8 @@ def role_of(module: nn.Module) -> LayerRole | ModelRole | None:
 def assign(module: nn.Module, role: LayerRole | ModelRole) -> None:
     release(module)
     vars(module)[_ROLE] = role
-    object.__setattr__(module, "__class__", _subclass(type(module), type(role)))
+    kinds: list[Any] = [type(module), type(role)]
+    object.__setattr__(module, "__class__", _subclass(*kinds))
     # What `module.compile()` has made would go round the class, so it moves inside.
     if (compiled := _private.call_override(module)) is not None:
         vars(module)[_COMPILED] = id(module), compiled
@@ -61,7 +62,7 @@ def _subclass(base: Any, kind: type) -> Any:
     if kind is ModelRole:  # Wrappers such as PEFT's call `forward` itself.
         methods["forward"] = _taking(base.forward, kind, False)
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    members = names | {"__doc__": base.__doc__, _ORIGINAL: base, _ROLE: None}
+    members = names | {"__doc__": base.__doc__, _ORIGINAL: base}
     new = type(base)(base.__name__, (base,), members)
     methods["__reduce_ex__"] = _reduce
     if not hasattr(base, "__deepcopy__"):
@@ -82,15 +83,10 @@ def _taking(own: Function, kind: type, is_call: bool) -> Function:
     @functools.wraps(own)
     @_with_own_code
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        role = self._revcore_role
-        if type(role) is not kind:
+        role = getattr(self, _ROLE, None)
+        if role is None or isinstance(role, ModelRole) != (kind is ModelRole):
             return own(self, *args, **kwargs)
-        if (
-            kind is ModelRole
-            and not is_call
-            and self.training
-            and torch.is_grad_enabled()
-        ):
+        if kind is ModelRole and self.training and torch.is_grad_enabled():
             kwargs = _without_cache(role.cache, args, kwargs)
         if torch.compiler.is_compiling():
             if not torch.is_grad_enabled() or torch.compiler.is_exporting():
@@ -132,13 +128,12 @@ def _take(
 
 @_private.run_while_tracing
 def _must_trace_whole(is_model: bool) -> bool:
-    if whole := _private.must_trace_whole():
-        if is_model:
-            warn(
-                "Under `fullgraph=True`, a wrapped model keeps each layer's input, whatever "
-                "its strategy, and makes its logits whole. Leave `fullgraph` out to have "
-                "the layers compiled one by one, and the full saving."
-            )
+    if (whole := _private.must_trace_whole()) and is_model:
+        warn(
+            "Under `fullgraph=True`, a wrapped model keeps each layer's input, whatever "
+            "its strategy, and makes its logits whole. Leave `fullgraph` out to have the "
+            "layers compiled one by one, and the full saving."
+        )
     return whole
 
 

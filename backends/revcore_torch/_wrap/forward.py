@@ -12,11 +12,13 @@ from torch import nn
 from revcore._base.callables import name_of
 from revcore._base.errors import Label, warn
 from revcore._base.types import Function
+from revcore._offload.queue import SLACK
 from revcore._strategies import online
 from revcore._strategies.strategies import Budget, Checkpoint
 
 from .. import _private
 from .._budget.meter import Meter
+from .._budget.profiling import state_bytes
 from .._context.settings import Settings
 from .._execute import can_replay, warn_of_duals
 from .._lazy.mode import LazyProducts
@@ -24,7 +26,7 @@ from .._replay.options import CallOptions
 from .head import Head
 from .keeping import BetweenLayers, Groups, Ledger, Slots
 from .layer_call import LayerCall, is_stream
-from .run import Keeping, Run
+from .run import Keeping, Run, Sizes
 from .setup import LayerRole, ModelRole, Setup
 
 _MOST_KINDS = 1024
@@ -71,7 +73,8 @@ def call_layer(
     if not can_replay(setup.strategy):
         warn_of_duals(setup.strategy, result := inner(*args, **kwargs))
         return result
-    label = Label((role.position,), name_of(layer))
+    name = f"{name_of(layer)} in {role.stack}" if role.stack else name_of(layer)
+    label = Label((role.position,), name)
     previous = forward.outputs if forward else []
     with forward.lifted() if forward else contextlib.nullcontext():
         call = LayerCall(
@@ -190,7 +193,7 @@ class _Forward:
         self._keeping.thin(run)
         run.settings.forget_casts()
         if (log := self._setup.local.log) is not None:
-            log.append((role, call, run, len(run.sizes) - 1))
+            log(call, run)
         if not role.remaining:
             run.options.settle()
         return result
@@ -214,7 +217,7 @@ class _Forward:
         self, role: LayerRole, run: Run, call: LayerCall, seen: _Seen | None
     ) -> bool:
         """Whether tiling its parts would lower the peak, or come for nothing."""
-        state = sum(x.numel() * x.element_size() for x in call.state)
+        state = state_bytes(call.state)
         if not online.may_tile(state):
             self._setup.notes[role.stack] = "not tiled: too small to gain"
             return False
@@ -239,45 +242,32 @@ class _Forward:
     ) -> Any:
         """The first call of a kind is watched as it allocates. It runs only once."""
         ledger.note([x for x in (*call.state, *call.others) if x.grad_fn is not None])
-        jagged = [x.values() for x in call.others if x.layout == torch.jagged]
-        ledger.note(jagged)
-        known, key = (
-            self._setup.work,
-            (kind, call.tiles, torch.is_autocast_enabled(call.state[0].device.type)),
-        )
-        state = sum(x.numel() * x.element_size() for x in call.state)
+        ledger.note([x.values() for x in call.others if x.layout == torch.jagged])
+        known, state = self._setup.sizes, state_bytes(call.state)
+        key = kind, call.tiles, tuple(run.settings.autocast.dtypes.items())
         extend = partial(run.extend, call, role.remaining, is_last=not role.remaining)
-        if (besides := known.get(key)) is not None:
-            expected = run.sizes[-1].work if run.sizes else besides[1]
-            ledger.make_room(lambda: max(expected, besides[1]) + state)
+        if (like := known.get(key)) is not None:
+            need = like.work + state
+            ledger.make_room(lambda: need)
             result = extend()
         else:
-
-            def watch(alive: int, size: int) -> None:
-                ledger.make_room(lambda: alive + 2 * size)
-
-            with Meter(watch) as meter:
+            with Meter(
+                lambda alive, size: ledger.make_room(lambda: alive + 2 * size)
+            ) as meter:
                 result = extend()
-            weight = max(
-                (
-                    p.numel() * p.element_size()
-                    for p in call.module.parameters()
-                    if p.requires_grad
-                ),
-                default=0,
-            )
-            # An operation's backward holds its cotangent, its result and one intermediate.
-            tile = call.parts.work if call.parts else 0
-            backward = max(3 * max(meter.largest, state) + weight, tile + 2 * state)
-            saved = run.sizes[-1].saved
-            extra = max(backward, meter.peak - saved) + state * (
-                1 + 3 * run.is_offloaded
+            trained = [p.nbytes for p in call.module.parameters() if p.requires_grad]
+            saved, tile = run.sizes[-1].saved, call.parts.work if call.parts else 0
+            work = online.layer_work(
+                state, saved, meter.peak, meter.largest, max(trained, default=0), tile
             )
             if len(known) >= _MOST_KINDS:
                 known.clear()
-            besides = known[key] = extra, extra + saved
+            like = known[key] = Sizes(
+                state, saved, work + SLACK * 2 * state * run.is_offloaded
+            )
+        # What a layer saves may depend on the data, as a routed one's does.
         sizes = run.sizes[-1]
-        run.sizes[-1] = sizes._replace(work=sizes.saved + besides[0])
+        run.sizes[-1] = sizes._replace(work=like.work - like.saved + sizes.saved)
         return result
 
     def _note(self, role: LayerRole, call: LayerCall) -> None:

@@ -19,13 +19,7 @@ from .setup import Notes
 
 
 def is_head(words: int, hidden: int, tables: Sequence[nn.Embedding]) -> bool:
-    """Whether a matrix maps to a vocabulary, or else to far more than its input."""
-    sizes = [table.num_embeddings for table in tables]
-    if words in sizes:
-        return words > hidden
-    return words >= 8 * hidden or any(
-        hidden < size < words < 2 * size for size in sizes
-    )
+    return online.is_head(words, hidden, [table.num_embeddings for table in tables])
 
 
 @final
@@ -65,9 +59,9 @@ class Head(Source):
             return None
         self._words.add(words)
         self._notes["head"] = f"{words:,} scores for each token, never made whole"
-        if self._ledger is not None and weight.requires_grad:
-            if any(_private.share_storage(weight, t.weight) for t in self._tables):
-                self._ledger.reserved = 4 * weight.numel()
+        is_tied = any(_private.share_storage(weight, t.weight) for t in self._tables)
+        if self._ledger is not None and weight.requires_grad and is_tied:
+            self._ledger.reserved = 4 * weight.numel()  # It waits for the embedding's.
         return weight.clone() if self._is_sharded else weight
 
     def whole(self, recipe: Recipe, cause: str) -> Tensor:

@@ -41,7 +41,7 @@ class Groups(Keeping):
         if index := len(run.sizes) - 1:
             start = sorted(run.kept)[-2]
             saved = max(own.saved for own in run.sizes[start:])
-            state = 0 if run.is_offloaded else run.sizes[index].state
+            state = run.sizes[index].state
             if index - start < online.group_size(run.length, state, saved):
                 run.drop_state(index)
 

@@ -51,6 +51,7 @@ class LayerCall:
         state: Its own tensors, until it has run; `others` are the remaining ones.
         tiles: Whether its token-wise `parts` are looked for.
         stop: The part with which it has saved all that its backward needs, if any.
+        replays: An entry for each so far.
         is_last_replay: Whether the next replay's output is of no use, so that it may stop.
         witnesses: What the guard checks in place of the output of a call that may stop.
     """
@@ -73,10 +74,11 @@ class LayerCall:
                 tensors[i] = x.made("a layer")
                 self._given = self._template.fill(tensors)
         places = {id(x): i for i, x in enumerate(tensors)}
+        alive: list[Any] = [(reference(), then) for reference, then in previous or ()]
         chained = {
-            k: places[id(x)]
-            for k, (reference, version) in enumerate(previous or ())
-            if id(x := reference()) in places and _private.version(x) == version  # type: ignore[arg-type]
+            k: places[id(y)]
+            for k, (y, version) in enumerate(alive)
+            if id(y) in places and _private.version(y) == version
         }
         self.takes, self._places = list(chained), list(chained.values())
         if not chained:
@@ -92,6 +94,8 @@ class LayerCall:
         self.parts: Parts | None = None
         self.witnesses: list[Tensor] = []
         self.result: Any = None
+        self.replays: list[None] = []
+        self.is_tiled = False
 
     def __call__(self, state: Streams) -> Streams:
         """The first call is the real one, and leaves its `result`."""
@@ -99,7 +103,7 @@ class LayerCall:
             return self._again(state)
         tensors, start = self._template.tensors, _private.next_node_number()
         versions = _private.versions(tensors)
-        self.result, self.parts = self._run(state, *self._given, None)
+        self.result, self.parts = self._run(state, self._given, None)
         self._held = [
             None if i in self._places else _Held(x) for i, x in enumerate(tensors)
         ]
@@ -111,11 +115,13 @@ class LayerCall:
         self._template.settle()
         outputs, self._given = _outputs(self.result, tensors, versions), None
         last = self.parts and self.parts.last
+        self.is_tiled = bool(last)
         if self.parts and last and _ends_with(last, outputs, start):
             self.stop, self.witnesses = self.parts.tiled, last.inputs
         return streams(outputs or [state[0].new_zeros(())])
 
     def _again(self, state: Streams) -> Streams:
+        self.replays.append(None)
         own = state.map(torch.clone) if self._writes else state
         given = dict(zip(self._places, own, strict=False))
         tensors = [
@@ -124,15 +130,16 @@ class LayerCall:
         ]
         versions = _private.versions(tensors)
         stop, self.is_last_replay = self.stop if self.is_last_replay else None, False
-        result, parts = self._run(state, *self._template.fill(tensors), stop)
+        result, parts = self._run(state, self._template.fill(tensors), stop)
         if self.stop and parts and parts.last:
             self.witnesses, parts.last = parts.last.inputs, None
         outputs = _outputs(result, tensors, versions)
         return streams(outputs or [state[0].new_zeros(())])
 
     def _run(
-        self, state: Streams, args: Any, kwargs: Any, stop: int | None
+        self, state: Streams, arguments: Any, stop: int | None
     ) -> tuple[Any, Parts | None]:
+        args, kwargs = arguments
         if not self.tiles:
             return self._inner(*args, **kwargs), None
         parts = Parts(state[0].shape[-1], stop)
@@ -144,6 +151,7 @@ class LayerCall:
         """The result, once nothing here holds it or the arguments."""
         if self.parts is not None:
             self.parts.close()
+        self.witnesses = []
         result, self.result, self.state, self.others = self.result, None, None, []
         return result
 
@@ -195,13 +203,14 @@ def _ends_with(part: Tiled, outputs: list[Tensor], start: int) -> bool:
 
 def _nodes(tensors: list[Tensor], start: int) -> set[Any]:
     """Those of their graph since node `start`, but for the leaves."""
-    pending, found = [x.grad_fn for x in tensors], set()
+    pending: list[Any] = [x.grad_fn for x in tensors]
+    found = set()
     while pending:
         node = pending.pop()
-        if node is not None and node.next_functions and node not in found:
-            if _private.node_number(node) >= start:
-                found.add(node)
-                pending += [child for child, _ in node.next_functions]
+        is_new = node is not None and node.next_functions and node not in found
+        if is_new and _private.node_number(node) >= start:
+            found.add(node)
+            pending += [child for child, _ in node.next_functions]
     return found
 
 

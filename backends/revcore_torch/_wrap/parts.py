@@ -10,7 +10,7 @@ from torch import Tensor
 
 from revcore._strategies import online
 
-from .._lazy.recipe import Formula, Recipe, example_of, tensors_of
+from .._lazy.recipe import Formula, Recipe, example_of, is_wide, tensors_of
 from .._lazy.source import Source
 from .._lazy.tiles import Job, over_tiles
 from .._replay.frame import count_residuals
@@ -56,7 +56,7 @@ class Parts(Source):
         self.obstacle: str | None = None
 
     def weight_for(self, x: Tensor, weight: Tensor) -> Tensor | None:
-        wide = 2 * len(weight) >= 3 * max(x.shape[-1], self._width)
+        wide = online.widens(max(x.shape[-1], self._width), len(weight))
         return weight if wide else None
 
     def whole(self, recipe: Recipe, cause: str) -> Tensor:
@@ -65,7 +65,7 @@ class Parts(Source):
             tensors_of(recipe),
             example_of(recipe),
         )
-        if 3 * example.shape[-1] > 2 * formula.widest:
+        if is_wide(recipe):
             self.obstacle = cause
             return formula(tensors)  # type: ignore[no-any-return]
         pairs = list(zip(tensors, formula.by_row, strict=True))

@@ -23,6 +23,7 @@ from revcore._strategies import online
 
 from .. import _arrays, _private
 from .._budget.meter import storages
+from .._budget.profiling import state_bytes
 from .._context.discovery import listening
 from .._replay.checkpoint import SavedState
 from .._replay.frame import Frame
@@ -99,7 +100,7 @@ class Run(SpanRunner):
         copies = aliases.map(Tensor.clone)
         self._insured = index, aliases, _private.versions(aliases), copies
         self.kept[index], self.length = None, index + 1 + remaining
-        self.sizes.append(Sizes(sum(x.numel() * x.element_size() for x in state)))
+        self.sizes.append(Sizes(state_bytes(state)))
         if not self.is_offloaded:
             self._keeping.note(copies)
         # Hooks take a state at once, and must see the same whoever writes what.
@@ -113,8 +114,10 @@ class Run(SpanRunner):
             self._guard.end_with(self._frames[-1].sketches, count)
         self.outputs = [(weakref.ref(x), _private.version(x)) for x in update.state]
         self._keeping.note(update.state)
-        call.witnesses = []
-        return call.finish()
+        given, result = [*state, *call.others], call.finish()
+        if self._keeping.counts_residuals:
+            self._count_residuals(given)
+        return result
 
     @property
     def is_offloaded(self) -> bool:
@@ -163,16 +166,19 @@ class Run(SpanRunner):
         result = frame.record(step, state, self, self._sketch, retain=retain)
         if frame.context.modules.stashes:
             call.stop = None
-        if retain:
-            others = frame.context.modules.watched, frame.outside(), call.others
-            older = set(map(id, storages(*others, list(state))))
-            saved = storages([residual.tensor for residual in frame.residuals()])
-            made = {id(s): s for s in saved if id(s) not in older}
-            self._keeping.note(*made.values())
-            size = sum(s.nbytes() for s in made.values())
-            self.sizes[-1] = self.sizes[-1]._replace(saved=size)
-            self.retained.append(len(self._frames))
         return result
+
+    def _count_residuals(self, given: list[Tensor]) -> None:
+        """Those that the last step has made, and that nothing but the graph holds."""
+        frame = self._frames[-1]
+        older = set(
+            map(id, storages(given, frame.context.modules.watched, frame.outside()))
+        )
+        saved = storages([residual.tensor for residual in frame.residuals()])
+        made = {id(s): s for s in saved if id(s) not in older}.values()
+        self._keeping.note(*made)
+        self.sizes[-1] = self.sizes[-1]._replace(saved=sum(s.nbytes() for s in made))
+        self.retained.append(frame.index)
 
     def _sketches(
         self,

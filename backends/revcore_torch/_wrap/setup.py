@@ -1,7 +1,7 @@
 """What `wrap` leaves on a model."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, final
 
@@ -19,7 +19,7 @@ class _Local(threading.local):
     ledger: Any = None
     is_in_layer = False
     trial: tuple[Strategy, Guard] | None = None
-    log: list[Any] | None = None
+    log: Callable[..., None] | None = None
 
 
 @final
@@ -28,9 +28,9 @@ class Setup:
 
     Attributes:
         is_whole: Whether a model was wrapped, and not only its layers.
-        work: The most bytes that a kind of call takes, once that has been seen.
+        sizes: Under a `Budget`, those of each kind of call that has been seen.
         local: This thread's forward; and for `check` and `plan`, a `trial` strategy to use
-            in place of `memory`, and a `log` of the calls.
+            in place of `memory`, and a `log` to tell of each call.
         has_handle: False for a copy's, which can therefore be wrapped afresh.
     """
 
@@ -39,7 +39,7 @@ class Setup:
     ) -> None:
         self.memory, self.is_whole, self.has_handle = memory, is_whole, has_handle
         self.notes: Notes = {}
-        self.work: dict[Any, tuple[int, int]] = {}
+        self.sizes: dict[Any, Any] = {}
         self.local = _Local()
 
     def __deepcopy__(self, memo: Any) -> "Setup":

@@ -6,11 +6,10 @@ import warnings
 
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from transformers.models.auto import modeling_auto
 
 import revcore as rc
+from tests.torch.wrap.models import Logits
 
 WORDS, BATCH, LENGTH = 211, 2, 12
 KINDS = {
@@ -52,7 +51,64 @@ SCALES = {
     "lm_head_multiplier": 0.7,
     "output_multiplier": 0.7,
 }
-LAYER_LISTS = re.compile(r".*(layer|block)s?_?(block_)?types?|.*_per_layer|no_rope_layers")
+# Sizes that default to `None`, and that some models need all the same.
+NEEDED = r"num_key_value_heads|.*routed_experts|num_experts_per_tok|vocab_size"
+HYBRID = ["linear_attention", "full_attention"] * 2
+MAMBA = {
+    "mamba_n_heads": 4,
+    "mamba_d_head": 16,
+    "mamba_d_ssm": 64,
+    "mamba_num_heads": 4,
+}
+MAMBA |= {"mamba_head_dim": 16, "n_mamba_heads": 4, "mamba_headdim": 16}
+# What the fields' names do not tell.
+SPECIAL = {
+    "bailing_hybrid": {"num_group": 1, "n_group": 1, "layer_types": HYBRID},
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dots1": {"n_shared_experts": 1},
+    "gemma4_text": {
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    },
+    "gemma3n_text": {
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    },
+    "granitemoehybrid": {"layer_types": HYBRID},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": {"layer_types": HYBRID},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "luke": {"entity_vocab_size": 9},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+    "perceiver": {
+        "d_latents": 32,
+        "num_latents": 8,
+        "num_self_attends_per_block": 4,
+        "max_position_embeddings": LENGTH,
+    },
+    "reformer": {
+        "axial_pos_embds": False,
+        "attn_layers": ["local"] * 4,
+        "local_attn_chunk_length": 4,
+        # It seeds each dropout from the clock.
+        "hidden_dropout_prob": 0.0,
+        "local_attention_probs_dropout_prob": 0.0,
+    },
+    "xlstm": {
+        "qk_dim_factor": 1.0,
+        "hidden_size": 128,
+        "embedding_dim": 128,
+        "num_blocks": 4,
+    },
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zamba2": {
+        "layers_block_type": ["linear_attention", "hybrid"] * 2,
+        "hybrid_layer_ids": [1, 3],
+    },
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def shrunk(config, lists):
@@ -63,40 +119,39 @@ def shrunk(config, lists):
         size = next((n for p, n in SIZES.items() if re.fullmatch(p, name)), None)
         if isinstance(value, transformers.PreTrainedConfig):
             fields[name] = type(value)(**shrunk(value, lists))
-        elif name in SCALES:
-            fields[name] = SCALES[name]
+        elif name in SCALES or name in MAMBA:
+            fields[name] = (SCALES | MAMBA)[name]
         elif size is not None and (type(value) is int or "token_id" in name):
-            fields[name] = size
-        elif value is None and re.fullmatch(r"num_key_value_heads|.*routed_experts|num_experts_per_tok", name):
+            fields[name] = 1 if name == "indexer_kv_heads" else size
+        elif value is None and re.fullmatch(NEEDED, name):
             fields[name] = size
         elif lists and isinstance(value, list | tuple) and len(value) == depth:
             fields[name] = [*value[:3], value[-1]]
     return fields
 
 
-# What the fields' names do not tell.
-def mamba_heads(config):
-    names = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_ssm": 64, "mamba_num_heads": 4}
-    names |= {"mamba_head_dim": 16, "n_mamba_heads": 4, "mamba_headdim": 16}
-    return {name: size for name, size in names.items() if hasattr(config, name)}
-
-
 def variants(model_type):
     """Arguments to try in turn."""
     config = transformers.AutoConfig.for_model(model_type)
     for lists in (True, False):
-        fields = shrunk(config, lists) | mamba_heads(config)
-        yield fields
-        if "qk_rope_head_dim" in fields:
-            yield fields | {"head_dim": 8}
-        if "num_heads" in fields:
-            yield fields | {"num_heads": 4}
+        fields = shrunk(config, lists) | SPECIAL.get(model_type, {})
+        for extra in ({}, {"head_dim": 8}, {"num_heads": 4}, {"is_decoder": True}):
+            yield fields | extra
 
 
 def batch(model):
-    ids = torch.randint(3, WORDS - 8, (BATCH, LENGTH), generator=torch.Generator(torch.get_default_device()).manual_seed(0))
+    ids = torch.randint(
+        3,
+        WORDS - 8,
+        (BATCH, LENGTH),
+        generator=torch.Generator(torch.get_default_device()).manual_seed(0),
+    )
     labels = ids.clone()
-    inputs = {"input_ids": ids, "labels": labels, "attention_mask": torch.ones_like(ids)}
+    inputs = {
+        "input_ids": ids,
+        "labels": labels,
+        "attention_mask": torch.ones_like(ids),
+    }
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = ids.roll(1, 1)
     labels[1, -3:] = -100
@@ -117,40 +172,28 @@ def build(name):
         for fields in variants(CLASSES[name]):
             with contextlib.suppress(Exception):
                 config = transformers.AutoConfig.for_model(CLASSES[name], **fields)
-                if name.endswith(("CausalLM", "LMHeadModel")) and hasattr(config, "is_decoder"):
+                if name.endswith(("CausalLM", "LMHeadModel")) and hasattr(
+                    config, "is_decoder"
+                ):
                     config.is_decoder = True
                 with torch.device("meta"):
                     if getattr(transformers, name)(config).num_parameters() > 3e7:
                         continue
                 torch.manual_seed(0)
                 model = getattr(transformers, name)(config).float().train()
+                step(model)  # Some rebuild their layers at the first call.
+                draw = step(model)[2]
                 start = {k: x.clone() for k, x in model.named_buffers()}
                 want = step(model)
                 for key, x in model.named_buffers():
                     x.data = start.get(key, x)
                 if want[1].isfinite().all() and want[1].any():
-                    return model, want
+                    return model, (*want[:2], draw if draw == want[2] else None)
     return None
 
 
-class Logits(TorchDispatchMode):
-    """Notices an array with a score for each word and for most of the tokens."""
-
-    def __init__(self, words=WORDS, rows=BATCH * (LENGTH - 4), width=None):
-        super().__init__()
-        self.words, self.rows, self.width, self.were_made = words, rows, width, False
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        for x in tree_leaves(result):
-            if type(x) is torch.Tensor and self.words in x.shape and not x.is_meta:
-                rows = x.numel() // self.words
-                self.were_made |= self.rows <= rows <= self.rows * 3 // 2
-        return result
-
-
 def trial(name, memory=None):
-    """What becomes of one class: `"tiled"`, `"whole"`, `"refused"`, `"wrong"` or `"unbuilt"`."""
+    """What becomes of a class: "tiled", "whole", "refused", "wrong" or "unbuilt"."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if (built := build(name)) is None:
@@ -158,12 +201,19 @@ def trial(name, memory=None):
         model, (loss, gradient, draw) = built
         try:
             options = {"memory": memory} if memory else {}
-            with rc.torch.wrap(model, **options) as handle, Logits() as logits:
+            with (
+                rc.torch.wrap(model, **options) as handle,
+                Logits(WORDS, BATCH * (LENGTH - 4)) as logits,
+            ):
                 got = step(model)
                 about = repr(handle)
         except Exception as error:
             return "refused", f"{type(error).__name__}: {error}"
-    errors = [(a - b).norm() / b.norm() for a, b in zip(got, (loss, gradient), strict=False)]
-    if not max(errors) <= 1e-5 or got[2] != draw:
+    errors = [
+        (a - b).norm() / b.norm() for a, b in zip(got, (loss, gradient), strict=False)
+    ]
+    if not max(errors) <= 1e-5 or draw not in (None, got[2]):
         return "wrong", f"{errors}\n{about}"
-    return "whole" if logits.were_made or "stack" not in about.split("head")[0] else "tiled", about
+    return "whole" if logits.were_made or "stack" not in about.split("head")[
+        0
+    ] else "tiled", about

@@ -2,13 +2,19 @@
 
 import copy
 import gc
+import math
+import operator
 import pickle
 import weakref
+from collections import OrderedDict, UserDict
+from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import revcore as rc
 from revcore.torch import wrap
@@ -197,8 +203,6 @@ def test_one_layer_called_many_times():
         model.turns = 1
         peak(model, x)
         model.turns = 24
-        with pytest.warns(RuntimeWarning, match="planned afresh"):
-            peak(model, x)
         assert max(peak(model, x) for _ in range(2)) <= 1.05 * stored / 3
 
 
@@ -243,14 +247,14 @@ def calls(model):
     return len(count)
 
 
-def test_the_handle_undoes_it_and_copies_are_plain():
+def test_the_handle_undoes_it_and_pickles_are_plain():
     model = Model()
     keys, handle = list(model.state_dict()), wrap(model.layers)
     assert list(model.state_dict()) == keys
     assert [
         calls(m)
         for m in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)))
-    ] == [2, 1, 1]
+    ] == [2, 2, 1]
     with pytest.raises(ValueError, match=r"Layer 0 \(Layer\) is wrapped already"):
         wrap(model.layers)
     loss = model(data()[0])
@@ -260,7 +264,7 @@ def test_the_handle_undoes_it_and_copies_are_plain():
     assert calls(model) == 1
 
 
-@pytest.mark.parametrize("layers", [nn.Linear(2, 2), [], [abs], None])
+@pytest.mark.parametrize("layers", [abs, [], [abs], None])
 def test_what_is_not_a_list_of_layers(layers):
     with pytest.raises(TypeError, match="list of modules"):
         wrap(layers)
@@ -354,14 +358,18 @@ def test_hugging_face_models_with_dropout(architecture, name):
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
-def test_a_key_value_cache_is_refused_by_name_but_generation_works(architecture):
+def test_a_key_value_cache_is_filled_once_and_generation_works(architecture):
+    def gradients():
+        torch.manual_seed(0)
+        output = model.train()(**batch | {"use_cache": True})
+        found = torch.autograd.grad(output.loss, list(model.parameters()))
+        assert output.past_key_values.get_seq_length() == 12
+        return found
+
     model, layers, batch = hugging_face(architecture)
-    wrap(layers)
-    with pytest.raises(
-        TypeError,
-        match=r"Step 0.*`(cache|past_key_values)`, a DynamicCache.*use_cache=False",
-    ):
-        model.train()(batch["input_ids"], use_cache=True)
+    want = gradients()
+    wrap(layers, memory=rc.Checkpoint(2))
+    torch.testing.assert_close(gradients(), want, rtol=0, atol=0)
     with torch.no_grad():
         assert (
             model.eval()(
@@ -383,3 +391,161 @@ def test_an_argument_that_has_every_attribute():
     rc.torch.wrap([layer := Layer(2, 2)], memory=rc.Reverse())
     layer(torch.ones(2), Config()).sum().backward()
     assert torch.equal(layer.bias.grad, torch.ones(2))
+
+
+@dataclass(frozen=True, slots=True)
+class Features:
+    hidden: torch.Tensor
+    name: str = "x"
+
+
+class Carrying(nn.Linear):
+    """Takes a dataclass, files a tensor in a mapping, and passes a bias through."""
+
+    def forward(self, features, shared, bias):
+        x = super().forward(features.hidden)
+        shared["keys"] = x.tanh() + shared.get("keys", 0) * (len(shared) < 3)
+        shared[len(shared)] = None
+        return Features(x.sin() * shared["keys"] + bias[: len(x), :WIDTH]), bias
+
+
+def carrying(model, x):
+    features, shared, bias = Features(x), model.mapping(), model.stem(x).repeat(1, 32)
+    for layer in model.layers:
+        features, bias = layer(features, shared, bias)
+    return features.hidden.sum() + shared["keys"].sum() * len(shared)
+
+
+@strategies
+@pytest.mark.parametrize("mapping", [dict, UserDict, OrderedDict])
+def test_dataclasses_updated_mappings_and_tensors_passed_through(mapping, name):
+    def build():
+        model = Model(carrying)
+        model.layers = nn.ModuleList(Carrying(WIDTH, WIDTH).double() for _ in range(9))
+        model.mapping = mapping
+        return model
+
+    wrap((model := build()).layers, memory=STRATEGIES.get(name, rc.Budget(800_000)))
+    torch.testing.assert_close(train(model), train(build()), rtol=0, atol=0)
+
+
+class Biased(nn.Linear):
+    def forward(self, x, bias):
+        return torch.softmax(x @ x.mT + bias, -1) @ super().forward(x), bias
+
+
+def transformer_layers():
+    make = partial(nn.TransformerEncoderLayer, 64, 4, 256, batch_first=True)
+    return [make() for _ in range(12)], (torch.randn(4, 64, 64, requires_grad=True),)
+
+
+def biased_layers():
+    x = torch.randn(512, 8, requires_grad=True)
+    return [Biased(8, 8) for _ in range(24)], (x, torch.zeros(512, 512))
+
+
+@pytest.mark.parametrize("memory", [{}, {"memory": rc.Checkpoint()}], ids=str)
+@pytest.mark.parametrize("build", [transformer_layers, biased_layers])
+def test_no_more_memory_than_checkpointing_each_layer(build, memory):
+    def step(call):
+        state = inputs
+        for layer in layers:
+            state = call(layer, *state)
+            state = state if isinstance(state, tuple) else (state,)
+        state[0].sum().backward()
+
+    layers, inputs = build()
+    built_in = partial(step, partial(checkpoint, use_reentrant=False))
+    built_in()
+    theirs = peak_bytes(built_in)
+    with wrap(layers, **memory):
+        ours = peak_bytes(lambda: step(operator.call))
+    # The margin is for the guard's sketches.
+    assert ours <= 1.02 * theirs
+
+
+@pytest.mark.parametrize(
+    "start", [Features, lambda x: x + 0j], ids=["dataclass", "complex"]
+)
+def test_slots_hold_for_other_kinds_of_state(start):
+    class Block(nn.Linear):
+        def forward(self, x):
+            if isinstance(x, Features):
+                return Features(super().forward(x.hidden).tanh())
+            return (x * self.bias).sin()
+
+    def step():
+        state = start(x)
+        for layer in layers:
+            state = layer(state)
+        getattr(state, "hidden", state).abs().sum().backward()
+
+    layers, x = (
+        [Block(8, 8) for _ in range(36)],
+        torch.randn(1024, 8, requires_grad=True),
+    )
+    stored = peak_bytes(step)
+    with wrap(layers, memory=rc.Checkpoint(2)):
+        assert peak_bytes(step) < 0.3 * stored
+
+
+def test_jagged_states_are_right_and_said_to_be_kept():
+    def gradients():
+        state = torch.nested.nested_tensor_from_jagged(x, torch.tensor([0, 3, 9]))
+        return torch.autograd.grad(
+            model(state).values().sum(), [x, *model.parameters()]
+        )
+
+    model = nn.Sequential(
+        *(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(4))
+    )
+    x = torch.randn(9, 8, requires_grad=True)
+    want = gradients()
+    with (
+        wrap(model, memory=rc.Checkpoint(2)),
+        pytest.warns(RuntimeWarning, match="nested"),
+    ):
+        torch.testing.assert_close(gradients(), want, rtol=0, atol=0)
+
+
+def test_code_after_a_layer_may_write_its_input():
+    def loop(model, x):
+        x = model.stem(x)
+        for layer in model.layers:
+            x += layer(x)
+        return x.sum()
+
+    def build():
+        model = Model(loop)
+        model.stem = nn.Linear(WIDTH, WIDTH).double()
+        model.layers = nn.ModuleList(nn.Sequential(nn.Tanh(), mlp()) for _ in range(4))
+        return model
+
+    wrap((model := build()).layers)
+    torch.testing.assert_close(train(model), train(build()), rtol=0, atol=0)
+
+
+def test_a_budget_is_not_charged_for_a_constant_table():
+    table = torch.randn(50_000, WIDTH, dtype=torch.float64)
+
+    def loop(model, x):
+        for layer in model.layers:
+            x = layer(x, table[: len(x)])[0]
+        return x.sum()
+
+    x, model = data(512)[0], Model(loop)
+    with wrap(model.layers, memory=rc.Budget(2 * peak(model, x))):
+        assert calls(model) == 1
+
+
+@pytest.mark.parametrize("slots", [1, 2, 3, 5])
+def test_slots_take_nearly_the_fewest_evaluations(slots):
+    model, count = Model(depth=24), []
+    for layer in model.layers:
+        layer.f.register_forward_hook(lambda *_: count.append(None))
+    with wrap(model.layers, memory=rc.Checkpoint(slots)):
+        train(model, [5])
+    # Griewank and Walther's optimum, the last layer's forward, and a replay of each.
+    r = next(r for r in range(24) if math.comb(slots + r, r) >= 24)
+    fewest = r * 24 - math.comb(slots + r, slots + 1) + 1 + 24
+    assert fewest <= len(count) <= 1.1 * fewest + 24 * (slots == 1)

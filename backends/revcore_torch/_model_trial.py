@@ -1,0 +1,141 @@
+"""One measured step of a wrapped model, for `revcore.check` and `revcore.plan`."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, final
+
+import torch
+from torch import Tensor, nn
+
+from revcore._base.backend import Backend
+from revcore._base.callables import name_of
+from revcore._base.errors import Label
+from revcore._check import cotangent
+from revcore._engine import Measurement, Rehearsal
+from revcore._numerics.guard import Guard
+from revcore._program.spans import Strategy
+
+from . import _arrays
+from ._arrays import is_inexact, trainable
+from ._budget.meter import Meter
+from ._context.sandbox import sandbox
+from ._context.settings import Autocast
+from ._wrap.arguments import Template, tensors_in
+from ._wrap.classes import role_of
+from ._wrap.layer_call import LayerCall, streams
+from ._wrap.run import Run
+from ._wrap.setup import Setup
+
+
+def trial_of(model: nn.Module, inputs: Any, memory: Strategy | None) -> "Trial | None":
+    """`None` if nothing in `model` is wrapped."""
+    setups = dict.fromkeys(r.setup for m in model.modules() if (r := role_of(m)))
+    return Trial(model, inputs, list(setups), memory) if setups else None
+
+
+@final
+class Trial:
+    """A `revcore._engine.WrappedModel`."""
+
+    backend: Backend = _arrays
+
+    def __init__(
+        self,
+        model: nn.Module,
+        inputs: Any,
+        setups: list[Setup],
+        memory: Strategy | None,
+    ) -> None:
+        self._model, self._setups, self._given = model, setups, memory
+        self.memory = memory or setups[0].memory
+        if isinstance(inputs, Mapping):
+            self._inputs = Template(((), dict(inputs)))
+        else:
+            self._inputs = Template(
+                (inputs if type(inputs) is tuple else (inputs,), {})
+            )
+        self._tensors = self._inputs.settle()
+        self._tensors = [trainable(x) if x.requires_grad else x for x in self._tensors]
+
+    def measure_gradients(self, memory: Strategy, guard: Guard) -> Measurement:
+        with self._under(memory, guard), Meter() as meter:
+            outputs = self._forward()
+            gradients = self._backward(outputs)
+        dtypes = Autocast(self._tensors).dtypes.values()
+        eps = max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
+        outputs = [x.detach() for x in outputs]
+        return Measurement(gradients, meter.peak_of_what_was_freed(), outputs, eps)
+
+    def rehearse(self) -> Rehearsal:
+        calls: list[tuple[LayerCall, Run, int]] = []
+        costs: list[int] = []
+
+        def log(call: LayerCall, run: Run) -> None:
+            calls.append((call, run, len(run.sizes) - 1))
+            costs.append(meter.cost - sum(costs))
+
+        with self._under(self.memory, self.memory.guard, log), Meter() as meter:
+            outputs, forward = self._forward(), meter.cost or 1
+            layers = [_row(*entry) for entry in calls]
+            counts = [call.replays for call, *_ in calls]
+            calls.clear()
+            gradients = self._backward(outputs)
+        del gradients
+        extra = sum(
+            len(count) * cost for count, cost in zip(counts, costs, strict=True)
+        )
+        timeline = [(cost / forward, size) for cost, size in meter.timeline()]
+        return Rehearsal(layers, extra / forward, timeline)
+
+    @contextlib.contextmanager
+    def _under(
+        self, memory: Strategy, guard: Guard, log: Callable[..., None] | None = None
+    ) -> Iterator[None]:
+        try:
+            for setup in self._setups:
+                own = (
+                    setup.memory
+                    if memory is self.memory and not self._given
+                    else memory
+                )
+                setup.local.trial, setup.local.log = (own, guard), log
+                setup.local.forward = setup.local.ledger = None
+            with sandbox(
+                self._model, streams([*self._tensors, *self._model.parameters()])
+            ):
+                yield
+        finally:
+            for setup in self._setups:
+                local = setup.local
+                local.trial = local.log = local.forward = local.ledger = None
+
+    def _forward(self) -> list[Tensor]:
+        """The losses; or with none, each output's rows times a vector, as a head allows."""
+        args, kwargs = self._inputs.fill(self._tensors)
+        outputs = tensors_in(self._model(*args, **kwargs))
+        outputs = [x for x in outputs if is_inexact(x) and x.requires_grad]
+        if not outputs:
+            raise ValueError(
+                f"{name_of(self._model)} gave no output that requires a gradient, so there "
+                "is no backward to try. Unfreeze some weights."
+            )
+        return [x for x in outputs if not x.ndim] or [
+            (x * cotangent(_arrays, x.new_empty(x.shape[-1]))).sum(-1) for x in outputs
+        ]
+
+    def _backward(self, outputs: list[Tensor]) -> list[Tensor]:
+        total: Any = sum(torch.sum(x * cotangent(_arrays, x)).real for x in outputs)
+        leaves = [
+            x for x in (*self._tensors, *self._model.parameters()) if x.requires_grad
+        ]
+        return list(torch.autograd.grad(total, leaves, materialize_grads=True))
+
+
+def _row(call: LayerCall, run: Run, index: int) -> tuple[Label, str, int]:
+    back, sizes = index - max(i for i in run.kept if i <= index), run.sizes[index]
+    kept = 0 if back or run.is_offloaded else sizes.state
+    if index in run.retained:
+        how, kept = "stored", kept + sizes.saved
+    else:
+        how = f"recomputed from {f'{back} back' if back else 'its input'}"
+    return call.label, how + ", tiled" * call.is_tiled, kept

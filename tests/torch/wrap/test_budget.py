@@ -1,0 +1,104 @@
+"""One budget for a whole step."""
+
+import pytest
+import torch
+from torch import nn
+
+import revcore as rc
+from revcore.torch import wrap
+from tests.torch.wrap.models import Block, Model, assert_same, gradients, peak, tokens
+
+
+class Translator(Model):
+    def __init__(self):
+        super().__init__(32, 1024, 8)
+        self.encoder = nn.ModuleList(Block(32) for _ in range(8))
+
+    def forward(self, ids, labels):
+        context = self.embed(ids)
+        for layer in self.encoder:
+            context = layer(context)
+        x = self.embed(labels) + context
+        for layer in self.layers:
+            x = layer(x)
+        return nn.functional.cross_entropy(self.head(x + context).mT, labels)
+
+
+MODELS = {
+    "decoder": lambda: Model(32, 1024, 16),
+    "tied": lambda: Model(32, 8192, 12, tied=True),
+    "two stacks": Translator,
+}
+
+
+def count_calls(model):
+    calls = []
+    for layer in model.modules():
+        if isinstance(layer, Block):
+            layer.mix.register_forward_hook(lambda *_: calls.append(None))
+    return calls
+
+
+@pytest.mark.parametrize("size", [5, 8, 20])
+@pytest.mark.parametrize("name", MODELS)
+def test_it_holds_from_the_first_step_at_any_length(name, size):
+    model, budget = MODELS[name](), size * 2**20
+    with wrap(model, memory=rc.Budget(budget)):
+        peaks = [peak(model, tokens(2, length)) for length in (400, 90, 640)]
+    assert 0.6 * budget < max(peaks) <= 1.05 * budget
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients(name):
+    model, ids = MODELS[name]().double(), tokens(2, 256)
+    want = gradients(model, lambda: model(ids, ids))
+    with wrap(model, memory=rc.Budget("5MiB")):
+        assert_same(gradients(model, lambda: model(ids, ids)), want)
+
+
+def test_a_new_length_costs_no_more_evaluations_than_a_known_one():
+    model, counts = MODELS["decoder"](), []
+    calls = count_calls(model)
+    with wrap(model, memory=rc.Budget("6MiB")):
+        for _ in range(2):
+            model(ids := tokens(2, 512), ids).backward()
+            counts.append(len(calls) - sum(counts))
+    assert 16 < counts[0] <= counts[1]
+
+
+def test_nothing_is_recomputed_if_all_fits():
+    model, ids = MODELS["two stacks"](), tokens(2, 256)
+    calls = count_calls(model)
+    with wrap(model, memory=rc.Budget(2 * peak(model, ids))) as handle:
+        calls.clear()
+        model(ids, ids).backward()
+        assert len(calls) == 16
+        assert "the budget has room" in repr(handle)
+
+
+def test_two_forwards_share_it():
+    model, ids = MODELS["decoder"](), tokens(2, 256)
+    with wrap(model, memory=rc.Budget("6MiB")):
+        twice = peak(model, ids, lambda *a: model(*a) + model(*a))
+    assert twice <= 1.05 * 6 * 2**20
+
+
+def test_offloaded_states_are_not_charged(tmp_path):
+    model, ids = Model(32, 1024, 24), tokens(2, 512)
+    calls = count_calls(model)
+    with wrap(model, memory=rc.Budget("3.5MiB", offload=tmp_path)):
+        model(ids, ids).backward()
+    assert len(calls) <= 2 * 24
+    calls.clear()
+    with wrap(model, memory=rc.Budget("3.5MiB")):
+        model(ids, ids).backward()
+    assert len(calls) > 2 * 24
+
+
+def test_too_small_a_budget_raises_in_the_forward_and_spoils_nothing():
+    model = MODELS["decoder"]()
+    with wrap(model, memory=rc.Budget("1MiB")):
+        with pytest.raises(ValueError, match=r"too small.*least possible"):
+            model(ids := tokens(8, 512), ids)
+        model(ids := tokens(1, 64), ids).backward()
+    assert type(model.head(torch.ones(64, 32))) is torch.Tensor

@@ -1,0 +1,225 @@
+"""Token-wise parts, against the same model unwrapped."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import revcore as rc
+from revcore.torch import wrap
+from tests.torch.wrap.models import Gated, Model, assert_same, gradients, peak, tokens
+
+
+def sequence(*inside, after=()):
+    def build(width):
+        up, down = nn.Linear(width, 8 * width), nn.Linear(8 * width, width)
+        return nn.Sequential(up, *inside, down, *after)
+
+    return build
+
+
+class Apply(nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, x):
+        return self.fn(x)
+
+
+class Fused(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 8 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        gate, up = self.up(x).chunk(2, dim=-1)
+        return self.down(F.gelu(gate) * up)
+
+
+class Transposed(Gated):
+    """As GPT-2's `Conv1D` multiplies."""
+
+    def forward(self, x):
+        h = torch.addmm(self.gate.bias, x.view(-1, x.shape[-1]), self.gate.weight.T)
+        return self.down(h.view(*x.shape[:-1], -1).tanh().pow(3))
+
+
+class Lora(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base.requires_grad_(False)
+        self.a, self.b = nn.Linear(base.in_features, 2), nn.Linear(2, base.out_features)
+
+    def forward(self, x):
+        return self.base(x) + self.b(self.a(x)) * 0.5
+
+
+class Adapted(Gated):
+    def __init__(self, width):
+        super().__init__(width)
+        self.gate, self.up, self.down = map(Lora, (self.gate, self.up, self.down))
+
+
+class Overwriting(Gated):
+    def __init__(self, width):
+        super().__init__(width)
+        self.up.requires_grad_(False)
+
+    def forward(self, x):
+        x = x * 1
+        hidden = self.up(x)
+        x.mul_(2)
+        return self.down(hidden.relu()) + x
+
+
+class Checkpointed(Gated):
+    def forward(self, x):
+        hidden = self.up(x)
+        return checkpoint(
+            lambda h: self.down(h.sin() * self.gate(x)), hidden, use_reentrant=False
+        )
+
+
+TOKEN_WISE = {
+    "gated": Gated,
+    "fused": Fused,
+    "transposed": Transposed,
+    "lora": Adapted,
+    "in place": sequence(nn.ReLU(inplace=True), nn.Dropout(0)),
+    "normalised": sequence(nn.GELU(), nn.LayerNorm(128, elementwise_affine=False)),
+    "dropout after": sequence(nn.GELU(), after=[nn.Dropout(0.2)]),
+}
+OTHERS = {
+    "dropout inside": sequence(nn.GELU(), nn.Dropout(0.2)),
+    "mixes tokens": sequence(Apply(lambda h: h + 1e-9 * h.roll(1, 1))),
+    "batch statistics": sequence(Apply(lambda h: h - h.mean((0, 1)))),
+    "softmax over tokens": sequence(nn.Softmax(1)),
+    "overwrites its input": Overwriting,
+    "checkpointed": Checkpointed,
+}
+
+
+@pytest.mark.parametrize(
+    "memory", [rc.Reverse(), rc.Checkpoint(1)], ids=["default", "slots"]
+)
+@pytest.mark.parametrize("name", [*TOKEN_WISE, *OTHERS])
+def test_only_token_wise_parts_are_tiled_and_all_are_right(name, memory):
+    model = Model(16, part=(TOKEN_WISE | OTHERS)[name]).double()
+    ids = tokens(3, 333)
+    want = gradients(model, lambda: model(ids, ids))
+    with wrap(model, memory=memory) as handle:
+        assert_same(gradients(model, lambda: model(ids, ids)), want)
+        assert ("parts tiled" in repr(handle)) == (name in TOKEN_WISE), handle
+
+
+@pytest.mark.parametrize("name", TOKEN_WISE)
+def test_tiles_lower_the_peak(name):
+    model, ids = Model(16, part=TOKEN_WISE[name]), tokens(4, 1024)
+    with wrap(model.layers):
+        whole = peak(model, ids, lambda *_: model.layers[0](model.embed(ids)).sum())
+    with wrap(model):
+        assert peak(model, ids) < 0.75 * whole
+
+
+class Products(TorchDispatchMode):
+    """Counts the multiplications in matrix products."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+            self.total += args[-2].numel() * args[-1].shape[1]
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_tiled_part_that_ends_its_layer_is_evaluated_twice_in_all():
+    def products():
+        with Products() as counter:
+            model(ids, ids).backward()
+        return counter.total
+
+    model, ids = Model(32), tokens(2, 512)
+    model.checkpointed = True
+    theirs = products()
+    model.checkpointed = False
+    with wrap(model, memory=rc.Reverse(on_drift="ignore")) as handle:
+        assert products() <= theirs
+        assert "parts tiled" in repr(handle)
+
+
+def test_the_guard_sees_a_layer_whose_replay_stops_early():
+    model, ids = Model(32), tokens(2, 512)
+    noise = torch.Generator(ids.device)
+
+    def spoil(x):  # One token, far from the elements that are sampled.
+        factor = torch.ones_like(x)
+        factor[1, 300, 0] += 9 + 9 * torch.rand((), generator=noise)
+        return x + (factor - 1)
+
+    model.layers[1].drop = Apply(spoil)
+    wrap(model)
+    with pytest.raises(rc.ReconstructionError, match=r"Step 1 \(Block in layers\)"):
+        model(ids, ids).backward()
+
+
+def test_what_a_hook_takes_from_inside_a_part_is_right_after_a_step():
+    def taken():
+        seen = []
+        with model.layers[0].mlp.gate.register_forward_hook(
+            lambda *a: seen.append(a[2])
+        ):
+            torch.manual_seed(0)
+            loss = model(ids, ids)
+        loss = loss + seen[0].square().mean()
+        return seen[0], torch.autograd.grad(loss, list(model.parameters()))
+
+    model, ids = Model(16).double(), tokens(3, 333)
+    want = taken()
+    with wrap(model):
+        got = taken()
+    model.layers[0].mlp.gate.weight.data.add_(1)
+    assert_same((got[0] + 0, got[1]), want)
+
+
+@pytest.mark.parametrize("memory", [rc.Reverse(), rc.Budget("1GB")], ids=str)
+def test_inside_checkpoints_of_the_users(memory):
+    model, ids = Model(16).double(), tokens(3, 333)
+    want = gradients(model, lambda: model(ids, ids))
+    with wrap(model, memory=memory):
+        whole = gradients(
+            model, lambda: checkpoint(model, ids, ids, use_reentrant=False)
+        )
+        model.checkpointed = True
+        assert_same((whole, gradients(model, lambda: model(ids, ids))), (want, want))
+
+
+def test_second_derivatives():
+    def derivatives():
+        first = gradients(model, lambda: model(ids, ids), create_graph=True)[1]
+        total = sum(g.square().sum() for g in first)
+        return torch.autograd.grad(total, list(model.parameters()))
+
+    model, ids = Model(16, depth=2).double(), tokens(3, 333)
+    want = derivatives()
+    with wrap(model):
+        assert_same(derivatives(), want)
+
+
+def test_a_chunked_module_is_a_child_with_the_same_keys():
+    model, ids = Model(16).double(), tokens(3, 333)
+    keys, want = list(model.state_dict()), gradients(model, lambda: model(ids, ids))
+    whole = peak(model, ids)
+    for layer in model.layers:
+        layer.mlp = rc.chunked(layer.mlp, 8, axis=1)
+    assert list(model.state_dict()) == keys
+    for twin in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_same(gradients(twin, lambda twin=twin: twin(ids, ids)), want)
+        assert peak(twin, ids) < 0.7 * whole
+    assert not model.eval().layers[0].mlp.down.training
+    assert model.float().layers[0].mlp.down.weight.dtype == torch.float32
