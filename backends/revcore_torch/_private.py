@@ -266,11 +266,6 @@ def set_call_override(module: nn.Module, call: Any) -> None:
     module._compiled_call_impl = call
 
 
-def own_call(module: nn.Module) -> Any:
-    """The module's hooks and forward."""
-    return module._call_impl
-
-
 _compiler_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
@@ -381,6 +376,9 @@ def cuda_devices_in_use() -> list[torch.device]:
     used = filter(has_context, range(torch.cuda.device_count()))
     return [torch.device("cuda", index) for index in used]
 
+
+without_overrides = torch._C.DisableTorchFunction
+"""A block in which no `__torch_function__` is called, of a tensor or of a mode."""
 
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 """A block in which no tensor's `__torch_function__` is called. Modes still are."""

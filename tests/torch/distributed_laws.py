@@ -141,10 +141,11 @@ def under_ddp(model, wrap):
     return DistributedDataParallel(model), handle
 
 
-def under_fsdp(model, wrap, first=True, head=False):
+def under_fsdp(model, wrap, first=True, head=False, parts=False):
     handle = wrap() if first else None
     mesh = init_device_mesh(torch.get_default_device().type, (2,))
-    for module in (*model.layers, *[model.head][:head], model):
+    mlps = [layer.mlp for layer in model.layers if parts]
+    for module in (*mlps, *model.layers, *[model.head][:head], model):
         fully_shard(module, mesh=mesh)
     return model, handle or wrap()
 
@@ -153,6 +154,7 @@ ENGINES = {
     "ddp": under_ddp,
     "fsdp2": under_fsdp,
     "fsdp2-then-wrap": partial(under_fsdp, first=False),
+    "fsdp2-sharded-mlps": partial(under_fsdp, parts=True),
     "fsdp2-sharded-head": partial(under_fsdp, head=True),
 }
 WAYS = {

@@ -1,6 +1,5 @@
 """Each gap in `docs/limits.md`, as the test that passes once it is closed."""
 
-import copy
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -88,28 +87,6 @@ def test_a_budget_follows_a_plain_attribute():
     for layer in layers:
         layer.copies = 8
     assert peak_bytes(work) <= 1.05 * memory.nbytes
-
-
-def calls_in_a_step(model):
-    calls = []
-    model[0][1].register_forward_hook(lambda *_: calls.append(None))
-    model(data()[0]).sum().backward()
-    return len(calls)
-
-
-@gap("The wrapping is not copied")
-def test_a_copy_of_a_wrapped_model_is_wrapped():
-    rc.torch.wrap(model := nn.Sequential(*stack()), memory=rc.Reverse())
-    assert calls_in_a_step(copy.deepcopy(model)) == 2
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The .grad attribute")
-@gap("`wrap` and `compile` override the same call")
-def test_a_layer_that_is_compiled_after_wrap_stays_wrapped():
-    rc.torch.wrap(model := nn.Sequential(*stack()), memory=rc.Reverse())
-    model[0].compile(backend="eager")
-    assert calls_in_a_step(model) == 2
 
 
 @gap("A draw by another thread is taken for the step's own")

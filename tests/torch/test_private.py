@@ -142,7 +142,9 @@ def test_an_override_takes_the_call_outside_the_hooks_and_is_not_copied():
     module = nn.Identity()
     assert _private.call_override(module) is None
     with module.register_forward_hook(lambda _, args, y: y + 1):
-        _private.set_call_override(module, lambda x: 10 * _private.own_call(module)(x))
+        _private.set_call_override(
+            module, lambda x: 10 * getattr(module, _private.OWN_CALL)(x)
+        )
         assert module(1) == _private.call_override(module)(1) == 20
     assert copy.deepcopy(module)(1) == pickle.loads(pickle.dumps(module))(1) == 1
 
@@ -428,3 +430,109 @@ def test_a_tracer_is_noticed():
 def test_a_card_is_in_use_once_it_holds_a_tensor():
     x = torch.ones(())
     assert _private.cuda_devices_in_use() == ([x.device] if x.is_cuda else [])
+
+
+class Hollow(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return "overridden"
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return torch.tensor(_private.writes_argument(func))
+
+
+class Functions(torch.overrides.TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+class Operations(_private.TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_wrapper_has_a_shape_and_no_data():
+    with Operations() as mode:
+        like = _private.hollow((2, 3), (1, 2))
+    assert (like.is_meta, mode.count) == (True, 0)
+    x = _private.wrapper(Hollow, like, torch.float64, "cpu")
+    assert x.sin() == "overridden"
+    with _private.without_subclasses():
+        assert (x.shape, x.stride(), x.dtype) == ((2, 3), (1, 2), torch.float64)
+        assert not x.sin()
+    assert _private.writes_argument(torch.ops.aten.sin_.default)
+
+
+@pytest.mark.parametrize("kind", [Functions, Operations])
+def test_a_mode_can_be_lifted(kind):
+    x = torch.ones(2)
+    with kind() as mode:
+        with _private.lifted(mode):
+            x.sin()
+        with _private.lifted(None):
+            x.sin()
+        with _private.without_overrides():
+            x.sin()
+    assert mode.count == (1 if kind is Functions else 2)
+
+
+def test_hooks_can_be_set_aside():
+    x, packed = torch.ones(2, requires_grad=True), []
+    with (
+        saved_tensors_hooks(packed.append, abs),
+        saved_tensors_hooks(packed.append, abs),
+    ):
+        with _private.no_saved_tensor_hooks():
+            x.sin()
+        assert not packed
+        x.sin()
+    assert len(packed) == 1
+
+
+def test_the_hook_of_fsdp_is_told_from_others():
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    assert _private.is_sharding_hook(FSDPState()._pre_backward)
+    assert not _private.is_sharding_hook([].append)
+
+
+@pytest.mark.slow
+def test_leaving_the_compiler_and_entering_it_again():
+    torch.compiler.reset()
+    graphs, callbacks = [], []
+
+    def backend(graph, _):
+        graphs.append([node.target for node in graph.graph.nodes])
+        return graph
+
+    def inner(x):
+        return x.cos()
+
+    @_private.outside_graph
+    def outside(callback, x):
+        callbacks.append(callback)
+        assert _private.compiler_callback() is None
+        return _private.compiled_by(callback, inner, x.tan())
+
+    compiled = torch.compile(lambda x: outside(x), backend=backend)
+    x = torch.ones(2)
+    assert torch.equal(compiled(x), outside(x))
+    assert callbacks == [_private.callback_of(compiled), None]
+    assert callbacks[0] is not None
+    assert [("cos" in graph, "tan" in graph) for graph in graphs] == [(True, False)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_trace_knows_whether_it_may_break(fullgraph):
+    torch.compiler.reset()
+    ask = _private.run_while_tracing(lambda: _private.must_trace_whole())
+    fn = torch.compile(lambda x: x + ask(), backend="eager", fullgraph=fullgraph)
+    assert fn(torch.zeros(())) == fullgraph

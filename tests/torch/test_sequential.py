@@ -210,8 +210,9 @@ def test_a_bare_module_is_not_a_step():
 def test_a_container_is_checked_through_its_steps():
     model, state = Sequential(rc.alternate([mlp(), mlp()])), data()
     with pytest.raises(TypeError, match=r"not a step. Call it.*`\.steps`"):
-        rc.check(model, state)
-    assert rc.check(model.steps, state).ok
+        rc.forward(model, state)
+    assert rc.check(model, state) == rc.check(model.steps, state)
+    assert rc.check(model, state).ok
 
 
 def test_a_dict_goes_through_by_its_keys():

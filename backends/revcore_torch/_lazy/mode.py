@@ -76,4 +76,6 @@ def _writes(name: str, kwargs: dict[str, Any]) -> bool:
             "__imul__",
             "__itruediv__",
         )
-    return name.endswith("_") or "out" in kwargs or bool(kwargs.get("inplace"))
+    # FSDP asks for a weight's storage in order to free it.
+    in_place = name.endswith("_") or name == "untyped_storage"
+    return in_place or "out" in kwargs or bool(kwargs.get("inplace"))

@@ -88,7 +88,7 @@ def operand_for(x: Lazy, other: Tensor) -> Recipe | None:
     if type(other) is Lazy:
         alike = (other.rows, other.axis) == (x.rows, x.axis)
         if other.is_lazy() and alike and other.source.lasting == x.source.lasting:
-            x.source.is_open &= other.source.is_open
+            x.source.join(other.source)
             return use(other)
         other = other.made("an operation on tensors of different rows")
     if not is_plain(other) or other.ndim > x.ndim:

@@ -33,7 +33,7 @@ class Operand:
 
     def __init__(self, tensor: Tensor, *, by_row: bool, lasting: bool = False) -> None:
         self.tensor, self.by_row = tensor, by_row
-        self._version = _private.version(tensor)
+        self._version, self._shape = _private.version(tensor), tensor.shape
         self._sums = _sums(tensor) if lasting and not by_row else None
 
     def with_tensor(self, tensor: Tensor) -> "Operand":
@@ -44,7 +44,7 @@ class Operand:
 
     def has_changed(self, *, thorough: bool) -> bool:
         x = self.tensor
-        if _private.version(x) != self._version:
+        if (_private.version(x), x.shape) != (self._version, self._shape):
             return True
         if x.numel() and not x.untyped_storage().nbytes():
             return True

@@ -54,6 +54,11 @@ class Source:
             known = self._inputs[id(x)] = Operand(x, by_row=True)
         return known
 
+    def join(self, other: "Source") -> None:
+        """Take on the duties of one whose tensor has entered a recipe of ours."""
+        self.is_open &= other.is_open
+        self.before_backward += set(other.before_backward) - set(self.before_backward)
+
     def is_at_home(self) -> bool:
         """False inside a checkpoint of the user's, whose replay would not be lazy."""
         return _private.saved_tensor_hooks() in (None, self.hooks)

@@ -117,7 +117,7 @@ class Lazy(Tensor):
             with (
                 self.source.at_home(),
                 without_autocast(self.device),
-                _private.without_subclasses(),
+                _private.without_overrides(),
             ):
                 if self.origin is not None:
                     self.real_tensor = self.origin[1](self.origin[0].made(cause))
@@ -194,7 +194,7 @@ class Lazy(Tensor):
         with _private.without_subclasses():
             return self.made("as_subclass").as_subclass(cls)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         with contextlib.suppress(RuntimeError), _private.without_subclasses():
             if not self.is_lazy():
                 return repr(self.made("repr"))

@@ -35,6 +35,8 @@ def assign(module: nn.Module, role: LayerRole | ModelRole) -> None:
     vars(module)[_ROLE] = role
     kinds: list[Any] = [type(module), type(role)]
     object.__setattr__(module, "__class__", _subclass(*kinds))
+    if (becomes := getattr(module, "cls_to_become", None)) is not None:  # It is lazy.
+        vars(module)["cls_to_become"] = _subclass(becomes, kinds[1])
     # What `module.compile()` has made would go round the class, so it moves inside.
     if (compiled := _private.call_override(module)) is not None:
         vars(module)[_COMPILED] = id(module), compiled
@@ -49,6 +51,8 @@ def release(module: nn.Module) -> None:
     if (compiled := _compiled(module)) is not None:
         _private.set_call_override(module, compiled)
     vars(module).pop(_COMPILED, None)
+    if hasattr(vars(module).get("cls_to_become"), _ORIGINAL):
+        del vars(module)["cls_to_become"]
 
 
 def _compiled(module: nn.Module) -> Function | None:
@@ -144,18 +148,12 @@ def _without_cache(position: int | None, args: Any, kwargs: Any) -> Any:
     return {**kwargs, "use_cache": False}
 
 
-def _own_state(module: nn.Module) -> dict[str, Any]:
-    state = dict(module.__getstate__())
-    state.pop(_COMPILED, None)
-    return state
-
-
 def _reduce(self: nn.Module, protocol: int) -> Any:
+    plain: Any = object.__new__(type(self))
     original = getattr(type(self), _ORIGINAL)
-    plain = object.__new__(original)
     vars(plain).update(vars(self))
-    for name in (_ROLE, _COMPILED):
-        vars(plain).pop(name, None)
+    release(plain)
+    object.__setattr__(plain, "__class__", original)
     maker, arguments, *rest = plain.__reduce_ex__(max(protocol, 2))
     if maker is copyreg.__newobj__:  # type: ignore[attr-defined]
         # Pickle insists that this maker is given the object's own class.
@@ -165,5 +163,6 @@ def _reduce(self: nn.Module, protocol: int) -> Any:
 
 def _deep_copy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
     memo[id(self)] = new = object.__new__(type(self))
-    new.__setstate__(copy.deepcopy(_own_state(self), memo))
+    state = {k: x for k, x in self.__getstate__().items() if k != _COMPILED}
+    new.__setstate__(copy.deepcopy(state, memo))
     return new

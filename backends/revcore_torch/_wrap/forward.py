@@ -146,6 +146,7 @@ class _Forward:
         head = Head(role.tables, is_sharded, self._setup.notes, self._ledger)
         if model.training:
             self._modes.append(LazyProducts(head))
+            self._setup.notes["head"] = ""
         else:
             self._setup.notes["head"] = "whole: the model is in evaluation mode"
         if self._ledger is not None:

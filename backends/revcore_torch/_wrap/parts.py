@@ -16,7 +16,7 @@ from .._lazy.tiles import Job, over_tiles
 from .._replay.frame import count_residuals
 
 
-class Finished(BaseException):
+class Finished(Exception):
     """Ends a replay that has saved all that its forward did."""
 
 

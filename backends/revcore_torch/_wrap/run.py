@@ -100,8 +100,8 @@ class Run(SpanRunner):
         copies = aliases.map(Tensor.clone)
         self._insured = index, aliases, _private.versions(aliases), copies
         self.kept[index], self.length = None, index + 1 + remaining
-        self.sizes.append(Sizes(state_bytes(state)))
-        if not self.is_offloaded:
+        self.sizes[index:] = [Sizes(state_bytes(state))]  # A call may have failed.
+        if (counts := self._keeping.counts_residuals) and not self.is_offloaded:
             self._keeping.note(copies)
         # Hooks take a state at once, and must see the same whoever writes what.
         if is_last or self.options.store or _private.saved_tensor_hooks():
@@ -113,9 +113,9 @@ class Run(SpanRunner):
             count = 1 if call.stop else len(update.state)
             self._guard.end_with(self._frames[-1].sketches, count)
         self.outputs = [(weakref.ref(x), _private.version(x)) for x in update.state]
-        self._keeping.note(update.state)
         given, result = [*state, *call.others], call.finish()
-        if self._keeping.counts_residuals:
+        if counts:
+            self._keeping.note(update.state)
             self._count_residuals(given)
         return result
 

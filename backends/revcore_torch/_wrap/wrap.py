@@ -155,10 +155,10 @@ class Wrapping:
             )
         if self._model is not None:
             heads = ", ".join(self._head_names())
-            found = "lazy in a training step" if heads else "none found"
-            lines.append(
-                f"  head {heads}: {notes.get('head', found)}".replace(" :", ":")
-            )
+            missed = "left alone: the latest forward made no plain product with it"
+            note = notes.get("head", "lazy in a training step" if heads else "")
+            note = note or (missed if heads else "none found")
+            lines.append(f"  head {heads}: {note}".replace(" :", ":"))
             if alone := ", ".join(self._left_alone(self._model)):
                 lines.append(f"  left alone, as they are in no stack: {alone}")
             if not (self._stacks or heads):

@@ -549,3 +549,34 @@ def test_slots_take_nearly_the_fewest_evaluations(slots):
     r = next(r for r in range(24) if math.comb(slots + r, r) >= 24)
     fewest = r * 24 - math.comb(slots + r, slots + 1) + 1 + 24
     assert fewest <= len(count) <= 1.1 * fewest + 24 * (slots == 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_and_lazy_layers():
+    def build():
+        torch.manual_seed(0)
+        scripted = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+        return nn.Sequential(scripted, nn.LazyLinear(4), nn.Linear(4, 4))
+
+    def gradients(model):
+        model(torch.ones(2, 4))
+        model(torch.ones(2, 4)).sum().backward()
+        return grads(model)
+
+    want = gradients(build())
+    with wrap(model := build()):
+        torch.testing.assert_close(gradients(model), want, rtol=0, atol=0)
+        assert b"revcore" not in pickle.dumps(model[1])
+    assert type(model[1]) is nn.Linear
+
+
+def test_a_call_that_fails_can_be_made_again():
+    def loop(model, x):
+        for layer in model.layers:
+            with pytest.raises(TypeError):
+                layer(x, "no tensor")
+            x = layer(x)[0]
+        return x.sum()
+
+    wrap((model := Model(loop)).layers, memory=rc.Budget(150_000))
+    torch.testing.assert_close(train(model), train(Model(loop)), rtol=0, atol=0)
