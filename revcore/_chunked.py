@@ -172,7 +172,7 @@ def has_chunked_branch(step: Node) -> TypeGuard[BoundCoupling]:
     branch = step.step.branch
     while isinstance(branch, partial):
         branch = branch.func
-    return isinstance(plain(branch), Chunked)
+    return isinstance(branch, Chunked) or hasattr(type(branch), "_sliced")
 
 
 def sliced_call(
@@ -187,7 +187,8 @@ def sliced_call(
     while isinstance(branch, partial):
         args, kwargs = (*branch.args, *args), branch.keywords | kwargs
         branch = branch.func
-    branch, own = plain(branch), range(len(args) - len(inputs), len(args))
+    branch = plain(branch)
+    own = range(len(args) - len(inputs), len(args))
     if not inputs or {*branch.whole, *branch.keys}.intersection(own):
         return None
     call: SlicedCall = branch.bind(args, kwargs)

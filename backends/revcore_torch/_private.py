@@ -65,12 +65,14 @@ def saver(x: Tensor) -> Literal["argument", "custom", "internal"]:
 
     Python has no reference to what a kernel has made for itself, but for the hook's own.
     """
-    if sys._getframe(1).f_back.f_code is _APPLY:  # type: ignore[union-attr]
+    code = sys._getframe(2).f_code
+    if code is _APPLY if _APPLY else "apply" in code.co_names:
         return "custom"
     return "argument" if sys.getrefcount(x) > _least_references() else "internal"
 
 
-_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+# From Torch 2.14 on `apply` has no frame, so the code that names it stands in.
+_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
 
 
 @functools.cache

@@ -385,8 +385,11 @@ def test_a_constant_is_known_by_who_saved_it():
     def pack(tensor):
         seen.append(_private.saver(tensor))
 
+    def keeps(x):
+        return Keeps.apply(x)
+
     with saved_tensors_hooks(pack, torch.clone):
-        x * torch.ones(2), x.max(0), Keeps.apply(x)
+        x * torch.ones(2), x.max(0), keeps(x)
     assert seen == ["argument", "internal", "custom"]
 
 

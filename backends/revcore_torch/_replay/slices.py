@@ -72,7 +72,8 @@ class Slice(BoundStep):
 
     def taken_from(self, state: Streams) -> Streams:
         """Its state, from the coupling's."""
-        parts = [_read(self._cut(state[i])) for i in self.whole.inputs(state)]
+        cuts = map(self._cut, map(state.__getitem__, self.whole.inputs(state)))
+        parts = [x if isinstance(x, Tensor) else decode(x) for x in cuts]
         return Streams.of(parts, flat_tuple(len(parts)))
 
     def shift(self, state: Streams, value: Tensor, *, undo: bool) -> Streams:
@@ -131,7 +132,3 @@ def slices_of(
         )
         start += size
     return slices
-
-
-def _read(stream: Accumulator | Tensor) -> Tensor:
-    return stream if isinstance(stream, Tensor) else decode(stream)
