@@ -17,7 +17,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 WHEELS = ROOT / ".wheels"
-PURE, COMPILED = ["array-api-compat", "memcnn", "revlib", "revtorch"], ["optree"]
+PEERS = ["diffrax", "lineax", "memcnn", "optimistix", "revlib", "revtorch"]
+PURE, COMPILED = ["array-api-compat", *PEERS], ["optree"]
 
 # Each worker has a context of its own on the card.
 WORKERS = str(min(os.cpu_count() or 1, 16))

@@ -10,6 +10,7 @@ theme:
 nav:
   - First steps: index.md
   - Choosing a strategy: strategies.md
+  - Simulation: simulation.md
   - Exactness and the guard: exactness.md
   - Torch, JAX and Flax: frameworks.md
   - Blocks: blocks.md

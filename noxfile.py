@@ -36,7 +36,7 @@ TESTING = [
 ]
 TORCH = ["torch", "transformers"]
 FINE_TUNING = ["accelerate", "datasets", "peft", "trl"]
-JAX = ["jax", "equinox", "flax", "optax"]
+JAX = ["jax", "diffrax", "equinox", "flax", "optax"]
 
 # Installing the frameworks takes minutes, so sessions share these environments.
 ENVIRONMENTS = {
@@ -189,7 +189,7 @@ def breadth(session):
 @nox.session
 def bench(session):
     """Memory and time beside the peers. Arguments follow `--`, such as `--device cuda`."""
-    python = environment(session, "bench", [*TESTING, *TORCH, "jax", "peft"])
+    python = environment(session, "bench", [*TESTING, *TORCH, *JAX, "peft"])
     python(
         "-m",
         "pip",
@@ -211,6 +211,13 @@ def compilers(session):
     plugin = ["jax-cuda12-pjrt", "jax-cuda12-plugin", "nvidia-cuda-nvcc-cu12"]
     python("-m", "pip", "install", "-q", "--no-deps", *PINNED, *plugin)
     suite(session, python, "--compilers", "-m", "compilers")
+
+
+@nox.session
+def onnx(session):
+    """Exported models, in ONNX Runtime."""
+    python = both(session, "onnx", "onnxscript", "onnxruntime", own="onnx")
+    python("-m", "pytest", "-q", "--backend", "torch", "tests/torch/onnx_laws.py")
 
 
 @nox.session

@@ -11,14 +11,13 @@ import numpy as np
 from ._base.backend import Backend
 from ._base.errors import Label
 from ._base.sizes import format_size
-from ._base.types import Array, State
+from ._base.state import Streams
+from ._base.types import Array, Exact, State
 from ._engine import Measurement, WrappedModel, engine_of
 from ._numerics.guard import Guard, coarsest
 from ._numerics.sketch import size_of
-from ._program.program import flatten_steps
+from ._program.program import Program
 from ._program.spans import Strategy
-from ._run import prepare
-from ._steps.steps import Steps
 from ._strategies.strategies import Store
 from ._subjects import examine
 
@@ -94,7 +93,7 @@ def check(
     state: State,
     *,
     memory: Strategy | None = None,
-    exact: bool | float | None = None,
+    exact: Exact | None = None,
 ) -> Report:
     """Try the steps under `memory`, under `Store()` and as a plain loop, and compare.
 
@@ -104,6 +103,8 @@ def check(
 
     In place of steps it takes a container, or a wrapped model, whose own strategy is then
     the default. A model's `state` is its input, a tuple of arguments or a dict of keywords.
+    It also takes `partial(scan, f, ...)` or `partial(while_loop, cond, body, ...)`, with
+    `init` for the state.
 
     Returns:
         A report to print. Its `ok` says whether all is well.
@@ -144,10 +145,8 @@ def _check_model(model: WrappedModel) -> Report:
     )
 
 
-def _check_steps(
-    steps: Steps, state: State, memory: Strategy, exact: bool | float
-) -> Report:
-    program, streams = prepare(list(flatten_steps(steps)), state, memory, exact)  # type: ignore[arg-type]
+def _check_steps(program: Program, streams: Streams) -> Report:
+    memory, exact = program.memory, program.exact
     backend, measure = program.backend, engine_of(program.backend).measure_gradients
     worst = _Errors()
     storing = replace(program, memory=Store(), guard=Store().guard)

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeGuard, cast, final
+from typing import Any, TypeGuard, final
 
 import numpy as np
 
 from ._base.arguments import natural, require_callable
-from ._base.backend import backend_of, describe, framework_of, load
+from ._base.backend import array_types, backend_of, describe, framework_of, load
 from ._base.callables import Transparent, name_of, substitute
 from ._base.state import ONE_ARRAY, Streams
 from ._base.trees import Place
@@ -106,14 +106,16 @@ class Chunked(Transparent):
                 )
         arrays: list[Array] = []
 
-        def place_of(x: Array) -> Place:
+        def place_of(x: Array) -> Any:
+            if not x.ndim:
+                return x
             arrays.append(x)
             return Place(len(arrays) - 1)
 
         args = tuple(
             x
             if i in self.whole or i in self.keys
-            else substitute(x, _Sliceable, place_of)
+            else substitute(x, (np.ndarray, *array_types()), place_of)
             for i, x in enumerate(args)
         )
         lengths = {
@@ -143,16 +145,6 @@ class Chunked(Transparent):
         )
         sizes = slice_sizes(lengths.pop() or 0, self.chunks)
         return SlicedCall(piece, arrays, sizes, self.axis)
-
-
-class _IsArray(type):
-    def __instancecheck__(cls, x: object) -> bool:
-        is_array = framework_of(x) is not None or isinstance(x, np.ndarray)
-        return is_array and cast(Array, x).ndim > 0
-
-
-class _Sliceable(metaclass=_IsArray):
-    """Any array that has an axis."""
 
 
 def slice_sizes(length: int, chunks: int) -> list[int]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias, cast, final
@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, cast, final
 from ._base.backend import backend_of, describe, framework_of
 from ._base.callables import find, substitute
 from ._base.errors import Label, warn
-from ._base.types import Array, Function, State
+from ._base.types import Array, Exact, Function, State
 from ._chunked import Chunked
 from ._program.program import flatten_steps, name_of_step, not_a_step
 from ._program.spans import Strategy
@@ -111,7 +111,7 @@ class Container:
 
     _is_container = True
     memory: Strategy
-    exact: bool | float
+    exact: Exact
     split_axis: int | None
 
     def inverse(self, *state: State, **keywords: Any) -> State:
@@ -124,6 +124,32 @@ class Container:
         """As `revcore.run`."""
         entry = partial(run, inverse=inverse, batch_dims=batch_dims)
         return cast(Result, self._invoke(entry, state, keywords))
+
+    def __len__(self) -> int:
+        return len(self._steps())
+
+    def __iter__(self) -> Iterator[Step]:
+        """The steps, flattened. A `Repeat` is one."""
+        return iter(self._steps())
+
+    def __getitem__(self, index: int | slice) -> Any:
+        """One step; or for a slice a container of those, which shares their modules."""
+        if not isinstance(index, slice):
+            return self._steps()[index]
+        maker: Any = type(self)
+        return maker(
+            self._steps()[index],
+            memory=self.memory,
+            exact=self.exact,
+            split_axis=self.split_axis,
+        )
+
+    def __bool__(self) -> bool:
+        return True  # Like any module, even with no steps.
+
+    def _steps(self) -> list[Step]:
+        """With the modules and arrays that the container holds now."""
+        raise NotImplementedError
 
     def _invoke(self, entry: Function, args: Any, keywords: dict[str, Any]) -> Any:
         """`Invocation.call`, with the steps that the container holds now."""

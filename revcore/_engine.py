@@ -36,7 +36,7 @@ class Measurement(NamedTuple):
         gradients: Of the state and of all else that has one, in an order that depends
             on the steps alone.
         peak: The most bytes alive at once, the weights and these gradients apart.
-        outputs: The floating streams of the last state.
+        outputs: The floating streams of the last state, and the floating side outputs.
         eps: Of a precision that it computed in and that its arrays do not show, if any.
     """
 
@@ -102,6 +102,9 @@ class Engine(Protocol):
     def execute(self, program: Program, state: Streams) -> Outcome:
         """Run `program`, differentiably, keeping only what its strategy allows."""
 
+    def may_have_backward(self) -> bool:
+        """False if the framework knows that what runs now is inference."""
+
     def profile_steps(self, program: Program, state: Streams) -> StepProfiles:
         """Size up the steps, and leave no trace of it."""
 
@@ -135,4 +138,8 @@ class Engine(Protocol):
 
 
 def engine_of(backend: Backend) -> Engine:
+    if backend.name == "torch":  # See `load`.
+        import revcore_torch
+
+        return revcore_torch
     return cast(Engine, importlib.import_module(f"revcore_{backend.name}"))

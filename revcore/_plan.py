@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, final
 
 from ._base.backend import require
 from ._base.sizes import format_size
-from ._base.types import State
+from ._base.state import Streams
+from ._base.types import Exact, State
 from ._engine import WrappedModel, engine_of
+from ._program.program import Program
 from ._program.spans import Span, Strategy
-from ._run import prepare
-from ._steps.steps import Steps
 from ._strategies.costs import Profile, footprint, forward_cost, timeline
 from ._subjects import examine
 
@@ -69,15 +69,15 @@ def plan(
     state: State,
     *,
     memory: Strategy | None = None,
-    exact: bool | float | None = None,
+    exact: Exact | None = None,
 ) -> Plan:
     """What each step keeps under `memory`, the predicted peak and the extra compute.
 
     It takes the arguments of `forward`. On Torch it runs the steps once, keeping
     nothing, and leaves buffers and generators as they were. On JAX it only compiles.
 
-    Like `check`, it takes a container or a wrapped model too. A model runs one whole step
-    under its strategy, so its peak is measured.
+    Like `check`, it takes a container, a loop or a wrapped model too. A model runs one
+    whole step under its strategy, so its peak is measured.
     """
     return examine(_plan_steps, _plan_model, steps, state, memory, exact)
 
@@ -88,10 +88,7 @@ def _plan_model(model: WrappedModel) -> Plan:
     return Plan(rows, max(size for _, size in curve), extra, tuple(curve))
 
 
-def _plan_steps(
-    steps: Steps, state: State, memory: Strategy, exact: bool | float
-) -> Plan:
-    program, state = prepare(steps, state, memory, exact)
+def _plan_steps(program: Program, state: Streams) -> Plan:
     labels, profiles, spans, peak = engine_of(program.backend).profile_steps(
         program, state
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ._base.arguments import natural
 from ._base.backend import describe, frameworks_in, load
 from ._base.state import Streams, checked, no_streams
-from ._base.types import Array, State, Tree
+from ._base.types import Array, Exact, State, Tree
 from ._engine import engine_of
 from ._program.program import Program
 from ._program.spans import Strategy
@@ -37,7 +37,7 @@ def forward(
     state: State,
     *,
     memory: Strategy = REVERSE,
-    exact: bool | float = True,
+    exact: Exact = True,
 ) -> State:
     """Run the steps. Differentiate the result as usual.
 
@@ -49,7 +49,8 @@ def forward(
         exact: Whether segments that only add and rearrange keep their streams in wide
             accumulators, where they reverse bit for bit. By default each stream's grid
             suits its size. A number sets one resolution for all,
-            rounded down to a power of two.
+            rounded down to a power of two. `"training"` is `True`, but on Torch drops the
+            accumulators under `no_grad` and in an export, for plain sums.
 
     Returns:
         The state after the last step, in its own structure.
@@ -66,7 +67,7 @@ def inverse(
     state: State,
     *,
     memory: Strategy = REVERSE,
-    exact: bool | float = True,
+    exact: Exact = True,
 ) -> State:
     """Run the steps backwards, as differentiably and as frugally as `forward`.
 
@@ -84,7 +85,7 @@ def run(
     inverse: bool = False,
     batch_dims: int = 1,
     memory: Strategy = REVERSE,
-    exact: bool | float = True,
+    exact: Exact = True,
 ) -> Result:
     """Run the steps in either direction, with their log-determinant and side outputs.
 
@@ -107,7 +108,7 @@ def prepare(
     steps: Steps,
     state: State,
     memory: Strategy,
-    exact: bool | float,
+    exact: Exact,
     backwards: bool = False,
     batch_dims: int | None = None,
 ) -> tuple[Program, Streams]:
@@ -117,12 +118,14 @@ def prepare(
     backend = load(framework)
     streams = checked(backend, state, lambda: "The state")
     check_strategy(memory)
-    if not isinstance(exact, bool) and not (
-        isinstance(exact, int | float) and 2.0**-120 <= exact <= 2.0**90
+    if (
+        not isinstance(exact, bool)
+        and exact != "training"
+        and not (isinstance(exact, int | float) and 2.0**-120 <= exact <= 2.0**90)
     ):
         raise ValueError(
-            "`exact` must be True, False or a resolution from 2.0**-120 to 2.0**90, "
-            f"but got {exact!r}."
+            "`exact` must be True, False, 'training' or a resolution from 2.0**-120 to "
+            f"2.0**90, but got {exact!r}."
         )
     first = batched_stream(backend, streams, batch_dims or 0)
     if batch_dims is not None and batch_dims > first.ndim:
@@ -130,6 +133,8 @@ def prepare(
             f"`batch_dims` is {batch_dims}, but the first stream is {describe(first)}. "
             "Pass the number of leading axes that count examples, or 0 for none."
         )
+    if exact == "training":
+        exact = engine_of(backend).may_have_backward()
     options = memory, exact, backwards, batch_dims, memory.guard
     return Program(steps, backend, *options), streams
 

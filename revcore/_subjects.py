@@ -1,25 +1,28 @@
-"""What `check` and `plan` can be asked about: steps, a container or a wrapped model."""
+"""What `check` and `plan` take: steps, a container, a loop or a wrapped model."""
 
 import importlib
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ._base.types import State
+from ._base.state import Streams
+from ._base.types import Exact, State
 from ._engine import WrappedModel
+from ._loops.bound import program_of
+from ._program.program import Program, flatten_steps
 from ._program.spans import Strategy
-from ._run import REVERSE, Result, check_strategy
+from ._run import REVERSE, Result, check_strategy, prepare
 
 T = TypeVar("T")
 
 
 def examine(
-    on_steps: Callable[[Any, State, Strategy, bool | float], T],
+    on_program: Callable[[Program, Streams], T],
     on_model: Callable[[WrappedModel], T],
     subject: Any,
     state: State,
     memory: Strategy | None,
-    exact: bool | float | None,
+    exact: Exact | None,
 ) -> T:
     """Hand `subject` to one of the two. An option that is `None` is the subject's own."""
     if memory is not None:
@@ -28,11 +31,13 @@ def examine(
 
     def entry(steps: Any, state: State, **own: Any) -> Result:
         how = memory or own["memory"], own["exact"] if exact is None else exact
-        found.append(on_steps(steps, state, *how))
+        found.append(on_program(*prepare(list(flatten_steps(steps)), state, *how)))  # type: ignore[arg-type]
         return Result(state, None, ())
 
     if getattr(subject, "_is_container", False):
         subject._invoke(entry, (state,), {})
+    elif (loop := program_of(subject, state, memory)) is not None:
+        return on_program(*loop)
     elif (model := _wrapped(subject, state, memory)) is not None:
         return on_model(model)
     else:

@@ -91,6 +91,14 @@ def fuse(formula: Function) -> Function:
     return jax.jit(formula, static_argnums=0)
 
 
+def along(x: Array, axis: int) -> list[Array]:
+    return [] if mesh_axes(x, axis) else list(xp.unstack(x, axis=axis))
+
+
+def ulp(x: Array) -> Array:
+    return xp.nextafter(x, xp.full_like(x, math.inf)) - x
+
+
 def most_shards() -> int:
     return jax.device_count()
 

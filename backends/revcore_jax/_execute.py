@@ -50,6 +50,11 @@ def execute(program: Program, state: Streams) -> Outcome:
     return outcome
 
 
+def may_have_backward() -> bool:
+    """Any trace may be differentiated later."""
+    return True
+
+
 def _run_directly(step: BoundStep, outcome: Outcome) -> None:
     outcome.enter(step)
     update, _, aux = step.apply(outcome.state)

@@ -11,6 +11,7 @@ from jax import Array
 from revcore._base.errors import Label
 from revcore._base.state import Streams
 from revcore._base.types import Function, Tree
+from revcore._program.spans import Strategy
 
 from . import _private
 from ._arrays import dense, is_inexact
@@ -21,7 +22,7 @@ from ._trace.variables import TraceScope
 def as_carry(
     leaves: Sequence[Any], beside: Sequence[Any], step: Function
 ) -> list[Array]:
-    arrays = [x if isinstance(x, Array) else jnp.asarray(x) for x in leaves]
+    arrays = as_outputs(leaves, ())
     types = tuple(map(jax.typeof, arrays))
     if not any(aval.weak_type for aval in types):
         return arrays
@@ -35,6 +36,14 @@ def as_carry(
         else x
         for x, old, new in zip(arrays, types, after, strict=True)
     ]
+
+
+def as_outputs(leaves: Sequence[Any], state: Sequence[Array]) -> list[Array]:
+    return [x if isinstance(x, Array) else jnp.asarray(x) for x in leaves]
+
+
+def until_stopped(step: Function, state: Streams, most: int, memory: Strategy) -> None:
+    """The loop is compiled, as a program."""
 
 
 def rehearse(fn: Function, state: Streams) -> None:

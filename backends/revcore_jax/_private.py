@@ -109,6 +109,33 @@ def equations(jaxpr: Any) -> Iterator[Any]:
             yield from equations(inner)
 
 
+def with_tangents(closed: Any, moving: Sequence[bool]) -> list[bool]:
+    """Which results have a tangent, if these arguments do. It follows a scan's carry."""
+    found = [False] * len(closed.out_avals)
+    probe = jax.custom_jvp(lambda results: results)
+
+    def note(primals: Any, tangents: Any) -> Any:
+        found[:] = [type(t) is not SymbolicZero for t in tangents[0]]
+        return primals[0], tangents[0]
+
+    def pushed(arguments: list[Array]) -> None:
+        def run(own: dict[int, Array]) -> Any:
+            given = [own.get(i, x) for i, x in enumerate(arguments)]
+            return probe(evaluate(*without_constants(closed), given))
+
+        at = {i: x for i, x in enumerate(arguments) if moving[i]}
+        jax.jvp(run, (at,), (at,))
+
+    probe.defjvp(note, symbolic_zeros=True)
+    jax.make_jaxpr(pushed)(closed.in_avals)
+    return found
+
+
+def needed(closed: Any, wanted: Sequence[bool]) -> list[bool]:
+    """Which arguments these results need. It follows a scan's carry."""
+    return list(partial_eval.dce_jaxpr_consts(closed.jaxpr, list(wanted))[2])
+
+
 def does_io(jaxpr: Any) -> bool:
     """Whether it has an `io_callback`. JAX exports no name for that effect."""
     return any(type(effect).__name__.endswith("IOEffect") for effect in jaxpr.effects)

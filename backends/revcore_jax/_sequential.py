@@ -1,11 +1,11 @@
 """A list of steps as a Flax module."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 from flax import linen, nnx
 
-from revcore._base.types import Function, State
+from revcore._base.types import Exact, Function, State
 from revcore._containers import (
     Container,
     Invocation,
@@ -14,9 +14,10 @@ from revcore._containers import (
     take_apart,
     warn_of_unowned,
 )
+from revcore._program.program import flatten_steps
 from revcore._program.spans import Strategy
 from revcore._run import REVERSE, forward
-from revcore._steps.steps import Steps
+from revcore._steps.steps import Step, Steps
 
 
 class Sequential(nnx.Module, Container):
@@ -41,7 +42,7 @@ class Sequential(nnx.Module, Container):
         self,
         *steps: Steps,
         memory: Strategy = REVERSE,
-        exact: bool | float = True,
+        exact: Exact = True,
         split_axis: int | None = None,
     ) -> None:
         self.memory, self.exact, self.split_axis = memory, exact, split_axis
@@ -63,11 +64,14 @@ class Sequential(nnx.Module, Container):
         """
         return self._invoke(forward, state, keywords)
 
-    def _invoke(self, entry: Function, args: Any, keywords: dict[str, Any]) -> Any:
+    def _steps(self) -> list[Step]:
         def fetch(part: Part) -> Any:
             held = self.steps[part.position][part.field]
             return held if part.index is None else held[part.index]
 
+        return put_together(self._templates, fetch)
+
+    def _invoke(self, entry: Function, args: Any, keywords: dict[str, Any]) -> Any:
         def holds_us(module: Any) -> bool:  # Or a twin, since transforms make copies.
             nodes = nnx.iter_graph(module, graph=True)
             return any(
@@ -75,8 +79,7 @@ class Sequential(nnx.Module, Container):
             )
 
         warn_of_unowned(self._templates, nnx.Module, holds_us)
-        steps = put_together(self._templates, fetch)
-        return Invocation(self, _code_of, keywords).call(entry, steps, args)
+        return Invocation(self, _code_of, keywords).call(entry, self._steps(), args)
 
 
 class LinenSequential(linen.Module, Container):
@@ -98,7 +101,7 @@ class LinenSequential(linen.Module, Container):
 
     steps: Steps
     memory: Strategy = REVERSE
-    exact: bool | float = True
+    exact: Exact = True
     split_axis: int | None = None
 
     def setup(self) -> None:
@@ -109,9 +112,13 @@ class LinenSequential(linen.Module, Container):
     def __call__(self, *state: State, **keywords: Any) -> State:
         return self._invoke(forward, state, keywords)
 
+    def _steps(self) -> list[Step]:
+        if self.scope is None:
+            return cast(list[Step], list(flatten_steps(self.steps)))
+        return put_together(self.templates, lambda part: getattr(self, _name(part)))
+
     def _invoke(self, entry: Function, args: Any, keywords: dict[str, Any]) -> Any:
-        steps = put_together(self.templates, lambda part: getattr(self, _name(part)))
-        return Invocation(self, _code_of, keywords).call(entry, steps, args)
+        return Invocation(self, _code_of, keywords).call(entry, self._steps(), args)
 
 
 def _name(part: Part) -> str:

@@ -3,8 +3,15 @@
 # ruff: noqa: F401
 from ._blocks import freeze, jacobian, report, root, while_loop
 from ._check import measure_gradients
-from ._chunked import over_slices
-from ._execute import execute
-from ._loops import announce, as_carry, rehearse, unless_stopped, zero_after
+from ._compile import execute, may_have_backward, over_slices
+from ._loops import (
+    announce,
+    as_carry,
+    as_outputs,
+    rehearse,
+    unless_stopped,
+    until_stopped,
+    zero_after,
+)
 from ._plan import profile_steps
 from ._tape.recording import TorchRecording as record

@@ -50,6 +50,18 @@ def fuse(formula: Function) -> Function:
     return formula
 
 
+def along(x: Tensor, axis: int) -> list[Tensor]:
+    return list(x.unbind(axis))
+
+
+def ulp(x: Tensor) -> Tensor:
+    if not torch.compiler.is_exporting():
+        return torch.nextafter(x, torch.full_like(x, math.inf)) - x
+    # ONNX has no `nextafter`. The margin is above the logarithm's rounding.
+    power = torch.floor(torch.log2(x.double()) + 1e-12)
+    return (torch.pow(2.0, power) * torch.finfo(x.dtype).eps).to(x.dtype)
+
+
 def most_shards() -> int:
     return 1
 
@@ -85,7 +97,12 @@ def projector(
     return project
 
 
-device_of = operator.attrgetter("device")
+def device_of(x: Tensor) -> torch.device:
+    return x.device
+
+
+own_device = operator.attrgetter("device")
+"""`device_of` with no Python call, for what the compiler need not trace."""
 
 
 def prefers_float64(x: Tensor) -> bool:

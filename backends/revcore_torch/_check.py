@@ -11,7 +11,7 @@ from revcore._engine import Measurement
 from revcore._program.program import Program
 
 from . import _arrays, _private
-from ._arrays import graph_behind, is_inexact, leaves_of, trainable
+from ._arrays import flatten, graph_behind, is_inexact, leaves_of, trainable
 from ._budget.meter import Meter
 from ._context.sandbox import sandbox
 from ._execute import execute
@@ -28,13 +28,15 @@ def _differentiate(
     program: Program, state: Streams
 ) -> tuple[list[Tensor], list[Tensor]]:
     start = _private.next_node_number()
-    outputs = list(filter(is_inexact, execute(program, state).state))
+    outcome = execute(program, state)
+    found = [*outcome.state, *flatten(outcome.stacked_aux(_arrays))[0]]
+    outputs = [x for x in found if isinstance(x, Tensor) and is_inexact(x)]
     total: Any = sum(torch.sum(x * cotangent(_arrays, x)).real for x in outputs)
     outputs = [x.detach() for x in outputs]
     nodes = graph_behind([total])
     # What the steps close over may have a graph, which is not ours to free.
     older = any(_private.node_number(node) < start for node in nodes)
-    found = torch.autograd.grad(
+    gradients = torch.autograd.grad(
         total, leaves_of(nodes), None, older, materialize_grads=True
     )
-    return list(found), outputs
+    return list(gradients), outputs

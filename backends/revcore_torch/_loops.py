@@ -1,21 +1,44 @@
 """The part of the `Engine` that serves `scan` and `while_loop`."""
 
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from revcore._base.callables import find, reachable
 from revcore._base.state import Streams
 from revcore._base.types import Function
+from revcore._program.spans import Strategy
+from revcore._strategies.strategies import Store
 
 from . import _private
+from ._context.discovery import named_by
 from ._context.sandbox import sandbox
+from ._wrap.wrap import wrap
 
 
 def as_carry(
     leaves: Sequence[Any], beside: Sequence[Any], step: Function
 ) -> list[Tensor]:
+    if any(type(x) in (float, complex) for x in leaves):
+        functions = find(step, FunctionType)
+        used = [
+            *find(step, (Tensor, nn.Module)),
+            *(x for f in functions for x in named_by(f)),
+        ]
+        beside = [*beside, *reachable(used, Tensor, 6)]
+    return _tensors(leaves, beside)
+
+
+def as_outputs(leaves: Sequence[Any], state: Sequence[Tensor]) -> list[Tensor]:
+    """Copies, since a view would keep a whole carry alive, and see a later write to it."""
+    return [x.clone() for x in _tensors(leaves, state)]
+
+
+def _tensors(leaves: Sequence[Any], beside: Sequence[Any]) -> list[Tensor]:
     arrays = [x for x in (*leaves, *beside) if isinstance(x, Tensor)]
     double = any(x.dtype in (torch.float64, torch.complex128) for x in arrays)
     wide = {float: torch.float64, complex: torch.complex128} if double else {}
@@ -23,15 +46,48 @@ def as_carry(
     return [
         x
         if isinstance(x, Tensor)
-        else torch.as_tensor(x, dtype=wide.get(type(x)), device=device)
+        else torch.as_tensor(
+            x.copy() if isinstance(x, np.ndarray) else x,
+            dtype=wide.get(type(x)),
+            device=device,
+        )
         for x in leaves
     ]
 
 
-@_private.never_compiled
 def rehearse(fn: Function, state: Streams) -> Any:
-    with sandbox(fn, state), torch.no_grad():
-        return fn(tuple(x.clone() for x in state))
+    if (
+        torch.compiler.is_compiling()
+        or not torch.is_grad_enabled()
+        or _private.in_func_transform()
+    ):
+        return None
+    with sandbox(fn, state), _private.no_saved_tensor_hooks():
+        return fn(
+            tuple(x.detach().requires_grad_(x.requires_grad).clone() for x in state)
+        )
+
+
+@_private.never_compiled
+def until_stopped(step: Function, state: Streams, most: int, memory: Strategy) -> Any:
+    """It is a model whose own loop calls one layer."""
+    layer, streams = _Layer(step), tuple(state.map(torch.clone))
+    if not isinstance(memory, Store):
+        wrap([layer], memory=memory)
+    for _ in range(most):
+        if not streams[-1]:
+            break
+        streams = layer(*streams)
+    return streams
+
+
+class _Layer(nn.Module):
+    def __init__(self, step: Function) -> None:
+        super().__init__()
+        self.step = step
+
+    def forward(self, *state: Tensor) -> Any:
+        return self.step(state)
 
 
 def zero_after(act: Callable[[], None]) -> int:
@@ -40,7 +96,7 @@ def zero_after(act: Callable[[], None]) -> int:
 
 
 def unless_stopped(going: Tensor, step: Function, state: Any) -> Any:
-    return step(state) if going else state
+    return step(state)
 
 
 def announce(tell: Callable[[int, bool], None], index: Tensor, state: Any) -> Any:

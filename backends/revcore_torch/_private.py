@@ -493,3 +493,9 @@ def callback_of(compiled: Any) -> Any:
     """The `compiler_callback` under which a function from `torch.compile` runs."""
     context = inspect.getclosurevars(compiled).nonlocals
     return context.get("callback")
+
+
+def as_compiled(call: F, source: object) -> F:
+    """`call`, with `source` for its `compiled_source`."""
+    call._torchdynamo_orig_callable = source  # type: ignore[attr-defined]
+    return call

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from revcore._base.callables import find, substitute
-from revcore._base.types import Function, State
+from revcore._base.types import Exact, Function, State
 from revcore._chunked import plain
 from revcore._containers import (
     Container,
@@ -49,7 +49,7 @@ class Sequential(nn.Module, Container):
         self,
         *steps: Steps,
         memory: Strategy = REVERSE,
-        exact: bool | float = True,
+        exact: Exact = True,
         split_axis: int | None = None,
     ) -> None:
         super().__init__()
@@ -86,6 +86,9 @@ class Sequential(nn.Module, Container):
     def extra_repr(self) -> str:
         split = "" if self.split_axis is None else f", split_axis={self.split_axis}"
         return f"memory={self.memory}, exact={self.exact}{split}"
+
+    def _steps(self) -> list[Step]:
+        return self.steps
 
     def _invoke(self, entry: Function, args: Any, keywords: dict[str, Any]) -> Any:
         if self._has_outsiders:

@@ -21,7 +21,12 @@ def update_stream(
     stream: Accumulator, value: Tensor, sign: int, dtype: Any, sketch: Function | None
 ) -> tuple[Accumulator, Any]:
     """`grid.update_stream`, with the same bits and no temporary of the stream's size."""
-    if stream.grid.layout != "wide" or dtype.is_complex or _private.in_func_transform():
+    if (
+        stream.grid.layout != "wide"
+        or dtype.is_complex
+        or torch.compiler.is_compiling()
+        or _private.in_func_transform()
+    ):
         return grid.update_stream(stream, value, sign, dtype, sketch)
     x, view, resolution = value.detach(), stream.view, stream.resolution
     if not stream.planes:
@@ -48,7 +53,9 @@ def update_stream(
 def resolution_after(stream: Accumulator, value: Tensor) -> Tensor:
     """`grid.resolution_after`, which reads `value` only if the stream has no size."""
     own = stream.resolution
-    if own.is_cpu and type(own) is Tensor and not _private.in_func_transform():
+    if torch.compiler.is_compiling() or _private.in_func_transform():
+        return cast(Tensor, grid.resolution_after(stream, value))
+    if own.is_cpu and type(own) is Tensor:
         return own if own.item() else cast(Tensor, stream.grid.resolution(value))
     if value.is_cuda and stream.grid.layout == "wide" and not stream.grid.fixed:
         x = value.detach()
@@ -102,6 +109,13 @@ def _blocks(arrays: Sequence[Tensor]) -> Iterable[Sequence[Tensor]]:
 def attach(
     decode: Function, planes: Sequence[Tensor], terms: Sequence[Tensor]
 ) -> Tensor:
+    if torch.compiler.is_compiling():
+        exact = decode(planes)
+        if not (torch.is_grad_enabled() and any(x.requires_grad for x in terms)):
+            return cast(Tensor, exact)
+        rounded = sum(terms[1:], terms[0]).to(exact.dtype)
+        zero = rounded - rounded.detach()
+        return torch.where(zero == 0, exact + zero, rounded)
     if _private.in_func_transform():
         return cast(Tensor, _Sum.apply(decode, len(planes), *planes, *terms))
     view = terms[0].clone() if len(terms) == 1 else sum(terms[1:], terms[0])

@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast
 
+from array_api_compat import array_namespace
+
 from .types import Array, Function, Tree
 
 # The class of each framework's arrays. The package `revcore_<name>` lowers to it.
@@ -79,6 +81,12 @@ class Backend(Hashable, Protocol):
     def fuse(self, formula: Function, /) -> Function:
         """`formula`, or something faster. Its first argument is hashable."""
 
+    def along(self, x: Array, axis: int, /) -> list[Array]:
+        """The slices of `x` along an axis, or none if it is sharded explicitly."""
+
+    def ulp(self, x: Array, /) -> Array:
+        """The gap from a float that is not negative to the next."""
+
     def most_shards(self) -> int:
         """Over how many devices one array may be spread."""
 
@@ -128,6 +136,12 @@ def framework_of(x: object) -> str | None:
 
 def load(framework: str) -> Backend:
     """The backend for `framework`."""
+    if (
+        framework == "torch"
+    ):  # Its compiler can trace this statement, and not `importlib`.
+        import revcore_torch._arrays as module
+
+        return module
     name = f"revcore_{framework}._arrays"
     return cast(Backend, sys.modules.get(name) or importlib.import_module(name))
 
@@ -149,6 +163,24 @@ def backend_of(x: Array) -> Backend:
     framework = framework_of(x)
     assert framework is not None
     return load(framework)
+
+
+def namespace_of(x: Array, *others: Array) -> Any:
+    """`array_namespace`, of whose caches Torch's compiler would warn."""
+    return (
+        load("torch").xp if framework_of(x) == "torch" else array_namespace(x, *others)
+    )
+
+
+def array_types() -> tuple[type, ...]:
+    """Those of the frameworks that are imported."""
+    return tuple(
+        [
+            getattr(sys.modules[name], kind)
+            for name, kind in FRAMEWORKS.items()
+            if sys.modules.get(name)
+        ]
+    )
 
 
 def wide(xp: Any, dtype: Any) -> Any:
@@ -191,5 +223,5 @@ def describe(x: object) -> str:
 
 
 def smallest_positive(xp: Any, x: Array) -> Array:
-    """Of the elements of `x`, none of which is negative; zero if all are."""
-    return xp.min(xp.where(x > 0, x, xp.max(x)))
+    """Of the elements of a vector, none of which is negative; zero if all are."""
+    return xp.min(xp.where(x > 0, x, xp.max(x, axis=0)), axis=0)

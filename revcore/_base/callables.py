@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import operator
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -30,11 +29,20 @@ def substitute(holder: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
     This looks into partials, bound methods, tuples, lists, dicts and revcore's own
     descriptions, but not into closures. What holds no replacement is not copied.
     """
+    return _substituted(holder, kind, replace)[0]
+
+
+def _substituted(
+    holder: Any, kind: Any, replace: Callable[[Any], Any]
+) -> tuple[Any, bool]:
+    """And whether that is a new object. Torch's compiler cannot ask that of a tuple."""
     if isinstance(holder, kind):
-        return replace(holder)
+        return (new := replace(holder)), new is not holder
     parts, rebuild = _open(holder)
-    new = [substitute(part, kind, replace) for part in parts]
-    return holder if all(map(operator.is_, parts, new)) else rebuild(new)
+    pairs = [_substituted(part, kind, replace) for part in parts]
+    if True not in [changed for _, changed in pairs]:
+        return holder, False
+    return rebuild([part for part, _ in pairs]), True
 
 
 def find(holder: Any, kind: Any) -> list[Any]:

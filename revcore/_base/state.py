@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple, cast, final
 
 from .backend import Backend, describe, framework_of
@@ -26,6 +25,7 @@ class Structure:
         keys: Each child's index, key or field name.
         ordered: Whether children have positions. Frameworks order a dict differently.
         cache: What steps have worked out about this structure.
+        paths: The way to each array. A tuple, a list and a named tuple have the same.
     """
 
     rebuild: Callable[[list[Any]], Tree] | None = None
@@ -34,14 +34,17 @@ class Structure:
     ordered: bool = True
     cache: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
 
-    @cached_property
-    def paths(self) -> tuple[tuple[Hashable, ...], ...]:
-        """The way to each array. A tuple, a list and a named tuple have the same."""
-        if self.rebuild is None:
-            return ((),)
+    paths: tuple[tuple[Hashable, ...], ...] = field(
+        init=False, compare=False, repr=False
+    )
+
+    def __post_init__(self) -> None:
         keys = range(len(self.keys)) if self.ordered else self.keys
         pairs = zip(keys, self.children, strict=True)
-        return tuple((key, *path) for key, child in pairs for path in child.paths)
+        paths = [(key, *path) for key, child in pairs for path in child.paths]
+        object.__setattr__(
+            self, "paths", ((),) if self.rebuild is None else tuple(paths)
+        )
 
     def build(self, streams: Iterator[Any]) -> Tree:
         """The pytree, with the next of `streams` for its arrays."""

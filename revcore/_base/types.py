@@ -1,7 +1,7 @@
 """Type aliases shared by the core and the backends."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 Array: TypeAlias = Any
 """A `torch.Tensor` or a `jax.Array`."""
@@ -11,5 +11,8 @@ State: TypeAlias = Any
 
 Tree: TypeAlias = Any
 """Arrays nested in tuples, lists, dicts or whatever the framework has registered."""
+
+Exact: TypeAlias = bool | float | Literal["training"]
+"""What a user may pass as `exact=`."""
 
 Function: TypeAlias = Callable[..., Any]

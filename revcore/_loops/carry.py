@@ -19,6 +19,7 @@ from .._base.callables import reachable
 from .._base.state import Streams, Structure, streams_of
 from .._base.types import Array, Function, Tree
 from .._engine import engine_of
+from .._program.spans import Strategy
 
 _NUMBERS = bool, int, float, complex
 
@@ -31,8 +32,16 @@ class Loops(Protocol):
     ) -> list[Array]:
         """As arrays. A number's dtype suits those `beside` it, or `step(leaves)`."""
 
+    def as_outputs(self, leaves: Sequence[Any], state: Sequence[Array]) -> list[Array]:
+        """As arrays that hold nothing but their own elements, for a step's `y`."""
+
+    def until_stopped(
+        self, step: Function, state: Streams, most: int, memory: Strategy
+    ) -> Any:
+        """Apply `step` until the last stream is false. `None` if loops are compiled."""
+
     def rehearse(self, fn: Function, state: Streams) -> Any:
-        """`fn(state)` with no graph and no trace left, or `None` if loops are compiled."""
+        """`fn(state)`, leaving no trace. `None` if it is traced, or has no backward."""
 
     def zero_after(self, act: Function) -> Any:
         """The integer 0, which a running program has only after calling `act`."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, final
 from .._base.arguments import natural, require_callable
 from .._base.backend import Backend, describe, framework_of
 from .._base.callables import Transparent, name_of
-from .._base.state import Streams, Structure
+from .._base.state import Streams, Structure, flat_tuple
 from .._base.types import Array, Function, Tree
 from .._engine import engine_of
 from .._program.program import Program
@@ -71,7 +71,7 @@ def scan(
     outcome = engine_of(backend).execute(call.program, call.state)
     (ys,), state = outcome.stacked_aux(backend), outcome.state
     if call.is_empty:
-        state, ys = call.state, [y[:0] for y in ys]
+        state, ys = call.state, [backend.detach(y[:0]) for y in ys]
     return call.body.carry.tree(state), call.body.outputs.tree(ys)
 
 
@@ -83,11 +83,14 @@ class Outputs:
         self._owner, self._backend = owner, backend
         self._first: Streams | None = None
 
-    def streams(self, y: Tree, device: Any) -> tuple[Array, ...]:
-        leaves = leaves_of(self._owner, "`y`", self._backend, y).map(
-            lambda x: (
-                x if framework_of(x) else self._backend.xp.asarray(x, device=device)
-            )
+    @property
+    def is_known(self) -> bool:
+        return self._first is not None
+
+    def streams(self, y: Tree, state: Sequence[Array]) -> tuple[Array, ...]:
+        given = leaves_of(self._owner, "`y`", self._backend, y)
+        leaves = Streams.of(
+            loops_of(self._backend).as_outputs(given, state), given.structure
         )
         if self._first is None:
             self._first = leaves.map(lambda x: tuple(x.shape))
@@ -152,11 +155,18 @@ class _Forward(Transparent):
         return name_of(self.body.f)
 
     def __call__(self, state: tuple[Array, ...]) -> tuple[Tree, Tree]:
-        body, backend = self.body, self.body.carry.backend
-        new, y = body.step(self.x, state)
+        body, loops = self.body, loops_of(self.body.carry.backend)
+        is_first, (new, y) = not body.outputs.is_known, body.step(self.x, state)
+        new, y = new or state, body.outputs.streams(y, state)
+        if (
+            is_first and body.inverse is not None
+        ):  # To refuse one of the wrong form now.
+            both = Streams.of((*new, *y), flat_tuple(len(new) + len(y)))
+            loops.rehearse(partial(_try_inverse, body, self.x, len(new)), both)
         if body.tell is not None:
-            new = loops_of(backend).announce(body.tell, self.index, new)
-        return new or state, body.outputs.streams(y, backend.device_of(state[0]))
+            both = loops.announce(body.tell, self.index, (*new, *y))
+            new, y = both[: len(new)], both[len(new) :]
+        return new, y
 
 
 def _backward(body: Body, x: list[Array], state: Tree, y: Sequence[Array]) -> Tree:
@@ -173,10 +183,8 @@ def _trial(body: Body, xs: list[Array], state: Tree) -> Tree:
     return body.step([xp.zeros_like(x[0]) for x in xs], state, strict=False)[0]
 
 
-def _there_and_back(body: Body, xs: list[Array], state: Tree) -> None:
-    """So that an inverse of the wrong form is refused before the forward."""
-    first = [x[0] for x in xs]
-    _backward(body, first, *_Forward(replace(body, tell=None), None, first)(state))
+def _try_inverse(body: Body, x: list[Array], count: int, both: Tree) -> None:
+    _backward(body, x, both[:count], both[count:])
 
 
 class ScanCall(NamedTuple):
@@ -216,10 +224,13 @@ def bind_scan(
     device = next(
         (backend.device_of(x) for x in (*first, *given) if framework_of(x)), None
     )
-    stacked = [x if framework_of(x) else xp.asarray(x, device=device) for x in given]
+    loops, arrays = loops_of(backend), [x for x in (*first, *given) if framework_of(x)]
+    stacked = [
+        x if framework_of(x) else loops.as_outputs([x], arrays)[0] for x in given
+    ]
     if not count:
         stacked = [
-            xp.ones((1, *x.shape[1:]), dtype=x.dtype, device=device) for x in stacked
+            xp.zeros((1, *x.shape[1:]), dtype=x.dtype, device=device) for x in stacked
         ]
     tell = Reporter(progress) if progress and count else None
     body = Body(
@@ -230,7 +241,6 @@ def bind_scan(
         Outputs(owner, backend),
         tell,
     )
-    loops = loops_of(backend)
     state = loops.as_carry(first, stacked, partial(_trial, body, stacked))
     indices = None
     if tell is not None:
@@ -242,8 +252,6 @@ def bind_scan(
         (REPAIR if inverse else CHECKPOINT) if memory is None else memory,
         exact=False,
     )
-    if inverse is not None:
-        loops.rehearse(partial(_there_and_back, body, stacked), streams)
     loop = Loop(bool(reverse), unroll)
     return ScanCall(replace(program, loop=loop), streams, body, is_empty=not count)
 

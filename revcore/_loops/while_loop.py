@@ -13,7 +13,6 @@ import numpy as np
 from .._base.arguments import natural, require_callable
 from .._base.backend import describe, framework_of
 from .._base.callables import Transparent, name_of
-from .._base.errors import ReconstructionError
 from .._base.state import Streams
 from .._base.types import Array, Function, Tree
 from .._engine import engine_of
@@ -54,21 +53,19 @@ def while_loop(
 
     Raises:
         RuntimeError: If `cond` still holds after `max_steps`. Under `jit` that takes a host
-            callback; with `on_drift="nan"` there is none, and the result is NaN instead.
+            callback; with `on_drift="nan"` there is none, and floats come out NaN instead.
     """
-    program, state, step, counted = bind_while_loop(
+    program, state, step = bind_while_loop(
         cond, body, init, max_steps=max_steps, memory=memory, progress=progress
     )
-    backend, engine = program.backend, engine_of(program.backend)
-    *last, count, going = engine.execute(program, state).state
-    if counted is not None and counted < max_steps and (going or count != counted):
-        raise ReconstructionError(
-            f"{step.carry.owner} stopped after {counted} steps when it was counted, and "
-            "not when it was recorded. `cond` and `body` must repeat themselves: draw from "
-            "the default generator, and keep all that changes in the carry."
-        )
-    xp = backend.xp
-    if program.guard.on_drift == "nan":
+    backend, engine, xp = (
+        program.backend,
+        engine_of(program.backend),
+        program.backend.xp,
+    )
+    stopped = loops_of(backend).until_stopped(step, state, max_steps, program.memory)
+    *last, _, going = stopped or engine.execute(program, state).state
+    if program.guard.on_drift == "nan" and any(map(backend.is_inexact, last)):
         factor = xp.where(going, math.nan, 1.0)
         last = [
             x * xp.astype(factor, x.dtype) if backend.is_inexact(x) else x for x in last
@@ -129,17 +126,25 @@ class _Step(Transparent):
 def _count(step: _Step, most: int, state: tuple[Array, ...]) -> int:
     count = 0
     while count < most and state[-1]:
-        count, state = count + 1, step(state)
+        count, state = count + 1, tuple(map(step.carry.backend.detach, step(state)))
     return count
 
 
 class WhileCall(NamedTuple):
-    """One call, and its number of steps if that has been `counted`."""
+    """One call. Its program is for a backend that compiles loops."""
 
     program: Program
     state: Streams
     step: _Step
-    counted: int | None
+
+    def counted(self) -> Program:
+        """A program for any backend, found by a trial."""
+        repeat: Any = self.program.steps
+        count = partial(_count, self.step, repeat.length)
+        length = loops_of(self.program.backend).rehearse(count, self.state)
+        if length is None:
+            return self.program
+        return replace(self.program, steps=replace(repeat, length=length), loop=Loop())
 
 
 def bind_while_loop(
@@ -183,7 +188,5 @@ def bind_while_loop(
         count += loops.zero_after(step.tell.restart)
     memory = CHECKPOINT if memory is None else memory
     program, state = prepare([], (*arrays, count, going), memory, exact=False)
-    counted = loops.rehearse(partial(_count, replace(step, tell=None), most), state)
-    steps = Repeat(lambda _: Layer(step), length=most if counted is None else counted)
-    program = replace(program, steps=steps, loop=Loop(stops=counted is None))
-    return WhileCall(program, state, step, counted)
+    steps = Repeat(lambda _: Layer(step), length=most)
+    return WhileCall(replace(program, steps=steps, loop=Loop(stops=True)), state, step)

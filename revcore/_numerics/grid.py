@@ -105,8 +105,8 @@ def _resolution(grid: Grid, x: Array) -> Array:
             (), grid.fixed or 0, dtype=grid.real, device=backend.device_of(x)
         )
     sizes = xp.astype(xp.abs(x), xp.float64 if grid.double else xp.float32, copy=False)
-    size = xp.max(xp.where(sizes < MASK, sizes, 0))
-    ulp = xp.nextafter(size, xp.full_like(size, math.inf)) - size
+    size = xp.max(xp.where(sizes < MASK, sizes, 0), axis=tuple(range(x.ndim)))
+    ulp = backend.ulp(size)
     steps, coarsest = (2.0**-9, 2.0**-64) if grid.double else (2.0**-6, 2.0**-32)
     return xp.astype(xp.where(ulp * steps < coarsest, ulp * steps, coarsest), grid.real)
 

@@ -77,7 +77,10 @@ def largest_element(backend: Backend, x: Array) -> Array:
     xp = backend.xp
     if backend.number(x) != "real":
         x = as_reals(backend, x)
-    return widened(xp, xp.sum(x) if 0 in x.shape else xp.maximum(xp.max(x), -xp.min(x)))
+    if 0 in x.shape:
+        return widened(xp, xp.sum(x))
+    axes = tuple(range(x.ndim))  # ONNX wants them spelled out.
+    return widened(xp, xp.maximum(xp.max(x, axis=axes), -xp.min(x, axis=axes)))
 
 
 def size_of(backend: Backend, x: Array) -> Array:

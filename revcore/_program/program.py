@@ -78,7 +78,7 @@ class Program:
         """`nodes`, with the first and the last of each exact segment marked."""
         marked: list[Node] = []
         pairs = [(node, node.outline) for node in nodes]
-        for _, group in itertools.groupby(pairs, lambda pair: pair[1].invertible):
+        for _, group in itertools.groupby(pairs, key=lambda pair: pair[1].invertible):
             segment, outlines = map(list, zip(*group, strict=True))
             # A segment that only moves elements is exact without a grid.
             if self.exact and max([one.kind for one in outlines]) is Kind.ADDS:
@@ -244,7 +244,7 @@ def _stack(backend: Backend, by_pass: dict[tuple[int, ...], Tree]) -> Tree:
         return by_pass[()]
     rows = [
         _stack(backend, {key[1:]: by_pass[key] for key in keys})
-        for _, keys in itertools.groupby(sorted(by_pass), lambda passes: passes[0])
+        for _, keys in itertools.groupby(sorted(by_pass), key=lambda passes: passes[0])
     ]
     xp = backend.xp
     return merge(

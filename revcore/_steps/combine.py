@@ -5,9 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import final
 
-from array_api_compat import array_namespace
-
 from .._base.arguments import require_callable
+from .._base.backend import namespace_of
 from .._base.callables import Transparent, name_of
 from .._base.pickles import stored_as
 from .._base.types import Array, Tree
@@ -51,24 +50,24 @@ class Combine(Transparent):
 
 @stored_as("revcore._combine")
 def _no_change_of_volume(x: Array, value: Array) -> Array:
-    return array_namespace(x).zeros_like(x)
+    return namespace_of(x).zeros_like(x)
 
 
 @stored_as("revcore._combine")
 def _scale_and_shift(x: Array, value: tuple[Array, Array]) -> Array:
     log_scale, shift = value
-    return x * array_namespace(x).exp(log_scale) + shift
+    return x * namespace_of(x).exp(log_scale) + shift
 
 
 @stored_as("revcore._combine")
 def _unshift_and_unscale(y: Array, value: tuple[Array, Array]) -> Array:
     log_scale, shift = value
-    return (y - shift) / array_namespace(y).exp(log_scale)
+    return (y - shift) / namespace_of(y).exp(log_scale)
 
 
 @stored_as("revcore._combine")
 def _log_scale(x: Array, value: tuple[Array, Array]) -> Array:
-    return array_namespace(x).broadcast_to(value[0], x.shape)
+    return namespace_of(x).broadcast_to(value[0], x.shape)
 
 
 add = Combine(operator.add, operator.sub, _no_change_of_volume)

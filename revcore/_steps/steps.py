@@ -1,7 +1,7 @@
 """The steps that describe a computation. They are values, and run nothing."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias, final
 
 from .._base.arguments import natural, require_callable
@@ -35,7 +35,8 @@ class Coupling(Transparent):
     """
 
     branch: Function
-    combine: Combine = add
+    # Torch's compiler cannot trace a plain default that is an object.
+    combine: Combine = field(default_factory=lambda: add)
     _: KW_ONLY
     update: int | str
     reads: Sequence[int | str] | None = None

@@ -12,6 +12,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .._base.backend import Backend
+from .._base.types import Array
 from .._program.spans import Outline, Span
 from .binomial import first_sweep, reaches, split
 
@@ -62,6 +64,19 @@ class Streak(NamedTuple):
         runs = (gap + run - 1) // run
         table = xp.asarray(reaches(length, slots, 2))
         return gap - (runs - split(xp, table, runs + 1, free)) * run
+
+
+def quantities(backend: Backend, x: Array) -> list[Array]:
+    """The parts of a stream that a repair judges on their own, besides the whole.
+
+    A short axis often counts quantities of different sizes, and an error in a small one
+    would not show beside the others.
+    """
+    if not backend.is_inexact(x) or not x.ndim:
+        return []
+    if 1 < x.shape[-1] <= 8:
+        return backend.along(x, x.ndim - 1)
+    return backend.along(x, 0) if 1 < x.shape[0] <= 4 else []
 
 
 def in_fixed_parts(spans: Sequence[Span], steps: Sequence[Outline]) -> list[Span]:

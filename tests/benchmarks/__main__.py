@@ -8,9 +8,19 @@ from pathlib import Path
 from tests.benchmarks.measure import keep_freed_memory, table
 
 FRAMEWORKS = {"torch": "Torch", "jax": "JAX"}
-PARTS = ["workloads", "depths", "host", "residual", "llama", "finetune", "lengths"]
+PARTS = [
+    "workloads",
+    "simulation",
+    "compiled",
+    "depths",
+    "host",
+    "residual",
+    "llama",
+    "finetune",
+    "lengths",
+]
 # The others measure the host, or need a download.
-DEVICE_PARTS = ["workloads", "llama"]
+DEVICE_PARTS = ["workloads", "simulation", "llama"]
 
 
 def plot(curves, path):
@@ -67,6 +77,11 @@ def main():
         if "workloads" in args.only:
             for title, sizes in suite.WORKLOADS[size].items():
                 suite.compare(title, *sizes, args.seconds)
+        if "simulation" in args.only:
+            simulation = importlib.import_module("tests.benchmarks.simulation")
+            simulation.report(name, size, args.seconds / 3)
+        if name == "torch" and "compiled" in args.only:
+            suite.compiled(args.seconds)
         if "depths" in args.only:
             peaks = curves[FRAMEWORKS[name]] = suite.depths([4, 16, 64, 250, 1000])
             cells = {

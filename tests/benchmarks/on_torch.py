@@ -217,6 +217,38 @@ def compare(title, for_memory, for_time, most_time, most_memory, seconds):
     verdict("Peak against RevTorch", peaks[OURS] / peaks["revtorch"], most_memory)
 
 
+def compiled(seconds):
+    """The transformer under Inductor, and in inference."""
+    work = SMALL["Transformer"][1]()
+    every, steps = work.contenders(), rc.alternate(work.branches)
+    runs = {name: every[name] for name in ("revtorch", OURS)}
+    runs["revcore, compiled"] = torch.compile(every[OURS])
+    times = interleaved(
+        {n: partial(work.step, run) for n, run in runs.items()}, seconds
+    )
+    table(
+        "Torch: training", {"Time against RevTorch": relative_times(times, "revtorch")}
+    )
+    verdict("Compiled", ratio(times, "revcore, compiled", ["revtorch"]), 0.9)
+    runs = {name: every[name] for name in ("plain", OURS)}
+    runs['`exact="training"`'] = lambda x: rc.forward(steps, (x, x), exact="training")
+    runs |= {
+        f"{n}, compiled": torch.compile(runs[n], fullgraph=True)
+        for n in ("plain", OURS)
+    }
+    with torch.no_grad():
+        times = interleaved(
+            {n: partial(run, work.x) for n, run in runs.items()}, seconds / 2
+        )
+    table("Torch: inference", {"Time against plain": relative_times(times, "plain")})
+    verdict("Inference", ratio(times, OURS, ["plain"]), 1.1)
+    verdict(
+        "Inference, compiled",
+        ratio(times, "revcore, compiled", ["plain, compiled"]),
+        1.1,
+    )
+
+
 def resident_after(how, steps):
     """The most memory that this process has had, after a forward on 16 floats."""
     w, x = torch.tensor(1.0, requires_grad=True), torch.randn(16)

@@ -301,6 +301,6 @@ def report(framework, where, seconds):
     if framework == "torch":
         on_torch(side, length // 4, seconds)
         return
-    for times in (1, 10):
+    for times in (1, 10) if where == "cpu" else (1,):
         waves(side, times * length, seconds)
         adaptive(side, times * 300.0, times * 4096, seconds)

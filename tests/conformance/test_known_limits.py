@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 import revcore as rc
+from tests.conformance.loops.test_scan import packed_gradients
 from tests.harness import assert_close, gap
 
 
@@ -49,3 +50,8 @@ def test_a_kink_at_a_seed_that_grows_by_twenty_orders(backend):
 
     want = backend.gradients(partial(loss, memory=rc.Store()), seed)
     assert_close(backend.gradients(loss, seed), want, 1e-5)
+
+
+@gap("Drift is relative to a whole array")
+def test_a_small_quantity_in_a_long_vector(backend):
+    assert_close(*packed_gradients(backend, 20), 1e-4)

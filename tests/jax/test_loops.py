@@ -175,3 +175,52 @@ def test_nested_repeats_take_the_memory_of_one_loop(memory):
     sizes = [program.memory_analysis().temp_size_in_bytes for program in (flat, nested)]
     assert sizes[1] <= (getattr(memory, "nbytes", None) or 1.25 * sizes[0])
     assert_close(nested(1.0), flat(1.0), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["scan", "slots", "inverse"])
+def test_a_clock_in_the_carry_is_not_differentiated(name):
+    def loss(scan, k):
+        def f(carry, _):
+            x, t = carry
+            return (
+                jnp.sin(k * x) + lax.while_loop(lambda t: t > 1, lambda t: t / 2, t),
+                t + 0.7,
+            ), x
+
+        return scan(f, (X, 0.0), length=7)[0][0].sum()
+
+    got, want = (
+        jax.jit(jax.grad(partial(loss, scan)))(K)
+        for scan in (LOOPS[name].args[0], lax.scan)
+    )
+    assert_close(got, want, 1e-5)
+
+
+@pytest.mark.parametrize("rolled", [True, False], ids=["scan", "list"])
+def test_a_hessian_does_not_trust_the_derivative_of_an_inverse(rolled):
+    def loss(k):
+        if not rolled:
+            one = rc.Bijection(lambda x: k * x, lambda y: y / K)
+            return jnp.sum(
+                rc.forward([one] * 6, jnp.asarray(X), memory=rc.Reverse(slots=2))
+            )
+        return jnp.sum(
+            rc.scan(
+                lambda x, _: (k * x, None), X, length=6, inverse=lambda y, *_: y / K
+            )[0]
+        )
+
+    assert_close(jax.jit(jax.hessian(loss))(K), 30 * K**4 * X.sum(), 1e-5)
+
+
+def test_a_bad_guess_is_not_given_to_a_body_that_could_call_back():
+    def loss(k, **options):
+        def f(x, _):
+            return rc.while_loop(
+                lambda y: y < 1, lambda y: y + k, x / 2, max_steps=9
+            ), None
+
+        return rc.scan(f, 1.0, length=4, **options)[0]
+
+    got = jax.grad(loss)(K, inverse=lambda x, *_: -100 * x)
+    assert_close(got, jax.grad(loss)(K, memory=rc.Store()), 1e-6)

@@ -249,3 +249,26 @@ def test_a_derived_output_has_the_tangent_of_its_rule_in_a_scan_and_a_vmap():
         lambda x: jax.vmap(lambda x: jax.lax.scan(doubled, x, length=3)[0])(x).sum()
     )
     np.testing.assert_array_equal(slopes(jnp.ones(2)), [8, 8])
+
+
+def test_tangents_and_needs_are_followed_round_a_scans_carry():
+    def loop(*carry):
+        return jax.lax.scan(
+            lambda c, _: ((c[1] + 1, c[2] + 1, c[2] * 2, c[3] * 2), None),
+            carry,
+            length=1,
+        )[0]
+
+    closed = jax.make_jaxpr(loop)(*[1.0] * 4)
+    assert _private.with_tangents(closed, [False, False, True, False]) == [
+        True,
+        True,
+        True,
+        False,
+    ]
+    assert _private.needed(closed, [True, False, False, False]) == [
+        True,
+        True,
+        True,
+        False,
+    ]

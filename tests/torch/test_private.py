@@ -367,6 +367,10 @@ def test_the_older_switches_come_back_and_set_the_newer():
     assert _private.float32_precision(card, "matmul") != "tf32"
 
 
+def test_a_function_can_name_the_source_that_it_runs_compiled():
+    assert _private.compiled_source(_private.as_compiled(lambda: None, abs)) is abs
+
+
 def test_a_version_can_be_put_back():
     x = torch.ones(2).add_(1)
     _private.set_version(x, 0)

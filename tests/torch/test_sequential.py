@@ -225,3 +225,11 @@ def test_a_dict_goes_through_by_its_keys():
     close(
         *(torch.autograd.grad(score(y), weights) for y in ((got["E"], got["H"]), want))
     )
+
+
+def test_it_is_a_sequence_of_its_steps():
+    fs, state = stack(4), data()
+    model = Sequential(rc.alternate(fs), memory=rc.Checkpoint())
+    assert (len(model), model[-1].branch, model[:2].memory) == (4, fs[3], model.memory)
+    assert [step.branch for step in model] == list(fs)
+    close(model[2:](model[:2](state)), plain_couplings(fs, state))

@@ -207,7 +207,7 @@ class SpanTracer:
         fence = rebuilt == "by inversion" and not scope.passes
         parts = update, branch, revert, reads, guarded
         traced = TracedStep(
-            label, *parts, step.backwards, fence, running, None, recalled
+            label, *parts, step.backwards, fence, running, None, recalled, span.repairs
         )
         if span.mode == "keep" or self.program.guard.on_drift == "ignore":
             self._noises.append(Noise())
@@ -308,6 +308,7 @@ class SpanTracer:
             carried=carried,
             stride=span.stride,
             total=loop.length,
+            state=self.state,
             unroll=self.program.loop.unroll,
         )
 

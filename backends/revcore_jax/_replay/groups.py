@@ -1,7 +1,8 @@
 """A loop's passes in groups, which a backward may visit in any order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, final
 
 import jax
@@ -10,7 +11,9 @@ from jax import lax
 
 from revcore._base.state import Streams
 from revcore._base.types import Array, Tree
+from revcore._numerics.grid import is_exact
 
+from .. import _private
 from .._arrays import is_inexact, reread
 from .._offload import bring_back, put_away
 from .._trace.jaxpr import add_cotangents
@@ -69,6 +72,60 @@ class ByGroups(SpanRunner):
         return Point(
             part.forward(inner, working.state), carried_out(part, inner)
         ), inner
+
+    def _moving(
+        self, given: Collection[Var], streams: Collection[int]
+    ) -> set[int] | None:
+        """As in `lax.scan`, so that a clock or a counter in the carry is left alone."""
+        if not self.can_mask:
+            return None
+        count, scan = len(self.scan.state), self.scan
+        moving = [i in streams for i in range(count)]
+        moving += (
+            is_inexact(var.aval) and (var in given or var in scan.carried)
+            for var in scan.inputs
+        )
+        if all(moving[i] or not is_inexact(x) for i, x in enumerate(scan.state)):
+            return None
+        found = _private.with_tangents(self._one_group, moving)
+        return {i for i in range(count) if found[i] or moving[i]}
+
+    def _needed(
+        self, written: Collection[Var], streams: Collection[int]
+    ) -> set[int] | None:
+        """Likewise, so that a zero cotangent does not meet an infinite slope."""
+        scan = self.scan
+        wanted = [i in streams for i in range(len(scan.state))]
+        if not self.can_mask or all(
+            w or not is_inexact(x) for w, x in zip(wanted, scan.state, strict=True)
+        ):
+            return None
+        lasts = {carry.last for carry in scan.carried.values()}
+        found = _private.needed(
+            self._one_group,
+            [*wanted, *(var in written or var in lasts for var in scan.outputs)],
+        )
+        return {i for i, is_wanted in enumerate(wanted) if found[i] or is_wanted}
+
+    @property
+    def can_mask(self) -> bool:
+        """Whether a stream with no cotangent can be left out of the backward."""
+        return not is_exact(self.scan.state)
+
+    @cached_property
+    def _one_group(self) -> Any:
+        """Its trace, from the streams and the loop's inputs to those and its outputs."""
+        scan = self.scan
+
+        def flat(streams: list[Array], inputs: list[Array]) -> list[Array]:
+            env = dict(zip(scan.inputs, inputs, strict=True))
+            point = Point(
+                Streams.of(streams, scan.state.structure), pick(env, scan.carried)
+            )
+            last, inner = self.advance(env, jnp.int32(0), point)
+            return [*last.state, *(inner[var] for var in scan.outputs)]
+
+        return jax.make_jaxpr(flat)(list(scan.state), [var.aval for var in scan.inputs])
 
     def filled_with(self, point: Point) -> Tree:
         slots = jax.tree.map(
@@ -137,7 +194,14 @@ class GroupGradients:
 
         def how(part: Scan, env: Env, found: Env) -> Streams:
             return replay(
-                [part], guard, env, self.active, state, cotangent.state, found
+                [part],
+                guard,
+                env,
+                self.active,
+                state,
+                cotangent.state,
+                found,
+                masks=True,
             )
 
         return self.pull(index, working.carried, cotangent, how)

@@ -2,7 +2,7 @@
 
 import abc
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast, final
@@ -41,6 +41,7 @@ from .step import (
     ReversibleNode,
     TracedNode,
     inputs_of,
+    masked,
     outputs_of,
     record,
     record_of,
@@ -52,8 +53,12 @@ from .step import (
 
 
 @jax.tree_util.register_static
-class _Active(frozenset[Var]):
-    """The vars that are being differentiated, as a residual that holds no array."""
+@dataclass(frozen=True)
+class _Active:
+    """The vars and streams that are being differentiated, as a residual with no array."""
+
+    vars: frozenset[Var]
+    streams: frozenset[int] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +108,18 @@ class SpanRunner(TracedNode):
     ) -> Streams:
         """The cotangent of the first state. It adds to those of the vars."""
 
+    def _moving(
+        self, given: Collection[Var], streams: Collection[int]
+    ) -> set[int] | None:
+        """For a loop: all streams that come to depend on these. `None` stands for all."""
+        return None
+
+    def _needed(
+        self, written: Collection[Var], streams: Collection[int]
+    ) -> set[int] | None:
+        """For a loop: all streams on which these come to depend."""
+        return None
+
     def _primal(self, given: Env, state: Streams) -> Any:
         env = dict(given)
         last, _ = self._sweep(env, state, keep=False)
@@ -110,13 +127,22 @@ class SpanRunner(TracedNode):
 
     def _vjp_forward(self, given: Any, state: Any) -> tuple[Tree, Tree]:
         moving = [var for var, x in given.items() if x.perturbed]
-        return self._record(moving, *custom_vjp_primal_tree_values((given, state)))
+        return self._record(
+            moving, None, *custom_vjp_primal_tree_values((given, state))
+        )
 
     def _record(
-        self, moving: Iterable[Var], given: Env, state: Streams
+        self,
+        moving: Iterable[Var],
+        streams: set[int] | None,
+        given: Env,
+        state: Streams,
     ) -> tuple[Tree, Tree]:
         """The outputs, and the residuals for a backward to the vars that are `moving`."""
-        active = _Active(var for var in moving if is_inexact(var.aval))
+        active = _Active(
+            frozenset(var for var in moving if is_inexact(var.aval)),
+            None if streams is None else frozenset(streams),
+        )
         env = dict(given)
         last, kept = self._sweep(env, state, keep=True)
         _, last = between(self.destination, jax.lax.stop_gradient(kept), last)
@@ -129,14 +155,22 @@ class SpanRunner(TracedNode):
         """The tangents as a linear map: forward mode runs it, and `grad` transposes it."""
         given = _nonzero(tangents[0])
         streams = _nonzero(dict(enumerate(views(tangents[1]))))
-        outputs, residuals = _private.unsplit(partial(self._record, given), *primals)
+        moving_streams = self._moving(given, streams)
+        outputs, residuals = _private.unsplit(
+            partial(self._record, given, moving_streams), *primals
+        )
+
+        def differentiable(outputs: tuple[Streams, Env]) -> tuple[Streams, Env]:
+            state, written = outputs
+            floats = {var: x for var, x in written.items() if is_inexact(x)}
+            return _only(moving_streams, views(state)), floats
 
         def push(primals: Tree, tangents: Tree) -> Tree:
             env, state = primals
 
             def run_plainly(moving: Env, streams: dict[int, Array]) -> Tree:
                 new = views(state).put(list(streams), streams.values())
-                return _differentiable(
+                return differentiable(
                     self._primal(env | moving, with_views(state, new))
                 )
 
@@ -150,7 +184,7 @@ class SpanRunner(TracedNode):
             }
 
         wanted, indices = list(given), list(streams)
-        like = jax.tree.map(jax.typeof, _differentiable(outputs))
+        like = jax.tree.map(jax.typeof, differentiable(outputs))
         of_views, of_written = _private.linear_map(
             push, primals, pull, residuals, (given, streams), like
         )
@@ -169,14 +203,20 @@ class SpanRunner(TracedNode):
             for var, x in of_written.items()
             if is_inexact(var.aval) and not isinstance(x, SymbolicZero)
         }
-        active = set(given)
+        active = set(given.vars)
+        of_state = of_state.map(lambda x: x if x is None or is_inexact(x) else None)
+        reached = _nonzero(dict(enumerate(of_state.map(read))))
+        of_state = _only(
+            given.streams, _only(self._needed(cotangents, reached), of_state.map(read))
+        )
         for node in self.nodes:
             node.mark_active(active)
         of_state = self._reverse(
-            env, active, kept, jax.tree.map(dense, views(of_state)), cotangents
+            env, active, kept, jax.tree.map(dense, of_state), cotangents
         )
         of_given = {
-            var: cotangents.get(var) if var in given else None for var in self.inputs
+            var: cotangents.get(var) if var in given.vars else None
+            for var in self.inputs
         }
         return of_given, with_views(shell, of_state)
 
@@ -189,9 +229,11 @@ def _nonzero(tangents: dict[Any, Any]) -> dict[Any, Array]:
     }
 
 
-def _differentiable(outputs: tuple[Streams, Env]) -> tuple[Streams, Env]:
-    state, written = outputs
-    return views(state), {var: x for var, x in written.items() if is_inexact(x)}
+def _only(indices: Collection[int] | None, streams: Streams) -> Streams:
+    """`streams`, with `None` for the others."""
+    if indices is None:
+        return streams
+    return streams.map(lambda x, i: x if i in indices else None, range(len(streams)))
 
 
 @final
@@ -312,8 +354,15 @@ def replay(
     state: Streams,
     of_state: Streams,
     cotangents: Env,
+    *,
+    masks: bool = False,
 ) -> Streams:
-    """Run `nodes` again from `state`, and pull the cotangents back through them."""
+    """Run `nodes` again from `state`, and pull the cotangents back through them.
+
+    Args:
+        masks: As for `Backward`. The nodes must keep the state's structure.
+    """
+    like = of_state if masks else None
     of_written = {
         var: cotangents.pop(var) for var in outputs_of(nodes) if var in cotangents
     }
@@ -321,10 +370,12 @@ def replay(
     def function(moving: Env, streams: Streams) -> Tree:
         inner = env | moving
         last = run(nodes, inner, with_views(state, streams))
-        return (views(last), pick(inner, of_written)), pick(inner, witnesses(nodes))
+        return (masked(views(last), like), pick(inner, of_written)), pick(
+            inner, witnesses(nodes)
+        )
 
     moving = pick(env, active.intersection(inputs_of(nodes)))
-    _, pull, again = jax.vjp(function, moving, views(state), has_aux=True)
+    _, pull, again = jax.vjp(function, moving, masked(views(state), like), has_aux=True)
     drifts = [_drift_of(var, env[var], x) for var, x in again.items()]
     given = of_state, of_written
     for drift in drifts if guard.observer is None else ():

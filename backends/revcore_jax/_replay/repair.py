@@ -6,7 +6,7 @@ number. So they are undone together, and all recomputed if any has drifted.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, cast, final
 
@@ -26,9 +26,9 @@ from .._trace.variables import Env, Var, pick
 from .groups import GroupGradients, Point
 from .guard import report_drifts
 from .modes import Recomputed, SpanRunner
-from .rewind import Cursor, Rewinding, Stack, step_back
+from .rewind import Cursor, Rewinding, Stack, differentiated_as, step_back
 from .scan import Scan, or_zeros
-from .step import Backward, Drift, record, undo
+from .step import Backward, Drift, TracedStep, record, undo
 
 
 def _sweep(
@@ -74,19 +74,11 @@ class RepairedSteps(SpanRunner):
     def _reverse(
         self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env
     ) -> Streams:
-        first, last, saved = kept
-        state, of_state = barrier(self.load(last, of_state))
         wanted = [var for var in self.inputs if var in active]
         given = {var: cotangents.pop(var) for var in self.outputs if var in cotangents}
-        back = Backward(
-            env, active, self.guard, self.tolerance, None, {}, dict(given), []
-        )
-        guess = (
-            undo(self.nodes, back, state, of_state, saved)[1],
-            or_zeros(back.cotangents, wanted),
-        )
 
-        def recompute(_: Tree) -> Tree:
+        def recompute(operands: Tree) -> Tree:
+            env, (first, _, _), of_state, given = operands
             units, found = [[node] for node in self.nodes], dict(given)
             truth = Recomputed(
                 self.nodes, self.destination, self.guard, units, self.slots
@@ -95,10 +87,26 @@ class RepairedSteps(SpanRunner):
                 found, wanted
             )
 
-        is_off = _is_off(back.drifts)
-        _count(self.guard, is_off * len(self.nodes))
-        results = lax.cond(is_off, recompute, lambda guess: guess, guess)
-        of_first, terms = _report(self.guard, back.drifts, is_off, results)
+        def repair(operands: Tree) -> Tree:
+            env, (_, last, saved), of_state, given = operands
+            state, of_state = barrier(self.load(last, of_state))
+            back = Backward(
+                env, active, self.guard, self.tolerance, None, {}, dict(given), []
+            )
+            guess = (
+                undo(self.nodes, back, state, of_state, saved)[1],
+                or_zeros(back.cotangents, wanted),
+            )
+            is_off = _is_off(back.drifts)
+            _count(self.guard, is_off * len(self.nodes))
+            results = lax.cond(
+                is_off, lambda _: recompute(operands), lambda guess: guess, guess
+            )
+            return _report(self.guard, back.drifts, is_off, results)
+
+        # Nothing vouches for the derivative of an inverse.
+        operands = env, kept, of_state, given
+        of_first, terms = differentiated_as(repair, recompute, recompute, operands)
         add_cotangents(cotangents, terms.items())
         return cast(Streams, of_first)
 
@@ -117,6 +125,21 @@ class RepairedLoop(Rewinding):
     """A loop, in groups of one pass."""
 
     tolerance: float
+    inverts: bool = True
+
+    @property
+    def can_mask(self) -> bool:
+        first, *others = self.scan.body
+        lone = (
+            not others
+            and isinstance(first, TracedStep)
+            and not (first.branch or first.witness)
+        )
+        return lone and super().can_mask
+
+    def _for_tangents(self) -> "RepairedLoop":
+        """Nothing vouches for the derivative of an inverse."""
+        return replace(self, inverts=False)
 
     def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
         return _sweep(self, env, state, keep)
@@ -139,7 +162,7 @@ class RepairedLoop(Rewinding):
             (now, _, streak), _ = lax.while_loop(
                 lambda pair: pair[1] & (pair[0].cursor.index > top),
                 lambda pair: self._try_to_undo(back, saved, pair[0]),
-                (walk, walk.streak.tries),
+                (walk, walk.streak.tries & self.inverts),
             )
             stride = partial(streak.stride, jnp, length, self.slots)
             after, stack, working = step_back(self, env, back, now, stack, stride)
@@ -168,7 +191,15 @@ class RepairedLoop(Rewinding):
 
         def how(part: Scan, env: Env, found: Env) -> Streams:
             own = Backward(
-                env, back.active, self.guard, self.tolerance, None, {}, found, drifts
+                env,
+                back.active,
+                self.guard,
+                self.tolerance,
+                None,
+                {},
+                found,
+                drifts,
+                self.can_mask,
             )
             state, of_state = part.undo(
                 own, walk.state, now.cotangent.state, self.rows(saved, now.index)

@@ -136,6 +136,10 @@ class Rewinding(ByGroups):
     def _first(self, kept: Tree) -> Streams:
         """The state that the loop took."""
 
+    def _for_tangents(self) -> "Rewinding":
+        """The loop whose backward is differentiated in forward mode."""
+        return self
+
     def _plainly(
         self, env: Env, back: GroupGradients, kept: Tree, of_state: Streams
     ) -> Streams:
@@ -156,8 +160,10 @@ class Rewinding(ByGroups):
             back = GroupGradients(loop, env, active, found := dict(given))
             return how(env, back, kept, of_state), or_zeros(found, wanted)
 
-        of_state, terms = _transposed_as(
+        pushed = self._for_tangents()
+        of_state, terms = differentiated_as(
             partial(backward, self, self._rewind),
+            partial(backward, pushed, pushed._rewind),
             partial(backward, replace(self, group=self.scan.length), self._plainly),
             (
                 env,
@@ -170,8 +176,10 @@ class Rewinding(ByGroups):
         return cast(Streams, of_state)
 
 
-def _transposed_as(fn: Function, twin: Function, argument: Tree) -> Tree:
-    """`fn(argument)`, whose reverse mode is that of `twin`, which computes the same."""
+def differentiated_as(
+    fn: Function, pushed: Function, pulled: Function, argument: Tree
+) -> Tree:
+    """`fn(argument)`, with the forward and the reverse mode of two equal functions."""
     operands, rebuild = flatten(argument)
     outputs, structure = jax.tree.flatten(fn(lax.stop_gradient(argument)))
 
@@ -189,13 +197,13 @@ def _transposed_as(fn: Function, twin: Function, argument: Tree) -> Tree:
             return varied, {i: jnp.asarray(operands[i]) for i in indices}
 
         def push(operands: list[Array], moving: Tree) -> Tree:
-            varied, at = around(fn, operands)
+            varied, at = around(pushed, operands)
             return jax.jvp(varied, (at,), (moving,))[1]
 
         def pull(operands: list[Array], cotangents: Tree) -> Tree:
-            return jax.vjp(*around(twin, operands))[1](jax.tree.map(dense, cotangents))[
-                0
-            ]
+            return jax.vjp(*around(pulled, operands))[1](
+                jax.tree.map(dense, cotangents)
+            )[0]
 
         return _private.linear_map(push, operands, pull, operands, moving, like)
 

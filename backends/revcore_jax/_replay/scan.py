@@ -52,6 +52,7 @@ class Scan(ReversibleNode):
             outside.
         stride: After how many passes `record` keeps a state.
         total: The length of the whole loop, of which this may be a part.
+        state: The types of the state.
         first: How many of its passes run before this part.
         unroll: As for `lax.scan`.
     """
@@ -67,6 +68,7 @@ class Scan(ReversibleNode):
     carried: dict[Var, Carry]
     stride: int | None
     total: int
+    state: Streams
     first: Any = 0
     unroll: int | bool = 1
 

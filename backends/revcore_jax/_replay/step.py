@@ -16,11 +16,12 @@ from revcore._numerics.drift import Scale, drift
 from revcore._numerics.grid import read
 from revcore._numerics.guard import Guard, Rebuilt, how_rebuilt
 from revcore._numerics.sketch import Sketch, forward_sketch, projections
+from revcore._strategies.repair import quantities
 
 from .. import _arrays, _private
 from .._arrays import barrier, fence, is_inexact, materialize, views, with_views
 from .._trace.jaxpr import TracedFunction, add_cotangents, scaled
-from .._trace.survey import may_differ
+from .._trace.survey import is_fragile, may_differ
 from .._trace.variables import Env, Var, pick, vars_in
 
 
@@ -57,6 +58,7 @@ class Backward(NamedTuple):
         floors: The least that guarded arrays count for, by their roles.
         cotangents: Of the vars, so far.
         drifts: In the order found.
+        masks: Whether a stream whose cotangent is `None` is not to be differentiated.
     """
 
     env: Env
@@ -67,6 +69,7 @@ class Backward(NamedTuple):
     floors: dict[Hashable, Array]
     cotangents: Env
     drifts: list[Drift]
+    masks: bool = False
 
 
 class TracedNode(abc.ABC):
@@ -107,6 +110,15 @@ class ReversibleNode(TracedNode):
         self, backward: Backward, state: Streams, cotangent: Streams, saved: Tree
     ) -> tuple[Streams, Streams]:
         """From the output and its cotangent, the input and its cotangent."""
+
+
+def masked(streams: Streams, like: Streams | None) -> Streams:
+    """`streams`, with `None` where `like` has."""
+    return (
+        streams
+        if like is None
+        else streams.map(lambda x, y: None if y is None else x, like)
+    )
 
 
 def inputs_of(parts: Sequence[TracedNode | TracedFunction]) -> list[Var]:
@@ -162,6 +174,7 @@ class TracedStep(ReversibleNode):
         witness: For sketches of all that it gives, if it may not repeat itself.
         recalled: The vars of the side output, if `revert` takes that, and the types of
             those that it does not read.
+        repairs: Whether its inverse gives only a guess.
     """
 
     label: Label
@@ -175,6 +188,7 @@ class TracedStep(ReversibleNode):
     running_sum: RunningSum | None = None
     witness: Var | None = None
     recalled: tuple[Any, ...] | None = None
+    repairs: bool = False
 
     @property
     def _calls(self) -> list[TracedFunction]:
@@ -237,14 +251,23 @@ class TracedStep(ReversibleNode):
         )
         before, _ = self.revert(env, state, recalled or value)
 
-        def update(call: Any, streams: Streams, value: Tree) -> Streams:
-            return views(call(with_views(before, streams), value))
-
-        after, sides, pull = self.update.vjp(
-            env, active, cotangents, update, views(before), value
-        )
         seen = (
             [projections_of(x) for x in self._guarded(value, before)] if saved else []
+        )
+        given = before
+        if self.repairs and is_fragile(self.update) and before.specs() == state.specs():
+            # The result will be dropped, so any state that the step can take will do.
+            error = worst_drift(saved[: len(seen)], seen, None, [None] * len(seen))
+            given = jax.tree.map(
+                partial(jnp.where, error > backward.tolerance), state, before
+            )
+        like = cotangent if backward.masks else None
+
+        def update(call: Any, streams: Streams, value: Tree) -> Streams:
+            return masked(views(call(with_views(given, streams), value)), like)
+
+        after, sides, pull = self.update.vjp(
+            env, active, cotangents, update, masked(views(given), like), value
         )
         if self.witness and saved:
             seen.append(self.testify(value, after, written | sides)[:, :-1])
@@ -292,10 +315,11 @@ class TracedStep(ReversibleNode):
         return jnp.stack([record_of(x).astype(jnp.float32) for x in given])
 
     def _guarded(self, value: Tree, before: Streams) -> list[Array]:
-        return [
-            *(read(before[i]) for i in self.guarded_streams),
-            *jax.tree.leaves(value),
+        streams = [read(before[i]) for i in self.guarded_streams]
+        parts = [
+            part for x in streams if self.repairs for part in quantities(_arrays, x)
         ]
+        return [*streams, *jax.tree.leaves(value), *parts]
 
     def _roles(self, count: int) -> list[Hashable]:
         streams = self.guarded_streams

@@ -55,6 +55,7 @@ def apply(call: RuleCall, arrays: list[Array]) -> tuple[list[Array], ForwardReco
                 )
             # A residual that is an output must go on sharing its buffer.
             twins = dict(zip(map(id, outputs), tied, strict=True))
+            twins |= {id(x): x for x in values}
             outputs, kept = tied, [twins.get(id(x), x) for x in kept]
         return outputs, kept, record
 

@@ -31,7 +31,8 @@ def through_backward(
         as_returned: The forward's own outputs, some of which may be among the `kept`.
     """
     count, positions = len(arguments), {id(y): i for i, y in enumerate(as_returned)}
-    sources = [positions.get(id(x)) for x in kept]
+    given_ids = set(map(id, arguments))
+    sources = [None if id(x) in given_ids else positions.get(id(x)) for x in kept]
 
     def tangents(
         outputs: list[Array], operands: list[Array], own: Any, given: dict[int, Array]

@@ -30,6 +30,12 @@ def may_differ(*calls: TracedFunction | None) -> bool:
     return any(e.primitive.name in _FOREIGN for e in _equations(calls))
 
 
+def is_fragile(call: TracedFunction) -> bool:
+    """Whether an input that makes no sense could hang it, or have it call back."""
+    risks = {"while", "quietly", *_FOREIGN}
+    return any(e.primitive.name in risks for e in _private.equations(call.jaxpr))
+
+
 def noise_of(*calls: TracedFunction | None) -> Noise:
     """That of one step, which makes these calls."""
     noise = Noise(depth=1)

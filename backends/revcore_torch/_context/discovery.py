@@ -17,7 +17,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from revcore._base.callables import find, parts_of
+from revcore._base.callables import find, parts_of, reachable
 
 from .. import _private
 
@@ -109,9 +109,9 @@ def behind_compiled_function(fn: FunctionType) -> list[nn.Module]:
         if (source := _private.compiled_source(fn)) is not None:
             named, compiled = [source], True
         else:
-            named = [x for x in named_by(fn) if callable(x)]
+            named = [x for x in named_by(fn) if compiled or callable(x)]
         if compiled:
-            found += find(named, nn.Module)
+            found += reachable(named, nn.Module, opaque=inspect.isfunction)
         pending += [
             (inner, compiled)
             for inner in find(named, FunctionType)

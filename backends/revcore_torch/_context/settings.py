@@ -13,7 +13,7 @@ from torch import Tensor
 from revcore._base.types import Function
 
 from .. import _private
-from .._arrays import device_of, has_autocast, is_captured
+from .._arrays import has_autocast, is_captured, own_device
 
 _CPU = torch.device("cpu")
 _NARROW = {"tf32": [torch.float16], "bf16": [torch.bfloat16]}  # Which round alike.
@@ -179,7 +179,7 @@ class RngState:
 
         Another thread may have moved that of a card with no stream and none of `weights`.
         """
-        own = {*settings.devices, *map(device_of, weights)}
+        own = {*settings.devices, *map(own_device, weights)}
         now = [read() for read in settings.rng_readers]
         self._states = {
             device: _compact(device, old)

@@ -17,12 +17,12 @@ from revcore._program.coupling import BoundCoupling
 from revcore._program.spans import Kind, Span
 from revcore._program.steps import BoundStep, Update
 from revcore._strategies.binomial import Snapshots
-from revcore._strategies.repair import Streak
+from revcore._strategies.repair import Streak, quantities
 
-from .. import _private
+from .. import _arrays, _private
 from .._arrays import can_read
 from .checkpoint import SavedState, detached, read_only
-from .frame import Diverged, Frame
+from .frame import Frame
 from .guard import PendingChecks
 from .inputs import as_it_looked
 from .options import CallOptions
@@ -246,7 +246,9 @@ class Repaired(Inverted):
             error = max(
                 (float(self._error(c, strict=True)) for c in self._trial), default=0.0
             )
-        except Diverged:
+        except (
+            Exception
+        ):  # A bad guess may crash the step. If the truth does, that raises.
             return None
         finally:
             self._trial = None
@@ -271,6 +273,8 @@ class Repaired(Inverted):
     ) -> list[Any]:
         """A recomputed input is right by itself, so the output must vouch for the step."""
         sketches = super()._sketches(sketch, step, before, value, update)
+        for i in step.guarded_streams(self.rebuilt, before):
+            sketches += map(sketch, quantities(_arrays, read(before[i]).detach()))
         if step.kind is Kind.ROUNDS:
             sketches += (
                 sketch(update.state[i].detach()) for i in step.targets(update.state)

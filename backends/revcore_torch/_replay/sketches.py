@@ -129,7 +129,7 @@ def _padded(rows: list[Tensor]) -> Tensor:
 
 
 def _together(tensors: Sequence[Tensor]) -> list[Tensor]:
-    if len(set(map(_arrays.device_of, tensors))) > 1:
+    if len(set(map(_arrays.own_device, tensors))) > 1:
         return [x.to(tensors[0].device) for x in tensors]
     return list(tensors)
 

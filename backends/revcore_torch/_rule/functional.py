@@ -14,7 +14,7 @@ from revcore._rule import errors
 from revcore._rule.call import ForwardRecord, RuleCall
 
 from .._arrays import is_inexact
-from .node import FinishedForward, added, own_copies, writable_copy
+from .node import FinishedForward, added, index_of, own_copies, writable_copy
 
 
 def apply(call: RuleCall, tensors: list[Tensor]) -> tuple[list[Tensor], ForwardRecord]:
@@ -26,8 +26,15 @@ def apply(call: RuleCall, tensors: list[Tensor]) -> tuple[list[Tensor], ForwardR
     results = [*outputs, *[kept[position].detach() for position in node.intermediates]]
     if torch.compiler.is_compiling():
         # The compiler refuses a tensor that is passed twice, and a forward mode.
-        distinct = [x.view_as(x) for x in [*tensors, *results]]
-        linked = _Traceable.apply(node, *distinct)
+        distinct = [x.view_as(x) for x in [*own_copies(call, tensors), *results]]
+        linked = list(_Traceable.apply(node, *distinct))
+        for i in call.overwritten:  # A caller may drop the output, as of `relu_`.
+            k, x = index_of(arguments[i], outputs), tensors[i]
+            if k is None:  # `revcore.ops` compute out of place for the compiler.
+                alike = [(y.shape, y.dtype) == (x.shape, x.dtype) for y in outputs]
+                k = alike.index(True) if True in alike else None
+            if k is not None and not (x.requires_grad and x.is_leaf):
+                x.copy_(linked[k])
     else:
         linked = _Transformable.apply(node, *tensors, *results)
     return list(linked[: len(outputs)]), record

@@ -108,9 +108,7 @@ def test_an_inverse_that_is_given_its_output_is_not_recomputed(backend):
         )
 
     backend.gradients(counted, *backend.arrays((K, FORCES, X)))
-    assert (
-        2 * len(FORCES) <= len(log) <= 2 * len(FORCES) + 1
-    )  # Torch tries one step first.
+    assert len(log) == 2 * len(FORCES)
 
 
 def test_the_forward_has_the_plain_loops_bits(backend):
@@ -183,7 +181,7 @@ def test_memory_at_ten_times_the_length(backend, name, growth):
 
     def loss(length, k, x):
         def f(c, _):
-            return (c[1], c[0] + k * xp.sin(c[1])), None
+            return (c[1], c[0] + k * xp.sin(c[1])), c[0][:1]
 
         def undo(c, *_):
             return c[1] - k * xp.sin(c[0]), c[0]
@@ -246,3 +244,67 @@ def test_a_mistake_is_named_at_the_first_step(backend, name):
     with pytest.raises((TypeError, ValueError), match=message):
         rc.scan(counted, {"a": x, "b": x}, **{"xs": x} | options)
     assert len(calls) <= 1
+
+
+def packed_gradients(backend, size):
+    """Pressures in Pa, and a fraction that relaxes: with an inverse, and without."""
+    xp, small = backend.xp, np.arange(size) == size - 1
+    x, mask = backend.arrays((np.where(small, 1e-3, 1e5), 1.0 * small), "float32")
+
+    def loss(rate, inverts):
+        def f(x, _):
+            return x - rate * mask * (x - 2e-3), 1e3 * x[-1]
+
+        def undo(x, *_):
+            return (x - rate * mask * 2e-3) / (1 - rate * mask)
+
+        return xp.sum(
+            rc.scan(f, x, length=100, inverse=undo if inverts else None)[1] ** 2
+        )
+
+    rate = backend.arrays(0.2, "float32")
+    return [
+        backend.gradients(partial(loss, inverts=own), rate) for own in (True, False)
+    ]
+
+
+def test_a_small_quantity_beside_a_large_one_is_repaired(backend):
+    assert_close(*packed_gradients(backend, 2), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["default", "slots", "inverse"])
+def test_a_diagnostic_that_the_loss_does_not_read_is_not_differentiated(backend, name):
+    """From rest its slope is infinite."""
+    xp, options = backend.xp, STRATEGIES[name]
+    options = options | ({"inverse": lambda c, *_: c} if "inverse" in options else {})
+
+    def loss(k):
+        def f(carry, _):
+            v, path = carry
+            return (v + k, path + xp.sqrt(v * v)), None
+
+        return rc.scan(f, (0 * k, 0 * k), length=9, **options)[0][0]
+
+    assert backend.gradients(loss, backend.arrays(0.5)) == (9,)
+
+
+def test_check_and_plan_take_a_loop(backend):
+    xp, x = backend.xp, backend.arrays(X)
+    loop = partial(rc.scan, lambda x, _: (xp.sin(x), x), length=9)
+    right, wrong = (
+        rc.check(partial(loop, inverse=undo), x)
+        for undo in (lambda c, _, y: y, lambda c, *_: c)
+    )
+    assert (right.ok, right.repairs, wrong.ok, wrong.repairs) == (True, 0, True, 9)
+    assert not rc.check(
+        partial(loop, inverse=lambda c, *_: c), x, memory=rc.Reverse()
+    ).ok
+    until = partial(
+        rc.while_loop,
+        lambda x: xp.sum(x * x) < 9,
+        lambda x: x * (1.5 + xp.sin(x) / 4),
+        max_steps=50,
+    )
+    assert rc.check(until, x).ok
+    for each in loop, until:
+        assert "recomputed" in repr(rc.plan(each, x, memory=rc.Checkpoint(2)))

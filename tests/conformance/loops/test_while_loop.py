@@ -162,3 +162,24 @@ def test_it_nests_with_scan(backend):
 def test_a_mistake_is_named(backend, cond, body, most, message):
     with pytest.raises(TypeError, match=message):
         rc.while_loop(cond, body, backend.arrays(X), max_steps=most)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("memory", "growth"), [(None, 3.5), (rc.Checkpoint(4), 1.1)], ids=str
+)
+def test_memory_at_ten_times_the_steps(backend, memory, growth):
+    xp, inputs = backend.xp, backend.arrays((0.1, np.linspace(0, 1, 2**14)), "float32")
+
+    def loss(steps, k, x):
+        def body(c):
+            return c[0] + 1, c[1] + k * xp.sin(c[1])
+
+        return xp.sum(
+            rc.while_loop(
+                lambda c: c[0] < steps, body, (0, x), max_steps=steps, memory=memory
+            )[1]
+        )
+
+    short, long = (backend.peak(partial(loss, n), *inputs) for n in (20, 200))
+    assert long <= growth * short

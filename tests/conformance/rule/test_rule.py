@@ -334,3 +334,8 @@ def test_higher_derivatives_through_the_output_follow_the_backward(backend, orde
         fn = backend.grad(fn)
     (got,) = backend.gradients(fn, backend.arrays(0.3))
     np.testing.assert_allclose(got, 2**order * np.exp(0.6), rtol=1e-10)
+
+
+def test_a_residual_that_is_both_argument_and_output_counts_as_the_argument(backend):
+    rule = rc.Rule(lambda x: (x, x), lambda x, g, needs: (g * x * x,))
+    assert backend.gradients(backend.grad(rule), backend.arrays(2.0)) == (4,)

@@ -231,3 +231,12 @@ def test_stacked_parameters_keep_their_partitioning():
             got, after = jax.jit(partial(model.apply, mutable=True))(own, x, x)
             assert_close(jax.device_get(got), jax.device_get(want), 1e-6)
             assert jax.tree.structure(after) == jax.tree.structure(own)
+
+
+def test_it_is_a_sequence_of_its_steps():
+    model = LinenSequential(rc.alternate([nn.Dense(4) for _ in range(4)]))
+    assert (len(model), [step.update for step in model[1:]]) == (4, [1, 0, 1])
+    bound = model.bind(model.init(jax.random.key(0), *STATE))
+    assert_close(
+        plain_couplings([step.branch for step in bound], STATE), bound(*STATE), 1e-5
+    )

@@ -238,3 +238,14 @@ def test_it_says_so_if_it_does_not_own_the_module_that_built_it():
     assert builder.own(x, x)[0][0] == 2
     with pytest.warns(RuntimeWarning, match="does not own that module"):
         builder.reversible()(x, x)
+
+
+def test_it_is_a_sequence_of_its_steps():
+    fs, x = [nnx.Linear(2, 2, rngs=nnx.Rngs(i)) for i in range(4)], jnp.ones(2)
+    model = rc.flax.Sequential(rc.alternate(fs))
+    assert (len(model), model[-1].branch, [step.branch for step in model]) == (
+        4,
+        fs[3],
+        fs,
+    )
+    assert_close(model[2:](model[:2](x, x)), model(x, x), 1e-6)
