@@ -93,10 +93,10 @@ _TRIED: dict[tuple[torch.device, torch.dtype], Kernels | None] = {}
 
 
 def kernels_for(x: Tensor) -> Kernels | None:
-    """Those for a detached tensor on CUDA, if they can take it."""
+    """Those for a detached tensor, if it is on CUDA and they can take it."""
     if type(x) is not Tensor or x.dtype not in _DTYPES or _private.is_recorded():
         return None
-    if x.layout != torch.strided or x.is_nested or not x.numel():
+    if not x.is_cuda or x.layout != torch.strided or x.is_nested or not x.numel():
         return None
     if (key := (x.device, x.dtype)) not in _TRIED:
         if torch.cuda.is_current_stream_capturing():

@@ -41,7 +41,7 @@ def update_stream(
     if plane.is_cpu and plane.numel() > _BLOCK:
         for block in _blocks(arrays):
             _add(resolution, sign, *block)
-    elif x.is_cuda and (kernels := kernels_for(x)) and _are_dense_alike(arrays):
+    elif not x.is_cpu and (kernels := kernels_for(x)) and _are_dense_alike(arrays):
         at_once = sketch is not None and x.is_contiguous()
         sums = kernels.update(x, plane, resolution, view, sign, sketch=at_once)
         return new, sketch and sketch(x, sums)
@@ -57,7 +57,7 @@ def resolution_after(stream: Accumulator, value: Tensor) -> Tensor:
         return cast(Tensor, grid.resolution_after(stream, value))
     if own.is_cpu and type(own) is Tensor:
         return own if own.item() else cast(Tensor, stream.grid.resolution(value))
-    if value.is_cuda and stream.grid.layout == "wide" and not stream.grid.fixed:
+    if not value.is_cpu and stream.grid.layout == "wide" and not stream.grid.fixed:
         x = value.detach()
         if (kernels := kernels_for(x)) and x.device == own.device:
             return kernels.resolution(

@@ -37,12 +37,14 @@ def _substituted(
 ) -> tuple[Any, bool]:
     """And whether that is a new object. Torch's compiler cannot ask that of a tuple."""
     if isinstance(holder, kind):
-        return (new := replace(holder)), new is not holder
+        return (other := replace(holder)), other is not holder
     parts, rebuild = _open(holder)
-    pairs = [_substituted(part, kind, replace) for part in parts]
-    if True not in [changed for _, changed in pairs]:
-        return holder, False
-    return rebuild([part for part, _ in pairs]), True
+    new, changed = [], False
+    for part in parts:
+        part, is_new = _substituted(part, kind, replace)
+        new.append(part)
+        changed |= is_new
+    return rebuild(new) if changed else holder, changed
 
 
 def find(holder: Any, kind: Any) -> list[Any]:

@@ -330,9 +330,14 @@ class Recomputed(SpanRunner):
         def advance(index: int, state: Streams) -> Streams:
             return run(self.units[index], dict(env), state)
 
+        def hold(state: Streams) -> Streams:
+            nonlocal of_state
+            held, of_state = between(self.destination, self.hold(state), of_state)
+            return cast(Streams, held)
+
         snapshots = Snapshots(len(self.units), self.slots, kept)
         for index, unit in reversed(list(enumerate(self.units))):
-            state = snapshots.reach(index, advance, self.hold, load)
+            state = snapshots.reach(index, advance, hold, load)
             of_state = replay(
                 unit, self.guard, env, active, state, of_state, cotangents
             )

@@ -37,8 +37,9 @@ BATCH = 768
 
 
 def weight(samples: Sequence[Tensor]) -> int:
-    """What a step counts for in a batch."""
-    return sum(map(Tensor.numel, samples), 16)
+    """What a step counts for in a batch. Launches cost more, so a device waits longer."""
+    count = sum(map(Tensor.numel, samples), 16)
+    return count if not samples or samples[0].is_cpu else count // 32 + 1
 
 
 @final
@@ -164,7 +165,7 @@ class SpanGuard:
         project = self._sketchers.get(key := (x.shape, x.dtype, x.device))
         if project is None:
             project = self._sketchers[key] = self._meet(x)
-        if x.is_cuda and (kernels := kernels_for(x)):
+        if not x.is_cpu and (kernels := kernels_for(x)):
             return as_sketch(kernels.sums(x) if sums is None else sums)
         if x.is_cpu and type(x) is Tensor:  # Looking first is free, and masking is not.
             x = x if x.dtype in _REALS else as_reals(_arrays, x)
@@ -175,7 +176,7 @@ class SpanGuard:
 
     def project(self, x: Tensor, sums: Tensor | None = None) -> Tensor:
         """The projections of `sketch`."""
-        if x.is_cuda and (kernels := kernels_for(x)):
+        if not x.is_cpu and (kernels := kernels_for(x)):
             return (kernels.sums(x) if sums is None else sums)[:-1]
         if self._all_finite and (
             project := self._sketchers.get((x.shape, x.dtype, x.device))

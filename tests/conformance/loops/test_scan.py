@@ -253,13 +253,13 @@ def packed_gradients(backend, size):
 
     def loss(rate, inverts):
         def f(x, _):
-            return x - rate * mask * (x - 2e-3), 1e3 * x[-1]
+            return x - rate * mask * (x - 2e-3), x * x
 
         def undo(x, *_):
             return (x - rate * mask * 2e-3) / (1 - rate * mask)
 
         return xp.sum(
-            rc.scan(f, x, length=100, inverse=undo if inverts else None)[1] ** 2
+            rc.scan(f, x, length=100, inverse=undo if inverts else None)[1][:, -1]
         )
 
     rate = backend.arrays(0.2, "float32")

@@ -112,11 +112,11 @@ def test_an_inverse_that_holds_costs_nothing_more(backend):
 
 @pytest.mark.slow
 def test_it_takes_so_many_more_states_at_any_depth(backend):
-    w, state = backend.arrays((W, tuple(normal(1, (8192, 2), (8192, 2)))), "float32")
+    w, state = backend.arrays((W, tuple(normal(1, (32768, 2), (32768, 2)))), "float32")
 
     def peak(length, slots):
         loss = CHAINS[0].loss(backend.xp, 0.5, rc.Reverse(slots=slots), length=length)
-        return backend.peak(loss, w, state) / (2 * 8192 * 2 * 4)
+        return backend.peak(loss, w, state) / (2 * 32768 * 2 * 4)
 
     if backend.name == "torch":
         peak(1, 1)  # The guard makes its probes once.
