@@ -5,6 +5,7 @@ asked for and is missing fails the run. Nothing is ever skipped for want of one.
 on a device ends with a list of the tests that did not use it.
 """
 
+import gc
 import importlib
 import os
 from collections import Counter
@@ -82,6 +83,13 @@ def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if any(map(item.get_closest_marker, absent))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if not any(map(item.get_closest_marker, absent))]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _spare_the_collector():
+    """The tests of leaks collect often, and need not go through all that came before."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

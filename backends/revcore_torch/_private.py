@@ -60,18 +60,20 @@ def set_version(x: Tensor, version: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((x,), (version,))
 
 
-def saver(x: Tensor) -> Literal["argument", "custom", "internal"]:
-    """Where a constant comes from. Only a pack hook that has not yet stored it may ask.
+def saver(references: int) -> Literal["argument", "custom", "internal"]:
+    """Where a constant comes from. A pack hook asks, with its `references` to it.
 
+    The hook must count them itself, at once: a call adds one or two, if compilers listen.
     Python has no reference to what a kernel has made for itself, but for the hook's own.
     """
     code = sys._getframe(2).f_code
     if code is _APPLY if _APPLY else "apply" in code.co_names:
         return "custom"
-    return "argument" if sys.getrefcount(x) > _least_references() else "internal"
+    return "argument" if references > _least_references() else "internal"
 
 
 # From Torch 2.14 on `apply` has no frame, so the code that names it stands in.
+references = sys.getrefcount
 _APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
 
 
@@ -80,11 +82,8 @@ def _least_references() -> int:
     """What `saver` counts for the indices of a maximum."""
     counts: list[int] = []
 
-    def count(x: Tensor) -> None:
-        counts.append(sys.getrefcount(x))
-
     def pack(x: Tensor) -> None:
-        count(x)
+        counts.append(references(x))
 
     with (
         torch._C.DisableTorchFunction(),

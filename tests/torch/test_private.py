@@ -6,6 +6,7 @@ import pickle
 import sys
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -387,14 +388,21 @@ def test_a_constant_is_known_by_who_saved_it():
     seen, x = [], torch.ones(2, requires_grad=True)
 
     def pack(tensor):
-        seen.append(_private.saver(tensor))
+        seen.append(_private.saver(_private.references(tensor)))
 
     def keeps(x):
         return Keeps.apply(x)
 
-    with saved_tensors_hooks(pack, torch.clone):
-        x * torch.ones(2), x.max(0), keeps(x)
-    assert seen == ["argument", "internal", "custom"]
+    def save():
+        with saved_tensors_hooks(pack, torch.clone):
+            return x * torch.ones(2), x.max(0), Keeps.apply(x)
+
+    save()
+    # While one thread is under the compiler, no thread's calls are inlined.
+    with ThreadPoolExecutor(1) as other:
+        elsewhere = _private.never_traced(lambda: other.submit(save).result())
+        torch.compile(lambda: elsewhere(), backend="eager")()
+    assert seen == ["argument", "internal", "custom"] * 2
 
 
 def test_forward_hooks_are_in_their_tables():

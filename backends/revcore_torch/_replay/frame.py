@@ -80,7 +80,11 @@ class _Residuals(list[Residual]):
     def pack(self, tensor: Tensor) -> Residual:
         self.append(residual := Residual())
         residual.runner = residual.remake = None
-        residual.role = "activation" if tensor.requires_grad else _private.saver(tensor)
+        residual.role = (
+            "activation"
+            if tensor.requires_grad
+            else _private.saver(_private.references(tensor))
+        )
         residual.tensor = tensor
         residual.version = residual.first = _private.counter(tensor)
         return residual
