@@ -11,7 +11,7 @@ from . import reductions  # noqa: F401
 from .operations import PRODUCTS, as_linear, is_plain, product
 from .recipe import operands_of
 from .source import Source
-from .tensor import lazy_among
+from .tensor import lazy_among, writes
 
 
 @final
@@ -31,7 +31,7 @@ class LazyProducts(TorchFunctionMode):
             if name in PRODUCTS:
                 if (result := self._product(name, args, kwargs)) is not None:
                     return result
-            elif self.source.tensors and _writes(name, kwargs):
+            elif self.source.tensors and writes(name, kwargs):
                 self._before_write(kwargs.get("out", args[0] if args else None))
         return func(*args, **kwargs)
 
@@ -65,17 +65,3 @@ class LazyProducts(TorchFunctionMode):
                 operands = operands_of(x.recipe) if x.is_lazy() else ()
                 if any(_private.share_storage(own.tensor, target) for own in operands):
                     x.made("a write to its input")
-
-
-def _writes(name: str, kwargs: dict[str, Any]) -> bool:
-    if name.startswith("__"):
-        return name in (
-            "__setitem__",
-            "__iadd__",
-            "__isub__",
-            "__imul__",
-            "__itruediv__",
-        )
-    # FSDP asks for a weight's storage in order to free it.
-    in_place = name.endswith("_") or name == "untyped_storage"
-    return in_place or "out" in kwargs or bool(kwargs.get("inplace"))

@@ -141,6 +141,8 @@ def _extended(func: Function, name: str, args: Any, kwargs: Any) -> Recipe | Non
 def _elementwise(name: str, func: Function, *args: Any, **kwargs: Any) -> Any:
     if kwargs.pop("inplace", False):
         return _in_place(name, func, *args, **kwargs)
+    if name == "clone" and not _first_lazy(args, kwargs).requires_grad:
+        return NotImplemented  # A copy to keep, which must outlast the weights.
     recipe = _extended(func, name, args, kwargs)
     return (
         NotImplemented if recipe is None else _like(_first_lazy(args, kwargs), recipe)
@@ -368,7 +370,14 @@ def _index(func: Function, x: Any, index: Any) -> Any:
     if not is_axis(x, -1) or lazy_among([index]):
         return NotImplemented
     rows, columns = (index if type(index) is tuple else (index,)), slice(None)
-    if any(isinstance(i, bool | list) for i in rows):
+    if any(isinstance(i, bool) for i in rows):
+        return NotImplemented
+    is_flat = [type(i) is list and all(type(k) is int for k in i) and i for i in rows]
+    rows = tuple(
+        torch.tensor(i, device=x.device) if flat else i
+        for i, flat in zip(rows, is_flat, strict=True)
+    )
+    if not all(isinstance(i, int | slice | Tensor | None) or i is ... for i in rows):
         return NotImplemented
     masks = [i for i in rows if isinstance(i, Tensor) and i.dtype == torch.bool]
     named = sum(i is not None and i is not ... for i in rows)
@@ -393,7 +402,14 @@ def _row_shapes(recipe: Recipe) -> list[torch.Size]:
 
 
 def _column(x: Lazy, rows: Sequence[Any], column: Any) -> Any:
-    """Indexing that picks an element from each of some rows, as `x[range, labels]`."""
+    """Indexing by columns: the same in all rows, or one in each, as `x[range, labels]`."""
+    is_basic = all(isinstance(i, slice) or i is ... for i in rows)
+    if is_basic and isinstance(column, Tensor) and column.ndim == 1:
+        picked, own = (
+            _index(Tensor.__getitem__, x, (*rows, slice(None))),
+            column.clone(),
+        )
+        return _like(picked, applied(lambda row: row[:, own], [use(picked)]))
     is_integers = isinstance(column, Tensor) and column.dtype == torch.int64
     if not (is_integers and len(rows) == x.ndim - 1 and x.source.lasting) or not all(
         isinstance(i, Tensor) and i.dtype == torch.int64 for i in rows

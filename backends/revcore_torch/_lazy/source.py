@@ -85,7 +85,8 @@ class Source:
                     "This output of a wrapped model is computed when it is read, but a "
                     f"tensor of shape {tuple(operand.tensor.shape)} that it comes from has "
                     "been modified or freed since the forward. Read what you need of "
-                    "it, such as `logits.argmax(-1)`, before the optimiser's step."
+                    "it before the optimiser's step, as in `logits.argmax(-1)` or "
+                    "`logits.detach().clone()`."
                 )
 
     def finished(self, result: Tensor) -> Tensor:

@@ -4,13 +4,15 @@ The rules:
 
 1. An operation that `operations.py` knows gives another lazy tensor, or is evaluated in
    tiles. Any other gets the real tensor, which from then on serves every operation.
-2. A view's real tensor is a view of its base's, so that a write reaches both.
+2. A view's real tensor is a view of its base's, so that a write reaches both. A call
+   that only reads a small view gets a copy of that.
 3. Autograd functions and C++ go round `__torch_function__`. So a lazy tensor has a true
    node in the graph, and `__torch_dispatch__` gives them the data.
 4. Nothing is evaluated from an operand that has changed.
 """
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, final
@@ -18,7 +20,7 @@ from typing import Any, ClassVar, final
 import torch
 from torch import Tensor
 
-from revcore._base.callables import substitute
+from revcore._base.callables import find, substitute
 from revcore._base.types import Function
 
 from .. import _private
@@ -43,6 +45,18 @@ _DESCRIPTIONS = frozenset(
     _is_view __len__ __hash__""".split()
 )
 _OF_THE_GRADIENT = "retain_grad", "register_hook", "grad"
+_OF_THE_MEMORY = (
+    "data_ptr",
+    "storage",
+    "__dlpack__",
+    "__cuda_array_interface__",
+    "__set__",
+)
+_ASSIGNMENTS = frozenset(
+    f"__{name}__"
+    for name in """setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor
+    ilshift irshift""".split()
+)
 
 
 @final
@@ -122,10 +136,15 @@ class Lazy(Tensor):
                 if self.origin is not None:
                     self.real_tensor = self.origin[1](self.origin[0].made(cause))
                 else:
-                    self.source.check(self.recipe)
-                    matrix = self.source.whole(self.recipe, cause)
-                    self.real_tensor = self.source.finished(self._shaped(matrix))
+                    self.real_tensor = self.evaluated(cause)
         return self.real_tensor
+
+    def evaluated(self, cause: str) -> Tensor:
+        """A new tensor with its values."""
+        self.source.check(self.recipe)
+        with without_autocast(self.device):
+            matrix = self.source.whole(self.recipe, cause)
+        return self.source.finished(self._shaped(matrix))
 
     def _shaped(self, matrix: Tensor) -> Tensor:
         x = matrix.reshape(*self.rows, self.shape[self.axis])
@@ -162,6 +181,10 @@ class Lazy(Tensor):
                 return result
             if name in _OF_THE_GRADIENT and func.__name__ != "__get__":
                 _refuse_if_bypassed(name, lazy_among(args[name == "grad" :], kwargs))
+            if (
+                result := _with_slices(func, name, lazies, args, kwargs)
+            ) is not NotImplemented:
+                return result
             return _with_real_tensors(func, name, lazies, args, kwargs)
 
     @classmethod
@@ -186,9 +209,8 @@ class Lazy(Tensor):
             return self.real_tensor
         if self.origin is not None:
             return self.origin[1](self.origin[0]._data(cause))
-        self.source.check(self.recipe)
-        with torch.no_grad(), without_autocast(self.device):
-            return self._shaped(self.source.whole(self.recipe, cause))
+        with torch.no_grad():
+            return self.evaluated(cause)
 
     def as_subclass(self, cls: Any) -> Any:
         with _private.without_subclasses():
@@ -220,6 +242,39 @@ def lazy_among(*trees: Any) -> list[Lazy]:
 
 def detached(recipe: Recipe) -> Recipe:
     return with_operands(recipe, lambda x: x.with_tensor(x.tensor.detach()))
+
+
+def writes(name: str, kwargs: dict[str, Any]) -> bool:
+    """Whether a call may change its first argument, or its `out`."""
+    if name.startswith("__"):
+        return name in _ASSIGNMENTS
+    # FSDP asks for a weight's storage in order to free it.
+    in_place = name.endswith("_") or name == "untyped_storage"
+    return in_place or "out" in kwargs or bool(kwargs.get("inplace"))
+
+
+def _with_slices(
+    func: Any, name: str, lazies: list[Lazy], args: Any, kwargs: Any
+) -> Any:
+    """A call that only reads a small part of a head does not need all of it (rule 2)."""
+    if (
+        not lazies
+        or writes(name, kwargs)
+        or name in (*_OF_THE_GRADIENT, *_OF_THE_MEMORY)
+    ):
+        return NotImplemented
+    for x in lazies:
+        is_small = 2 * x.numel() <= x.root().numel()
+        if not (
+            is_small and x.is_lazy() and x.source.lasting and x.source.is_at_home()
+        ):
+            return NotImplemented
+    copies = {id(x): x.evaluated(name) for x in lazies}
+    args, kwargs = substitute((args, kwargs), Lazy, lambda x: copies[id(x)])
+    result = func(*args, **kwargs)
+    pairs = itertools.product(find(result, Tensor), copies.values())
+    is_view = any(itertools.starmap(_private.share_storage, pairs))
+    return NotImplemented if is_view else result
 
 
 def _with_real_tensors(

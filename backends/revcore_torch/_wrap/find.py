@@ -31,13 +31,30 @@ def stacks_in(module: nn.Module, name: str = "") -> Iterator[Stack]:
     else:  # Attributes such as `block1` and `block2`, but not an encoder and a decoder.
         twins = [x for x in blocks if kinds[_kind(x)] > 1 and _children(x)]
         layers = [x for x in twins if not any(stacks_in(x))]
-    if len(layers) < 2 or len(set(map(_shapes, layers))) > 1:
-        layers = [layer for layer in layers if not _is_stage(layer)]
+    stages = _stages_among(layers)
+    layers = [layer for layer in layers if layer not in stages]
     if layers:
         yield Stack(name, layers)
     for key, child in children.items():
         if not any(child is layer for layer in layers):
             yield from stacks_in(child, f"{name}.{key}".lstrip("."))
+
+
+def layers_of(sequence: nn.Sequential) -> list[nn.Module]:
+    """Its modules, with a stage's own layers in the place of that."""
+    modules: list[nn.Module] = list(map(_private.uncompiled, sequence))
+    stages = [x for x in _stages_among(modules) if isinstance(x, nn.Sequential)]
+    return [
+        layer
+        for module in modules
+        for layer in (layers_of(module) if module in stages else [module])  # type: ignore[arg-type]
+    ]
+
+
+def _stages_among(layers: list[nn.Module]) -> list[nn.Module]:
+    """Layers that are all alike are no stages, even if they hold lists of experts."""
+    are_alike = len(layers) > 1 and len(set(map(_shapes, layers))) == 1
+    return [] if are_alike else list(filter(_is_stage, layers))
 
 
 def _children(module: nn.Module) -> dict[str, nn.Module]:

@@ -121,6 +121,7 @@ class _Forward:
         self._seen: dict[Any, _Seen] = {}
         self._modes: list[Any] = []
         self._ledger: Ledger | None = None
+        self._table = 0  # The gradient of the largest embedding, and so of a head.
         self._keeping = Keeping()
         if isinstance(memory := self._memory, Budget):
             self._keeping = self._ledger = self._open_ledger(memory.nbytes)
@@ -150,6 +151,10 @@ class _Forward:
         else:
             self._setup.notes["head"] = "whole: the model is in evaluation mode"
         if self._ledger is not None:
+            tables = [t for t in role.tables if t.weight.requires_grad and not t.sparse]
+            if not is_sharded:
+                self._table = max((t.weight.nbytes for t in tables), default=0)
+            self._ledger.require_alone(self._table, "an embedding's gradient")
             head.counter = BetweenLayers(self._ledger)
             self._modes.append(head.counter)
         try:
@@ -162,6 +167,8 @@ class _Forward:
             self._modes.clear()
         if run := self._run():
             run.options.settle()
+        if self._ledger is not None:
+            self._ledger.require(lambda: 0, "what the model keeps outside its layers")
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
@@ -227,7 +234,7 @@ class _Forward:
             return True
         if self._ledger is not None:
             each = state + seen.saved + seen.spared if seen else 64 * state
-            if (role.remaining + 3) * each <= self._ledger.room:
+            if (role.remaining + 3) * each <= self._ledger.room - self._table:
                 self._setup.notes[role.stack] = "not tiled: the budget has room"
                 return False
         if seen is None or not seen.spared:

@@ -14,6 +14,7 @@ from revcore._strategies import online
 from .. import _private
 from .._lazy.recipe import Formula, Recipe, example_of, operands_of, tensors_of
 from .._lazy.source import Source
+from .._lazy.tiles import Job, over_tiles
 from .keeping import Ledger
 from .setup import Notes
 
@@ -44,6 +45,7 @@ class Head(Source):
         self._tables, self._is_sharded = tables, is_sharded
         self._notes, self._ledger = notes, ledger
         self._words: set[int] = set()
+        self._rows = 0
         self.counter: object = None
 
     def weight_for(self, x: Tensor, weight: Tensor) -> Tensor | None:
@@ -58,10 +60,14 @@ class Head(Source):
             self._notes["head"] = f"whole: {rows} rows are too few to gain from tiles"
             return None
         self._words.add(words)
+        self._rows = max(self._rows, rows)
         self._notes["head"] = f"{words:,} scores for each token, never made whole"
         is_tied = any(_private.share_storage(weight, t.weight) for t in self._tables)
         if self._ledger is not None and weight.requires_grad and is_tied:
-            self._ledger.reserved = 4 * weight.numel()  # It waits for the embedding's.
+            self._ledger.reserved = weight.nbytes  # It waits for the embedding's.
+            self._ledger.require_alone(
+                weight.nbytes, "a tied embedding's two gradients"
+            )
         return weight.clone() if self._is_sharded else weight
 
     def whole(self, recipe: Recipe, cause: str) -> Tensor:
@@ -72,7 +78,10 @@ class Head(Source):
         )
         rows = len(tensors[formula.by_row.index(True)])
         size = rows * example.shape[-1] * example.element_size()
-        if example.shape[-1] in self._words and rows > 1:
+        if 2 * example.shape[-1] <= formula.widest:  # A few words' scores.
+            with self.tile_size(recipe, 0) as tile:
+                return over_tiles(Job(formula, tile), tensors)[0]
+        if 2 * rows > self._rows:
             self._notes["head"] = f"made whole for `{cause}`"
             if size >= 2**20:
                 warn(

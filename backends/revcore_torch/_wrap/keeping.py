@@ -121,7 +121,15 @@ class Ledger(Keeping):
                 f"little of its Budget of {format_size(self.nbytes)}, which it exceeds."
             )
             return
-        raise ValueError(
+        raise self._too_small(least, what)
+
+    def require_alone(self, nbytes: int, what: str) -> None:
+        """The backward will end by allocating so much, when all else has been freed."""
+        if self.reserved + nbytes > self.nbytes:
+            raise self._too_small(self.reserved + nbytes, what)
+
+    def _too_small(self, least: int, what: object) -> ValueError:
+        return ValueError(
             f"A budget of {format_size(self.nbytes)} is too small for {what}. The least "
             f"possible up to there is {least} bytes ({format_size(least)}). Raise it, or "
             "use a smaller batch."

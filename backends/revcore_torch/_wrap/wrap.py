@@ -17,7 +17,7 @@ from revcore._strategies.strategies import Reverse
 
 from .. import _private
 from . import classes
-from .find import Stack, count_weights, stacks_in
+from .find import Stack, count_weights, layers_of, stacks_in
 from .head import is_head
 from .setup import LayerRole, ModelRole, Setup
 
@@ -55,6 +55,7 @@ def wrap(
         if not stacks and isinstance(given, nn.Sequential):
             stacks = [Stack("", list(given)[:-1])]
         return Wrapping(given, stacks, memory)
+    given = layers_of(given) if isinstance(given, nn.Sequential) else given
     modules = list(given) if isinstance(given, Iterable) else []
     if not modules or not all(isinstance(module, nn.Module) for module in modules):
         raise TypeError(

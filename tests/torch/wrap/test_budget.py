@@ -102,3 +102,18 @@ def test_too_small_a_budget_raises_in_the_forward_and_spoils_nothing():
             model(ids := tokens(8, 512), ids)
         model(ids := tokens(1, 64), ids).backward()
     assert type(model.head(torch.ones(64, 32))) is torch.Tensor
+
+
+@pytest.mark.parametrize(("tied", "size"), [(False, "0.9MiB"), (True, "1.9MiB")])
+def test_an_embeddings_gradients_are_a_floor(tied, size):
+    wrap(model := Model(32, 8192, tied=tied), memory=rc.Budget(size))
+    with pytest.raises(ValueError, match=r"too small for .* embedding's"):
+        model(tokens(), tokens())
+
+
+def test_what_is_kept_outside_the_layers_counts():
+    model = Model()
+    model.norm = nn.Sequential(*(nn.Tanh() for _ in range(300)))
+    wrap(model, memory=rc.Budget("1MiB"))
+    with pytest.raises(ValueError, match="outside its layers"):
+        model(tokens(2, 64))

@@ -97,6 +97,11 @@ TILED = {
         picked(a, b).sum() - a.logsumexp(-1).sum() for a, b in zip(z, y, strict=True)
     ),
     "z-loss": lambda z, y: (z - z.logsumexp(-1, keepdim=True)).square().mean(),
+    "some words": lambda z, y: (
+        z[..., [1, 2]].cumsum(1).sum() + z[:, 1:, :9].prod(1).sum()
+    ),
+    "one row": lambda z, y: z[0, -1].cumsum(0).sum() * z[1, 2].tolist()[5],
+    "listed rows": lambda z, y: z[[0, 2]].logsumexp(-1).sum() + z[:, [1]].std(),
     "mse": lambda z, y: F.mse_loss(z, z.detach().cos()),
     "twice": lambda z, y: flat(F.cross_entropy)(z, y) * picked(z, y).mean(),
     **{
@@ -148,8 +153,9 @@ WHOLE = {
         (z[:, :1] * z).sum() + (z[:1] + z.new_ones(3, 1, 1)).sum()
     ),
     "flat": lambda z, y: z.view(-1)[::7].sum(),
-    "one word": lambda z, y: z[..., 3].sum() + z[..., [1, 2]].sum(),
+    "one word": lambda z, y: z[..., 3].sum(),
     "checkpoint": lambda z, y: checkpoint(TILED["capped"], z, y, use_reentrant=False),
+    "view of a row": lambda z, y: z[0, 1].unfold(0, 2, 2).mul_(2).sum() + z.sin().sum(),
     "through a view": written_through_a_view,
     "under a view": written_under_a_view,
 }
@@ -269,7 +275,7 @@ READS = {
     "argmax": lambda z: z.argmax(-1),
     "numpy": lambda z: torch.as_tensor(z.detach().cpu().numpy()),
     "tolist": lambda z: torch.tensor(z[0, :2].tolist()),
-    "clone": lambda z: z.detach().clone().as_subclass(torch.Tensor),
+    "clone": lambda z: z.detach().clone(),
     "pickle": lambda z: pickle.loads(pickle.dumps(z.detach())),
     "deepcopy": lambda z: copy.deepcopy(z.data),
     "Function": lambda z: Cube.apply(z).sum(0),

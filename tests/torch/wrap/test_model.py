@@ -63,6 +63,10 @@ STRUCTURES = {
         lambda: Holder(h=nn.ModuleList(nn.ModuleList(blocks(2)) for _ in range(2))),
         ["stack h.0: 2 x Block", "stack h.1: 2 x Block"],
     ),
+    "sequence": (
+        lambda: nn.Sequential(nn.Linear(8, 8), nn.Sequential(*blocks(3))),
+        ["stack: 1 x Linear, 3 x Block"],
+    ),
     "attributes": (
         lambda: Holder(stem=nn.Linear(8, 8), one=Block(8), two=Block(8)),
         ["stack: 2 x Block"],
@@ -192,6 +196,22 @@ def test_only_a_training_steps_cache_is_turned_off():
     assert model(ids, use_cache=True).past_key_values.get_seq_length() == 11
     assert torch.equal(model.generate(ids, **options), want)
     assert model.eval()(ids).past_key_values.get_seq_length() == 11
+
+
+def test_hidden_states_and_attentions_are_captured_once():
+    def loss():
+        output = model(
+            ids, labels=ids, output_hidden_states=True, output_attentions=True
+        )
+        sides = *output.hidden_states, *output.attentions
+        assert len(sides) == 5
+        return output.loss + sum(x.square().mean() for x in sides)
+
+    model, ids = llama(), tokens(4, 160)
+    model.set_attn_implementation("eager")
+    want = gradients(model, loss)
+    with wrap(model, memory=rc.Checkpoint(1)):
+        assert_same(gradients(model, loss), want, 1e-5)
 
 
 def whole(model, **options):
