@@ -9,6 +9,7 @@ theme:
 
 nav:
   - First steps: index.md
+  - One line for any model: wrap.md
   - Choosing a strategy: strategies.md
   - Simulation: simulation.md
   - Exactness and the guard: exactness.md

@@ -164,7 +164,7 @@ def demo(session):
 @nox.session
 def pretrained(session):
     """`wrap` with Trainer, PEFT and TRL, on SmolLM2. It downloads 270 MB."""
-    python = both(session, *FINE_TUNING, own="pretrained")
+    python = environment(session, "pretrained", [*TESTING, *TORCH, *FINE_TUNING])
     laws = "tests/torch/pretrained_laws.py"
     python("-m", "pytest", "-q", "--backend", "torch", laws, *session.posargs)
 

@@ -498,3 +498,9 @@ def as_compiled(call: F, source: object) -> F:
     """`call`, with `source` for its `compiled_source`."""
     call._torchdynamo_orig_callable = source  # type: ignore[attr-defined]
     return call
+
+
+def with_side_effects(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`fn`'s result. A checkpoint that is being traced would refuse its side effects."""
+    allow = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+    return allow(fn, *args, **kwargs)

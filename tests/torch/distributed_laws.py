@@ -110,7 +110,7 @@ def memory_is_flat(wrap):
     assert peak(wrap, 24) <= 1.05 * peak(wrap, 4)
 
 
-def language_model(engine, memory, user_loss=False):
+def language_model(engine, memory, user_loss=False, is_whole=False):
     """A wrapped model on ranks whose lengths differ, and so their numbers of tiles."""
     model, single = (wrapped.Model(16, 512, 4).double() for _ in range(2))
     for layer in (*model.layers, *single.layers):
@@ -126,7 +126,7 @@ def language_model(engine, memory, user_loss=False):
                 nn.functional.cross_entropy(parallel(own).mT, own).backward()
             else:
                 parallel(own, own).backward()
-        assert not logits.were_made, handle
+        assert logits.were_made == is_whole, handle
     for ours, theirs in zip(model.parameters(), single.parameters(), strict=True):
         got = getattr(ours.grad, "full_tensor", ours.grad.clone)()
         torch.testing.assert_close(got, theirs.grad, rtol=1e-11, atol=1e-11)
@@ -136,9 +136,9 @@ def language_model(engine, memory, user_loss=False):
     parallel(own, own).backward()
 
 
-def under_ddp(model, wrap):
+def under_ddp(model, wrap, **options):
     handle = wrap()
-    return DistributedDataParallel(model), handle
+    return DistributedDataParallel(model, **options), handle
 
 
 def under_fsdp(model, wrap, first=True, head=False, parts=False):
@@ -165,6 +165,16 @@ WAYS = {
 }
 
 LAWS = {
+    "wrap-ddp-unused": partial(
+        language_model, partial(under_ddp, find_unused_parameters=True), rc.Reverse()
+    ),
+    "wrap-ddp-unused-own-loss": partial(
+        language_model,
+        partial(under_ddp, find_unused_parameters=True),
+        rc.Reverse(),
+        user_loss=True,
+        is_whole=True,
+    ),
     **{
         f"wrap-{name}-{way}": partial(language_model, engine, *options)
         for name, engine in ENGINES.items()

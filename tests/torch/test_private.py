@@ -14,6 +14,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from revcore_torch import _private
 
@@ -551,3 +552,20 @@ def test_a_trace_knows_whether_it_may_break(fullgraph):
     ask = _private.run_while_tracing(lambda: _private.must_trace_whole())
     fn = torch.compile(lambda x: x + ask(), backend="eager", fullgraph=fullgraph)
     assert fn(torch.zeros(())) == fullgraph
+
+
+@pytest.mark.slow
+def test_a_traced_checkpoint_may_have_a_side_effect_once():
+    torch.compiler.reset()
+    log = []
+
+    def layer(x):
+        log.append(None)
+        return x.sin()
+
+    def model(x):
+        return checkpoint(_private.with_side_effects, layer, x, use_reentrant=False)
+
+    x = torch.zeros((), requires_grad=True)
+    torch.compile(model, backend="aot_eager", fullgraph=True)(x).backward()
+    assert (x.grad, log) == (1, [None])

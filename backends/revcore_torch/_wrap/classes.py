@@ -98,7 +98,9 @@ def _taking(own: Function, kind: type, is_call: bool) -> Function:
             if _must_trace_whole(kind is ModelRole):
                 if kind is ModelRole or isinstance(role.setup.memory, Store):
                     return own(self, *args, **kwargs)
-                inner = functools.partial(traceable, self, **kwargs)
+                inner = functools.partial(
+                    _private.with_side_effects, traceable, self, **kwargs
+                )
                 return checkpoint(inner, *args, use_reentrant=False)
         return _take(self, traceable, is_call, args, kwargs)
 
