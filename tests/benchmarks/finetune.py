@@ -126,9 +126,14 @@ def compare(lora, rounds):
         (DEFAULT, RECIPE, 1.0, 1.05),
         (BUDGET, RECIPE, 0.5, 1.35),
     ]:
-        verdict(f"{ours} against {rival}, peak", peaks[ours] / peaks[rival], memory)
+        found = {"peak": (peaks[ours] / peaks[rival], memory)}
         if rounds:
-            verdict(f"{ours} against {rival}, time", ratio(times, ours, [rival]), speed)
+            found["time"] = ratio(times, ours, [rival]), speed
+        for what, (value, target) in found.items():
+            if lora:
+                verdict(f"{ours} against {rival}, {what}", value, target)
+            else:  # The targets are for LoRA.
+                print(f"- {ours} against {rival}, {what}: {value:.2f}")
 
 
 def lengths(path):
