@@ -47,7 +47,7 @@ def layers_of(sequence: nn.Sequential) -> list[nn.Module]:
     return [
         layer
         for module in modules
-        for layer in (layers_of(module) if module in stages else [module])  # type: ignore[arg-type]
+        for layer in (layers_of(module) if module in stages else [module])
     ]
 
 
