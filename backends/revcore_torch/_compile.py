@@ -25,6 +25,7 @@ from revcore._steps.steps import Bijection, Coupling, Layer, Repeat
 from revcore._strategies.strategies import Store
 
 from . import _chunked, _execute, _private
+from ._context.discovery import listening
 
 _MAIN = {Coupling: "branch", Layer: "fn", Bijection: "forward"}
 
@@ -104,7 +105,9 @@ def _compiled(callback: Any, fn: Function) -> Function:
     entry = _entry(_kind(fn))
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return _private.compiled_by(callback, entry, fn, *args, **kwargs)
+        # A graph guards on the global hooks, so every call must find the same.
+        with listening(lambda *_: None):
+            return _private.compiled_by(callback, entry, fn, *args, **kwargs)
 
     call.__name__ = name_of(fn)
     return _private.as_compiled(call, fn)

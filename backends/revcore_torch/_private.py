@@ -381,6 +381,9 @@ def cuda_devices_in_use() -> list[torch.device]:
 without_overrides = torch._C.DisableTorchFunction
 """A block in which no `__torch_function__` is called, of a tensor or of a mode."""
 
+with_subclasses = torch._C._EnableTorchFunction
+"""A block that undoes `without_subclasses`."""
+
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 """A block in which no tensor's `__torch_function__` is called. Modes still are."""
 

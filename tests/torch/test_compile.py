@@ -78,6 +78,17 @@ def test_all_layers_share_a_graph_that_both_passes_run(form):
     assert (backend.graphs, backend.runs) == (1, 2 * 2 * 12)
 
 
+@pytest.mark.parametrize("memory", [rc.Checkpoint(), rc.Checkpoint(2)], ids=str)
+def test_steps_that_are_kept_share_the_graph_of_those_that_are_replayed(memory):
+    fs, state = stack(), tuple(x.requires_grad_() for x in data())
+    compiled = torch.compile(partial(couple, memory=memory), backend="aot_eager")
+    got, want = (
+        torch.autograd.grad(score(run(fs, state)), state)
+        for run in (compiled, plain_couplings)
+    )
+    torch.testing.assert_close(got, want)
+
+
 def test_statistics_behind_a_lambda_are_updated_once():
     def counts(run):
         fs = list(stack(extra=lambda: [nn.BatchNorm1d(16)]))

@@ -373,6 +373,15 @@ def test_a_function_can_name_the_source_that_it_runs_compiled():
     assert _private.compiled_source(_private.as_compiled(lambda: None, abs)) is abs
 
 
+def test_subclasses_can_be_let_in_again():
+    class Marked(torch.Tensor):
+        pass
+
+    x = torch.ones(()).as_subclass(Marked)
+    with _private.without_subclasses(), _private.with_subclasses():
+        assert type(x + 1) is Marked
+
+
 def test_a_version_can_be_put_back():
     x = torch.ones(2).add_(1)
     _private.set_version(x, 0)

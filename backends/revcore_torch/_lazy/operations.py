@@ -93,6 +93,8 @@ def operand_for(x: Lazy, other: Tensor) -> Recipe | None:
         other = other.made("an operation on tensors of different rows")
     if not is_plain(other) or other.ndim > x.ndim:
         return None
+    if x.source.lasting and not other.requires_grad and 8 * other.numel() <= x.numel():
+        other = other.clone()  # Its owner may go on to change it.
     if other.ndim:
         other = other[(None,) * (x.ndim - other.ndim)].movedim(x.axis, -1)
     if math.prod(other.shape[:-1]) == 1:
@@ -143,10 +145,11 @@ def _elementwise(name: str, func: Function, *args: Any, **kwargs: Any) -> Any:
         return _in_place(name, func, *args, **kwargs)
     if name == "clone" and not _first_lazy(args, kwargs).requires_grad:
         return NotImplemented  # A copy to keep, which must outlast the weights.
-    recipe = _extended(func, name, args, kwargs)
-    return (
-        NotImplemented if recipe is None else _like(_first_lazy(args, kwargs), recipe)
-    )
+    if (recipe := _extended(func, name, args, kwargs)) is None:
+        return NotImplemented
+    result = _like(_first_lazy(args, kwargs), recipe)
+    result.is_copy = name == "clone"
+    return result
 
 
 def _in_place(name: str, func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -190,7 +193,7 @@ def _cast(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         return x
     if not isinstance(result, Tensor):
         return result
-    if result.device != x.device:
+    if result.device != x.device or (kwargs.get("copy") and not x.requires_grad):
         return NotImplemented
     cast = partial(Tensor.to, dtype=result.dtype, copy=True)
     return _like(x, applied(cast, [use(x)], disposable=True))
@@ -210,7 +213,8 @@ def _softmax(
 ) -> Any:
     if not is_axis(input, dim) or is_narrow(input):
         return NotImplemented
-    return _like(input, applied(lambda x: func(x, -1, *args, **kwargs), [use(input)]))
+    recipe = applied(lambda x: func(x, -1, *args, **kwargs), [use(input)])
+    return Lazy.of(input.source, recipe, hollow(*input.shape), input.axis)
 
 
 @serves("layer_norm", "rms_norm")
@@ -307,6 +311,8 @@ def _with_rows(x: Lazy, change: Callable[[Tensor], Tensor]) -> Recipe:
 
 @serves("detach", "data")
 def _detach(func: Function, x: Lazy) -> Any:
+    if x.is_copy:
+        return NotImplemented
     x.source.check(x.recipe, thorough=False)
     new = _view(x, Tensor.detach, detached(x.recipe), x.axis, _meta(x)[...])
     _private.set_version(new, _private.version(x))
@@ -372,6 +378,11 @@ def _index(func: Function, x: Any, index: Any) -> Any:
     rows, columns = (index if type(index) is tuple else (index,)), slice(None)
     if any(isinstance(i, bool) for i in rows):
         return NotImplemented
+    if any(isinstance(i, Tensor) and not i.ndim for i in rows):
+        if any(isinstance(i, Tensor) and i.dtype == torch.bool for i in rows):
+            return NotImplemented
+        own = tuple(int(i) if isinstance(i, Tensor) and not i.ndim else i for i in rows)
+        return _index(func, x, own)  # Torch takes those for integers, and gives a view.
     is_flat = [type(i) is list and all(type(k) is int for k in i) and i for i in rows]
     rows = tuple(
         torch.tensor(i, device=x.device) if flat else i
@@ -438,6 +449,8 @@ def _split(func: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         parts = tuple(_index(func, x, (*before, i)) for i in range(x.shape[dim]))
         return parts if name == "unbind" else iter(parts)
     sizes = [part.shape[dim] for part in func(_meta(x), *args, **kwargs)]
+    if sum(sizes) != x.shape[dim]:  # The parts overlap.
+        return NotImplemented
     ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return tuple(_index(func, x, (*before, slice(*pair))) for pair in ends)
 

@@ -52,8 +52,7 @@ def _by_row(x: Lazy, recipe: Operation, keepdim: bool = True) -> Any:
 def _reduce(
     func: Function, input: Any, dim: Any = None, keepdim: bool = False, **kwargs: Any
 ) -> Any:
-    x, dim = input, kwargs.pop("axis", dim)
-    keepdim = kwargs.pop("keepdims", keepdim)
+    x = input
     if type(x) is not Lazy or not x.source.lasting or not kwargs.keys() <= {"dtype"}:
         return NotImplemented
     is_total = dim is None and not keepdim and name_of(func) in _TWICE and x.numel()

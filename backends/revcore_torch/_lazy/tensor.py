@@ -12,6 +12,8 @@ The rules:
 """
 
 import contextlib
+import functools
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable
@@ -44,10 +46,21 @@ _DESCRIPTIONS = frozenset(
     is_sparse is_quantized is_mkldnn is_inference is_conj is_neg get_device _version _base
     _is_view __len__ __hash__""".split()
 )
+_OF_THE_GRAPH = (
+    "grad_fn",
+    "is_leaf",
+    "output_nr",
+    "_version",
+    "_base",
+    "_is_view",
+    "__hash__",
+)
 _OF_THE_GRADIENT = "retain_grad", "register_hook", "grad"
 _OF_THE_MEMORY = (
     "data_ptr",
     "storage",
+    "numpy",
+    "__array__",
     "__dlpack__",
     "__cuda_array_interface__",
     "__set__",
@@ -70,6 +83,7 @@ class Lazy(Tensor):
         views: Its own, weakly.
         node: The `grad_fn` that agrees with its recipe.
         bypassed: Whether a gradient can reach its operands without passing through it.
+        is_copy: Whether it is a `clone`, which is made real when it is detached.
     """
 
     operations: ClassVar[dict[str, Function]] = {}
@@ -82,12 +96,14 @@ class Lazy(Tensor):
     views: "weakref.WeakValueDictionary[int, Lazy]"
     bypassed: bool
     node: object
+    is_copy = False
 
     @staticmethod
     def of(source: Source, recipe: Recipe, like: Tensor, axis: int) -> "Lazy":
         """One with the shape and strides of `like`, which is on the meta device."""
         example = example_of(recipe)
-        x: Lazy = _private.wrapper(Lazy, like, example.dtype, example.device)
+        with torch.inference_mode(False):  # It needs a version counter.
+            x: Lazy = _private.wrapper(Lazy, like, example.dtype, example.device)
         x.source, x.axis, x.real_tensor, x.origin = source, axis, None, None
         x.views, x.bypassed = weakref.WeakValueDictionary(), False
         source.tensors[id(x)] = x
@@ -148,7 +164,10 @@ class Lazy(Tensor):
 
     def _shaped(self, matrix: Tensor) -> Tensor:
         x = matrix.reshape(*self.rows, self.shape[self.axis])
-        return x if self.axis == self.ndim - 1 else x.movedim(-1, self.axis)
+        if self.axis == self.ndim - 1:
+            return x
+        x = x.movedim(-1, self.axis)
+        return x.contiguous() if self.is_contiguous() else x
 
     def _relink(self) -> None:
         """Follow a write to the real tensor."""
@@ -168,6 +187,10 @@ class Lazy(Tensor):
             name, kwargs = name_of(func), kwargs or {}
             lazies = lazy_among(args, kwargs)
             if name in _DESCRIPTIONS:
+                if name not in _OF_THE_GRAPH and lazies[0].real_tensor is not None:
+                    args = substitute(
+                        args, Lazy, lambda x: x.made(name)
+                    )  # As of `t_()`.
                 return func(*args, **kwargs)
             for x in lazies:
                 x._follow_graph()
@@ -176,7 +199,8 @@ class Lazy(Tensor):
                 and "out" not in kwargs
                 and any(x.is_lazy() and x.source.is_at_home() for x in lazies)
                 and not _private.in_func_transform()
-                and (result := operation(func, *args, **kwargs)) is not NotImplemented
+                and (result := _lazily(operation, func, args, kwargs))
+                is not NotImplemented
             ):
                 return result
             if name in _OF_THE_GRADIENT and func.__name__ != "__get__":
@@ -253,6 +277,29 @@ def writes(name: str, kwargs: dict[str, Any]) -> bool:
     return in_place or "out" in kwargs or bool(kwargs.get("inplace"))
 
 
+def _lazily(operation: Function, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The operation, if it takes the arguments once they have their usual names."""
+    kwargs = {_ALIASES.get(name, name): value for name, value in kwargs.items()}
+    if not args and "input" in kwargs:
+        args = (kwargs.pop("input"),)
+    try:
+        _signature(operation).bind(func, *args, **kwargs)
+    except TypeError:
+        return NotImplemented
+    return operation(func, *args, **kwargs)
+
+
+_ALIASES = {
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "x": "input",
+    "a": "input",
+    "x1": "input",
+    "x2": "other",
+}
+_signature = functools.cache(inspect.signature)
+
+
 def _with_slices(
     func: Any, name: str, lazies: list[Lazy], args: Any, kwargs: Any
 ) -> Any:
@@ -283,7 +330,8 @@ def _with_real_tensors(
     args, kwargs = substitute((args, kwargs), Lazy, lambda x: x.made(name))
     reals = [x.made(name) for x in lazies]
     versions = _private.versions(reals)
-    result = func(*args, **kwargs)
+    with _private.with_subclasses():  # A backward may replay layers with lazy parts.
+        result = func(*args, **kwargs)
     for x, real, version in zip(lazies, reals, versions, strict=True):
         if _private.version(real) != version:
             x.root()._relink()

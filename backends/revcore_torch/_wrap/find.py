@@ -1,5 +1,6 @@
 """Finding the stacks of layers in a model, from its structure alone."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -70,11 +71,15 @@ def _kind(module: nn.Module) -> str:
     return type(module).__name__.removeprefix("FSDP")
 
 
+def has_forward(module: nn.Module) -> bool:
+    return inspect.getattr_static(type(module), "forward") is not nn.Module.forward
+
+
 def _is_block(module: nn.Module) -> bool:
     """Whether it can be called, and may compute more than one operation of Torch's."""
-    if type(module).forward is nn.Module.forward or not count_weights(module):
+    if not (has_forward(module) and count_weights(module)):
         return False
-    is_torchs = type(module).forward.__module__.startswith("torch.nn.")
+    is_torchs = str(getattr(module.forward, "__module__", "")).startswith("torch.nn.")
     is_table = isinstance(module, nn.Embedding)
     return not is_table and (not is_torchs or bool(_children(module)))
 

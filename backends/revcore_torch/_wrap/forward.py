@@ -27,7 +27,7 @@ from .head import Head
 from .keeping import BetweenLayers, Groups, Ledger, Slots
 from .layer_call import LayerCall, is_stream
 from .run import Keeping, Run, Sizes
-from .setup import LayerRole, ModelRole, Setup
+from .setup import UNSEEN, LayerRole, ModelRole, Setup
 
 _MOST_KINDS = 1024
 
@@ -167,6 +167,11 @@ class _Forward:
             self._modes.clear()
         if run := self._run():
             run.options.settle()
+        if self.position < 0 and UNSEEN in self._setup.notes.values():
+            warn(
+                f"{name_of(model)} called none of its wrapped layers, so none is "
+                "recomputed. If it runs them as `layer.forward(x)`, write `layer(x)`."
+            )
         if self._ledger is not None:
             self._ledger.require(lambda: 0, "what the model keeps outside its layers")
 
@@ -283,7 +288,7 @@ class _Forward:
         notes = self._setup.notes
         if call.parts.tiled:
             notes[role.stack] = "token-wise parts tiled"
-        elif role.position == 0 or role.stack not in notes:
+        elif role.position == 0 or notes.get(role.stack, UNSEEN) == UNSEEN:
             obstacle = call.parts.obstacle
             why = f"`{obstacle}` needs its wide part whole" if obstacle else None
             notes[role.stack] = f"not tiled: {why or 'no token-wise part would gain'}"

@@ -131,6 +131,7 @@ class LayerCall:
         versions = _private.versions(tensors)
         stop, self.is_last_replay = self.stop if self.is_last_replay else None, False
         result, parts = self._run(state, self._template.fill(tensors), stop)
+        self.parts = parts
         if self.stop and parts and parts.last:
             self.witnesses, parts.last = parts.last.inputs, None
         outputs = _outputs(result, tensors, versions)
@@ -147,11 +148,15 @@ class LayerCall:
             return _real(self._inner(*args, **kwargs)), parts
         return None, parts
 
-    def finish(self) -> Any:
-        """The result, once nothing here holds it or the arguments."""
+    def close(self) -> None:
+        """End a run of the layer, the first or a replay."""
         if self.parts is not None:
             self.parts.close()
         self.witnesses = []
+
+    def finish(self) -> Any:
+        """The result, once nothing here holds it or the arguments."""
+        self.close()
         result, self.result, self.state, self.others = self.result, None, None, []
         return result
 

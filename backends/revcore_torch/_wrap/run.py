@@ -231,7 +231,8 @@ class Run(SpanRunner):
         try:
             return self._redo(pending, self._frames[index], state, fill=fill)
         finally:
-            self._call(index).witnesses = []
+            (call := self._call(index)).close()
+            call.parts = None
 
     @staticmethod
     def _taken(outputs: Streams, takes: Sequence[int]) -> Streams:

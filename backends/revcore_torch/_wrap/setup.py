@@ -14,6 +14,10 @@ Notes: TypeAlias = dict[str, str]
 """What the latest forward did about the `"head"`, and about each stack's parts."""
 
 
+UNSEEN = "tiles are chosen in the first training step"
+"""The note on a stack whose layers no forward has called."""
+
+
 class _Local(threading.local):
     forward: Any = None
     ledger: Any = None

@@ -17,9 +17,9 @@ from revcore._strategies.strategies import Reverse
 
 from .. import _private
 from . import classes
-from .find import Stack, count_weights, layers_of, stacks_in
+from .find import Stack, count_weights, has_forward, layers_of, stacks_in
 from .head import is_head
-from .setup import LayerRole, ModelRole, Setup
+from .setup import UNSEEN, LayerRole, ModelRole, Setup
 
 
 def wrap(
@@ -50,11 +50,10 @@ def wrap(
     """
     check_strategy(memory)
     given = _private.uncompiled(layers)
-    if isinstance(given, nn.Module) and not _is_list(given):
-        stacks = list(stacks_in(given))
-        if not stacks and isinstance(given, nn.Sequential):
-            stacks = [Stack("", list(given)[:-1])]
-        return Wrapping(given, stacks, memory)
+    if isinstance(given, nn.Module) and not isinstance(
+        given, nn.ModuleList | nn.Sequential
+    ):
+        return Wrapping(given, list(stacks_in(given)), memory)
     given = layers_of(given) if isinstance(given, nn.Sequential) else given
     modules = list(given) if isinstance(given, Iterable) else []
     if not modules or not all(isinstance(module, nn.Module) for module in modules):
@@ -63,13 +62,6 @@ def wrap(
             "`nn.Module`, or a list of modules such as `model.transformer.h`."
         )
     return Wrapping(None, [Stack("", list(map(_private.uncompiled, modules)))], memory)
-
-
-def _is_list(module: nn.Module) -> bool:
-    """An `nn.Sequential` is one, unless it goes from an embedding to a head."""
-    if isinstance(module, nn.Sequential):
-        return not (_tables(module) and _heads(module[-1], _tables(module)))
-    return isinstance(module, nn.ModuleList)
 
 
 def _tables(model: nn.Module) -> list[nn.Embedding]:
@@ -105,6 +97,7 @@ class Wrapping:
         self.memory, self._model, self._stacks = memory, model, stacks
         self.layers = [layer for stack in stacks for layer in stack.layers]
         self._setup = setup = Setup(memory, is_whole=model is not None)
+        setup.notes.update({stack.name: UNSEEN for stack in stacks})
         roles: dict[nn.Module, LayerRole | ModelRole] = {}
         for name, layers in stacks:
             for i, layer in enumerate(layers):
@@ -148,7 +141,7 @@ class Wrapping:
             kinds = ", ".join(
                 f"{n} x {k}" for k, n in Counter(map(name_of, layers)).items()
             )
-            parts = notes.get(name, "tiles are chosen in the first training step")
+            parts = notes[name]
             if self._model is None:
                 parts = "not tiled: only a whole model is"
             lines.append(
@@ -176,7 +169,7 @@ class Wrapping:
             for length in range(stack.name.count(".") + 2)
         }
         found = [_private.uncompiled(m) for m in map(self._named, sorted({"", *names}))]
-        return [m for m in found if type(m).forward is not nn.Module.forward]
+        return list(filter(has_forward, found))
 
     def _named(self, name: str) -> nn.Module:
         module = self._model
