@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import weakref
 from typing import Any
 
-from revcore._base.errors import Label
+from revcore._base.errors import Label, warn
 from revcore._base.types import Tree
 from revcore._chunked import Chunked
 from revcore._program.slices import SlicedCall
@@ -15,6 +16,9 @@ from ._execute import can_replay
 from ._replay.options import CallOptions
 from ._wrap.layer_call import LayerCall
 from ._wrap.run import Keeping, Run
+
+# The modules that have a twin, by the identity of the attributes that the two share.
+_ORIGINALS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @_private.never_compiled
@@ -38,6 +42,7 @@ def as_module(sliced: Chunked) -> Any:
     """
     options = dataclasses.replace(sliced, fn=abs)
     original: Any = type(sliced.fn)
+    _ORIGINALS[id(vars(sliced.fn))] = sliced.fn
     return _twin(sliced.fn, _class_for(original, options))
 
 
@@ -53,8 +58,26 @@ def _class_for(original: Any, options: Chunked) -> Any:
         def __reduce_ex__(self, protocol: Any) -> Any:
             return as_module, (self._sliced(),)
 
+        def _load_from_state_dict(
+            self, saved: dict[str, Any], prefix: str, *args: Any
+        ) -> None:
+            _allow_absence(self, saved, prefix)
+            super()._load_from_state_dict(saved, prefix, *args)
+
     Twin.__name__ = Twin.__qualname__ = f"Chunked{original.__name__}"
     return Twin
+
+
+def _allow_absence(twin: Any, saved: dict[str, Any], prefix: str) -> None:
+    """Format 1 has no keys for a twin. Beside its original, it is loaded through that."""
+    absent = prefix and not any(key.startswith(prefix) for key in saved)
+    if absent and id(vars(twin)) in _ORIGINALS:
+        if own := twin.state_dict(prefix=prefix, keep_vars=True):
+            warn(
+                f"The state dict has nothing under {prefix!r}, which is a chunked module. "
+                "It shares the weights of the module that it slices, so load that one."
+            )
+        saved.update(own)
 
 
 class _IsTwin(type):

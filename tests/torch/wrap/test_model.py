@@ -104,7 +104,7 @@ def test_it_says_when_nothing_can_be_saved():
         assert "Nothing can be saved" in repr(wrap(nn.Linear(2, 2)))
 
 
-class Holder(nn.Module):
+class Outer(nn.Module):
     def __init__(self, inner):
         super().__init__()
         self.inner = inner
@@ -116,7 +116,7 @@ class Holder(nn.Module):
 def test_a_sequential_language_model_has_its_head_found():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(101, 8), *blocks(3), nn.Linear(8, 101)).double()
-    model, ids = Holder(model), tokens()
+    model, ids = Outer(model), tokens()
 
     def loss():
         return nn.functional.cross_entropy(model(ids).mT, ids)

@@ -223,3 +223,17 @@ def test_a_chunked_module_is_a_child_with_the_same_keys():
         assert peak(twin, ids) < 0.7 * whole
     assert not model.eval().layers[0].mlp.down.training
     assert model.float().layers[0].mlp.down.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_chunked_module_beside_its_original_needs_no_keys_of_its_own(assign):
+    stored = torch.nn.ModuleDict({"mlp": torch.nn.Linear(4, 4)})
+    model, x = torch.nn.ModuleDict({"mlp": torch.nn.Linear(4, 4)}), torch.randn(6, 4)
+    model["sliced"] = rc.chunked(model["mlp"], 2)
+    with pytest.warns(RuntimeWarning, match="nothing under 'sliced.'"):
+        model.load_state_dict(stored.state_dict(), assign=assign)
+    torch.testing.assert_close(model["sliced"](x), stored["mlp"](x))
+
+    alone = torch.nn.ModuleDict({"sliced": rc.chunked(torch.nn.Linear(4, 4), 2)})
+    with pytest.raises(RuntimeError, match=r"Missing key.*sliced.weight"):
+        alone.load_state_dict({})
