@@ -4,7 +4,6 @@ The sizes of residuals come from the trace. What XLA makes of them is its own af
 a `Budget` compiles its plan, and plans for less until the compiled program fits.
 """
 
-import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +13,6 @@ import jax
 import jax.numpy as jnp
 
 from revcore._base.state import Streams
-from revcore._base.types import Tree
 from revcore._engine import StepProfiles
 from revcore._numerics.grid import is_exact
 from revcore._numerics.guard import Guard
@@ -28,10 +26,11 @@ from revcore._strategies.repair import in_fixed_parts
 from revcore._strategies.strategies import Budget
 
 from . import _private
-from ._arrays import is_inexact, views, with_views
+from ._arrays import is_inexact, views
 from ._lower.lower import SpanTracer
 from ._lower.repeat import rolled
-from ._replay.step import inputs_of, run
+from ._lower.residuals import kept, linearized, nbytes, types_by_kind
+from ._replay.step import run
 from ._trace.variables import Env, TraceScope
 
 # Unrolled steps are traced anew for each replay, so their programs grow with this.
@@ -133,7 +132,7 @@ def _compiled_peak(
             jnp.sum(jnp.sin(x)).real.astype(float) for x in filter(is_inexact, last)
         )
 
-    weights, others = _types_by_kind(list(scope.given))
+    weights, others = types_by_kind(list(scope.given))
     arguments = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (weights, state, others)
     )
@@ -145,14 +144,8 @@ def _compiled_peak(
     )
     # The state's cotangent is a result here, but a temporary in a larger program.
     return (
-        None if analysis is None else int(analysis.temp_size_in_bytes) + _bytes(state)
+        None if analysis is None else int(analysis.temp_size_in_bytes) + nbytes(state)
     )
-
-
-def _types_by_kind(vars_: Sequence[Any]) -> tuple[Env, Env]:
-    """The types of the vars that have derivatives, and of the rest."""
-    weights = {var: var.aval for var in vars_ if is_inexact(var.aval)}
-    return weights, {var: var.aval for var in vars_ if var not in weights}
 
 
 def _profiles(
@@ -169,39 +162,20 @@ def _profile(tracer: SpanTracer, node: Node, within: int | None) -> Profile:
     traced = tracer.spans(
         [replace(node, leaves=False)], [Span("keep", 0, 1, within=within)]
     )
-    end, drifts = _bytes(_kept(tracer.state)), not is_exact(tracer.state)
+    end, drifts = nbytes(kept(tracer.state)), not is_exact(tracer.state)
     traced += tracer.leave(node)
 
-    def residuals(weights: Env, others: Env, state: Streams) -> Any:
-        def function(weights: Env, streams: Streams) -> Streams:
-            return views(run(traced, weights | others, with_views(state, streams)))
-
-        return jax.vjp(function, weights, views(state))
-
-    given = _types_by_kind(inputs_of(traced))
-    closed, (output, _) = jax.make_jaxpr(residuals, return_shape=True)(*given, before)
-
-    saved = _private.new_results(
-        closed, skip=len(jax.tree.leaves(output)), given=sum(map(len, given))
-    )
+    closed, saved = linearized(traced, before)
     cost, largest = _private.effort(closed, ELEMENT_COST)
-    saved_bytes, cost = _bytes(saved) // (passes or 1), cost / (passes or 1) + 1
+    saved_bytes, cost = saved // (passes or 1), cost / (passes or 1) + 1
     offloaded = tracer.program.memory.destination and jax.default_backend() != "cpu"
     return Profile(
-        state=0 if offloaded else _bytes(_kept(before)),
+        state=0 if offloaded else nbytes(kept(before)),
         end=0 if offloaded else end,
         saved=saved_bytes,
-        work=saved_bytes + 2 * largest + _bytes(views(before)) + end,
+        work=saved_bytes + 2 * largest + nbytes(views(before)) + end,
         cost=cost,
         undo=undo_cost(kind, cost),
         passes=passes,
         drifts=drifts,
     )
-
-
-def _kept(state: Streams) -> Tree:
-    return [getattr(stream, "planes", stream) for stream in state]
-
-
-def _bytes(types: Tree) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(types))

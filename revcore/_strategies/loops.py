@@ -7,12 +7,13 @@ holds one that the wider stride has no use for.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._program.spans import Outline, Passes, Span, Strategy
 from .binomial import reaches, split
-from .strategies import Checkpoint
+from .online import group_size
+from .strategies import Checkpoint, in_groups_of
 
 
 def nested(spans: Sequence[Span], steps: Sequence[Outline]) -> list[Span]:
@@ -38,6 +39,21 @@ def _shared(span: Span, loop: Outline) -> Span:
     if passes:
         return span._replace(passes=passes._replace(slots=own), within=within)
     return span._replace(slots=own, within=within)
+
+
+def sized(
+    memory: Strategy,
+    passes: Passes,
+    length: int,
+    measure: Callable[[], tuple[int, int]],
+) -> Passes:
+    """Under `Checkpoint()`, groups that suit the bytes of a state and of activations."""
+    if not isinstance(memory, Checkpoint) or passes.group == 1:
+        return passes
+    group = group_size(length, *measure())
+    # Keeping one large pass saves little time, and XLA may give it buffers of its own.
+    last = passes.tail > 0 and memory.destination is None and group > 1
+    return in_groups_of(group, length, last)
 
 
 def inner_span(loop: Outline, within: int) -> Span:

@@ -159,8 +159,9 @@ class Checkpoint(_Replaying, Schedule):
         slots: How many states may be kept at once, the input included. The backward
             then holds one step's activations at a time, and follows the binomial
             schedule, which takes the fewest evaluations. By default up to sqrt(n)
-            steps are replayed at once, for one extra forward. On Torch a group is
-            shorter where its activations would outweigh the states that it saves.
+            steps are replayed at once, for one extra forward. A group is
+            shorter where its activations would outweigh the states that it saves,
+            except in a list of steps on JAX.
 
     Examples:
         >>> Checkpoint(20).slots
@@ -255,7 +256,11 @@ def _ending_kept(start: int, stop: int, slots: int | None) -> list[Span]:
 def _passes(length: int, slots: int | None, last: bool) -> Passes:
     if slots is not None:
         return Passes(1, slots, int(last))
-    group = _root(length)
+    return in_groups_of(_root(length), length, last)
+
+
+def in_groups_of(group: int, length: int, last: bool) -> Passes:
+    """A slot for each group of a loop. If it comes `last`, its last group is kept."""
     tail = (length - 1) % group + 1 if last else length % group
     return Passes(group, max((length - tail) // group, 1), tail)
 

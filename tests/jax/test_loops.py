@@ -224,3 +224,21 @@ def test_a_bad_guess_is_not_given_to_a_body_that_could_call_back():
 
     got = jax.grad(loss)(K, inverse=lambda x, *_: -100 * x)
     assert_close(got, jax.grad(loss)(K, memory=rc.Store()), 1e-6)
+
+
+@pytest.mark.parametrize("result", [0, 1], ids=["carry", "outputs"])
+def test_a_scan_of_wide_layers_takes_no_more_than_checkpointing_each(result):
+    def layer(x, w):
+        y = jnp.tanh(jnp.sin(x @ w)) @ w.T / 128
+        return (jnp.sin(x), y.sum()) if result else (x + y, None)
+
+    def compiled(scan, body):
+        gradient = jax.grad(lambda w: jnp.sum(scan(body, x, w)[result] ** 2))
+        return jax.jit(gradient).lower(w).compile()
+
+    x = jax.random.normal(jax.random.key(0), (512, 8))
+    w = jax.random.normal(jax.random.key(1), (24, 8, 128))
+    ours, theirs = compiled(rc.scan, layer), compiled(lax.scan, jax.checkpoint(layer))
+    sizes = [one.memory_analysis().temp_size_in_bytes for one in (ours, theirs)]
+    assert sizes[0] <= 1.05 * sizes[1]
+    assert_close(ours(w), theirs(w), 1e-5)

@@ -18,7 +18,7 @@ from revcore._program.coupling import BoundCoupling
 from revcore._program.program import Program
 from revcore._program.spans import Kind, Span
 from revcore._program.steps import BoundRepeat, BoundStep, Node, Update
-from revcore._strategies.loops import inner_span
+from revcore._strategies.loops import inner_span, sized
 from revcore._strategies.repair import in_fixed_parts
 
 from .. import _arrays, _private
@@ -41,6 +41,7 @@ from .._trace.lift import Lift
 from .._trace.survey import may_differ, noise_of
 from .._trace.variables import TraceScope, Var, VariableState, differ, look_up, vars_in
 from .repeat import Stack, parse_pass
+from .residuals import pass_bytes
 from .slices import as_loops
 
 
@@ -74,8 +75,8 @@ class SpanTracer:
         ]
 
     def _span(self, nodes: Sequence[Node], span: Span) -> list[TracedNode]:
-        self._total = None
-        guard, to = self.program.guard, self.program.memory.destination
+        self._total, memory = None, self.program.memory
+        guard, to = self.program.guard, memory.destination
         if span.mode == "invert" or span.passes is not None:
             # Entering and leaving the grid save nothing, and cannot be undone.
             start = len(self._noises)
@@ -86,7 +87,11 @@ class SpanTracer:
                     Stopping(traced, to, guard, loop, 1, span.passes.slots)
                 ]
             elif span.passes is not None:
-                body = schedule(cast(Scan, traced[0]), span.passes, to, guard)
+                loop = cast(Scan, traced[0])
+                passes = sized(
+                    memory, span.passes, loop.length, partial(pass_bytes, loop)
+                )
+                body = schedule(loop, passes, to, guard)
             else:
                 own, depth = (
                     self._noises[start:],
