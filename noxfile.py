@@ -211,6 +211,7 @@ def compilers(session):
     plugin = ["jax-cuda12-pjrt", "jax-cuda12-plugin", "nvidia-cuda-nvcc-cu12"]
     python("-m", "pip", "install", "-q", "--no-deps", *PINNED, *plugin)
     suite(session, python, "--compilers", "-m", "compilers")
+    python("-m", "tests.benchmarks.h100")
 
 
 @nox.session
