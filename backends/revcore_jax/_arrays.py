@@ -67,13 +67,16 @@ def open_node(node: Tree) -> Opened | None:
         )
         for (key,), _ in pairs
     ]
-    return Opened(keys, [child for _, child in pairs], _Unflatten(structure))
+    return Opened(
+        keys, [child for _, child in pairs], _Unflatten(type(node), structure)
+    )
 
 
 @dataclass(frozen=True)
 class _Unflatten:
     """Unlike a bound method, it is equal to another for an equal structure."""
 
+    kind: type  # JAX takes two dataclasses with as many fields for equal.
     structure: Any
 
     def __call__(self, children: list[Any]) -> Tree:

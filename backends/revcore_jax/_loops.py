@@ -1,6 +1,7 @@
 """The part of the `Engine` that serves `scan` and `while_loop`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -60,8 +61,44 @@ def zero_after(act: Callable[[], None]) -> Any:
 
 def unless_stopped(going: Array, step: Function, state: Tree) -> Tree:
     """A loop runs only while some example goes on, so a lone one need not ask."""
-    asked = going if _private.varying_axes(going) else _if_batched(going)
-    return jax.lax.cond(asked, step, lambda state: state, state)
+    if _private.varying_axes(going):
+        return _in_every_shard(going, step, state)
+    return jax.lax.cond(_if_batched(going), step, lambda state: state, state)
+
+
+def _in_every_shard(going: Array, step: Function, state: Tree) -> Tree:
+    """A shard that skipped its step would miss the backward's sums, and all would hang."""
+    closed = jax.make_jaxpr(step)(state)
+    jaxpr, constants = _private.without_constants(closed)
+    leaves, structure = jax.tree.flatten(state)
+    new = _muted(going, jaxpr, constants, leaves)
+    return structure.unflatten(map(partial(jnp.where, going), new, leaves))
+
+
+def _muted(going: Array, jaxpr: Any, *inputs: Sequence[Array]) -> list[Array]:
+    """Run `jaxpr`, so that a stopped shard's cotangents, which may be NaN, stay in it."""
+
+    def mute(x: Array) -> Array:
+        own = is_inexact(x) and _private.varying_axes(going) <= _private.varying_axes(x)
+        return jnp.where(going, x, jax.lax.stop_gradient(x)) if own else x
+
+    given = [mute(jnp.asarray(x)) for part in inputs for x in part]
+    values = dict(zip(_private.parameters(jaxpr), given, strict=True))
+    parts = _private.cut(jaxpr, [[equation] for equation in jaxpr.eqns])
+    for equation, part in zip(jaxpr.eqns, parts, strict=True):
+        if inner := _private.inlinable(equation):
+            operands = [_private.value_of(v, values) for v in equation.invars]
+            values.update(
+                zip(equation.outvars, _muted(going, *inner, operands), strict=True)
+            )
+            continue
+        outputs = _private.evaluate(
+            part, [], [values[v] for v in _private.parameters(part)]
+        )
+        if equation.primitive.name == "pvary":  # Its backward is the sum.
+            outputs = map(mute, outputs)
+        values.update(zip(part.outvars, outputs, strict=True))
+    return [_private.value_of(v, values) for v in jaxpr.outvars]
 
 
 @jax.custom_batching.custom_vmap

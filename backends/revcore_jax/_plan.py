@@ -20,7 +20,7 @@ from revcore._program.program import Program
 from revcore._program.spans import Schedule, Span
 from revcore._program.steps import Node
 from revcore._strategies.costs import ELEMENT_COST, Profile, peak, undo_cost
-from revcore._strategies.loops import nested, stopping_slots, stopping_span
+from revcore._strategies.loops import nested, sized, stopping_slots, stopping_span
 from revcore._strategies.planner import best_spans, least_budget, too_small
 from revcore._strategies.repair import in_fixed_parts
 from revcore._strategies.strategies import Budget
@@ -58,8 +58,19 @@ def spans_for(
 def profile_steps(program: Program, state: Streams) -> StepProfiles:
     nodes, types = program.nodes(rolled), jax.tree.map(jax.typeof, state)
     spans, profiles = spans_for(program, nodes, state), _profiles(program, nodes, types)
+    if not program.loop.stops:
+        spans = [_as_lowered(program, span, profiles[span.start]) for span in spans]
     most = _compiled_peak(program, nodes, spans, types) or peak(profiles, spans)
     return StepProfiles([node.label for node in nodes], profiles, spans, most)
+
+
+def _as_lowered(program: Program, span: Span, loop: Profile) -> Span:
+    if span.passes is None or loop.passes is None:
+        return span
+    sizes = loop.state, loop.saved
+    return span._replace(
+        passes=sized(program.memory, span.passes, loop.passes, lambda: sizes)
+    )
 
 
 def _choose_slots(

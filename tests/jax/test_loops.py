@@ -1,5 +1,6 @@
 """`scan` and `while_loop` under JAX's transformations, beside `lax`'s own."""
 
+from dataclasses import make_dataclass
 from functools import partial
 
 import jax
@@ -11,6 +12,8 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 import revcore as rc
+from revcore._base.backend import load
+from revcore._base.state import streams_of
 from tests.harness import assert_close
 from tests.harness.on_jax import quick_compile
 from tests.jax.replay.test_sharding import mesh
@@ -36,9 +39,12 @@ def ours_while(k, x):
 
 
 def plain_while(k, x):
-    def masked(x, _):
-        body = lambda x: x + k * jnp.sqrt(3 - jnp.max(x)) / 2 + 0.1  # noqa: E731
-        return lax.cond(jnp.max(x) < 3, body, lambda x: x, x), None
+    def masked(
+        x, _
+    ):  # Under `shard_map`, the backward of a `lax.cond` here would hang.
+        going = jnp.max(x) < 3
+        room = jnp.where(going, 3 - jnp.max(x), 1)
+        return jnp.where(going, x + k * jnp.sqrt(room) / 2 + 0.1, x), None
 
     return jnp.sum(lax.scan(masked, x, length=40)[0] ** 2)
 
@@ -242,3 +248,21 @@ def test_a_scan_of_wide_layers_takes_no_more_than_checkpointing_each(result):
     sizes = [one.memory_analysis().temp_size_in_bytes for one in (ours, theirs)]
     assert sizes[0] <= 1.05 * sizes[1]
     assert_close(ours(w), theirs(w), 1e-5)
+
+
+def test_shards_that_stop_apart_all_join_the_backwards_sums():
+    x = np.array([-4.0, -3.0, 2.9, 5.0], "float32")
+    got, want = (jax.jit(in_shards(f)) for f in (ours_while, plain_while))
+    lines = got.lower(K, x).compile().as_text().splitlines()
+    sums = [line for line in lines if " all-reduce(" in line]
+    assert sums
+    assert not any("/cond/branch" in line for line in sums)
+    assert_close(*jax.device_get((got(K, x), want(K, x))), 1e-4)
+
+
+def test_dataclasses_with_the_same_fields_are_told_apart():
+    structures = [
+        streams_of(load("jax"), jax.tree_util.register_dataclass(kind)(X, X)).structure
+        for kind in (make_dataclass(name, ["q", "p"]) for name in ("One", "Other"))
+    ]
+    assert structures[0] != structures[1]
