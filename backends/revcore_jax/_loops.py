@@ -72,7 +72,7 @@ def _in_every_shard(going: Array, step: Function, state: Tree) -> Tree:
     jaxpr, constants = _private.without_constants(closed)
     leaves, structure = jax.tree.flatten(state)
     new = _muted(going, jaxpr, constants, leaves)
-    return structure.unflatten(map(partial(jnp.where, going), new, leaves))
+    return jax.tree.unflatten(structure, map(partial(jnp.where, going), new, leaves))
 
 
 def _muted(going: Array, jaxpr: Any, *inputs: Sequence[Array]) -> list[Array]:
