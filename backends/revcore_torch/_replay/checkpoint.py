@@ -27,6 +27,13 @@ def read_only(state: Streams) -> Streams:
     return state
 
 
+def writable(stream: Accumulator | Tensor) -> Accumulator | Tensor:
+    """`stream`, with planes that an update may write."""
+    if isinstance(stream, Tensor) or stream.owned:
+        return stream
+    return stream.holding(tuple(map(torch.clone, stream.planes)), stream.dtype)
+
+
 @final
 class SavedState:
     """A state, saved as autograd saves tensors.

@@ -21,7 +21,7 @@ from revcore._strategies.repair import Streak, quantities
 
 from .. import _arrays, _private
 from .._arrays import can_read
-from .checkpoint import SavedState, detached, read_only
+from .checkpoint import SavedState, detached, read_only, writable
 from .frame import Frame
 from .guard import PendingChecks
 from .inputs import as_it_looked
@@ -56,6 +56,7 @@ class Inverted(SpanRunner):
         self._kept: SavedState | None = None
         self._cursor: Any = None
         self._position = 0
+        self._borrows = False  # Whether the cursor has planes of the kept state.
         self._recalled: dict[int, Tree] = {}  # The side outputs that inverses take.
 
     def begin(self, state: Streams) -> None:
@@ -96,6 +97,7 @@ class Inverted(SpanRunner):
         if self._kept is not None:
             if self._cursor is None or self._position < index:
                 self._cursor, self._position = self._kept.load(), len(self._frames)
+                self._borrows = True
             if not _private.graph_is_retained():
                 self._kept = None
         if self._position <= index:
@@ -108,10 +110,19 @@ class Inverted(SpanRunner):
             self._again(pending, self._frames[index])
         while self._position > index:
             self._empty()
-            self._cursor = self._undo(pending, self._frames[self._position - 1])
+            frame = self._frames[self._position - 1]
+            if self._borrows and frame.step.kind is Kind.ADDS:
+                self._own(frame.step)
+            self._cursor = self._undo(pending, frame)
             self._position -= 1
         if self._position == 0 and self._kept is not None:
             self._cursor = None
+
+    def _own(self, step: BoundStep) -> None:
+        """Copy the kept planes that `step` writes, before its activations are there too."""
+        for i in (step.whole if type(step) is Slice else step).targets(self._cursor):
+            self._cursor = self._cursor.put([i], [writable(self._cursor[i])])
+        self._borrows = not all(getattr(x, "owned", True) for x in self._cursor)
 
     def _again(self, pending: PendingChecks, frame: Frame) -> Streams:
         """Replay the step at the cursor, which stays as it is, and return its output."""

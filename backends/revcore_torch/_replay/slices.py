@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, final
 
-import torch
 from torch import Tensor
 
 from revcore._base.state import Spec, Streams, flat_tuple
@@ -21,6 +20,7 @@ from revcore._program.spans import Kind
 from revcore._program.steps import BoundStep, Update
 
 from .._update import decode
+from .checkpoint import writable
 
 
 @final
@@ -79,13 +79,9 @@ class Slice(BoundStep):
     def shift(self, state: Streams, value: Tensor, *, undo: bool) -> Streams:
         """The coupling's state, which may be written, with this slice added or removed."""
         (i,) = targets = self.whole.targets(state)
-        stream = state[i]
+        stream = writable(state[i])
         if isinstance(stream, Tensor):
             stream = stream.clone()  # Earlier replays have saved views of it.
-        elif not stream.owned:
-            stream = stream.holding(
-                tuple(map(torch.clone, stream.planes)), stream.dtype
-            )
         part = state.put(targets, [old := self._cut(stream)])
         update = (
             self.whole.revert(part, (value,), part)

@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+import torch._dynamo  # A budget loads it, and with it SymPy, which adds warning filters.
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -237,3 +238,20 @@ def test_the_backward_waits_for_the_device_at_most_once(monkeypatch, on_drift, w
         )
     score(state).backward()
     assert len(reads) == waits
+
+
+def test_exact_reversal_takes_one_plane_for_each_stream():
+    fs = [
+        nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)).bfloat16()
+        for _ in range(4)
+    ]
+    x = torch.randn(2048, 64, dtype=torch.bfloat16, requires_grad=True)
+
+    def peak(**options):
+        steps = rc.alternate(fs)
+        return peak_bytes(
+            lambda: torch.add(*rc.forward(steps, (x, x), **options)).sum().backward()
+        )
+
+    plane = 8 * x.numel()
+    assert peak() - peak(exact=False) < 2 * plane
