@@ -236,6 +236,16 @@ def _over_examples(size: int, batched: Tree, flags: Array) -> tuple[Array, bool]
     return _in_any_example(xp.any(flags)), False
 
 
+def if_not_finite(quick: Array, careful: Callable[[], Array]) -> Array:
+    """`careful()`, which a finite `quick` equals. Only on a CPU is it cheap to ask."""
+
+    def ask() -> Any:
+        is_needed = _in_any_example(~xp.isfinite(quick).all())
+        return jax.lax.cond(is_needed, careful, lambda: quick)
+
+    return cast(Array, jax.lax.platform_dependent(cpu=ask, default=careful))
+
+
 def fenced(fn: Function, *args: Tree) -> Tree:
     """`fn(*args)`, fused with nothing that comes before or after it.
 

@@ -15,7 +15,7 @@ from revcore._base.types import Array, Tree
 from revcore._numerics.drift import Scale, drift
 from revcore._numerics.grid import read
 from revcore._numerics.guard import Guard, Rebuilt, how_rebuilt
-from revcore._numerics.sketch import Sketch, forward_sketch, projections
+from revcore._numerics.sketch import Sketch, forward_sketch, projections, unmasked
 from revcore._strategies.repair import quantities
 
 from .. import _arrays, _private
@@ -195,6 +195,11 @@ class TracedStep(ReversibleNode):
         return [call for call in (self.branch, self.update) if call is not None]
 
     @property
+    def _hurries(self) -> bool:
+        """Whether sketches try without a mask first. Around a branch that costs memory."""
+        return self.branch is None
+
+    @property
     def inputs(self) -> list[Var]:
         read = inputs_of([*self._calls, *filter(None, [self.revert])])
         return read + vars_in(self.recalled)
@@ -215,7 +220,9 @@ class TracedStep(ReversibleNode):
         sketches = []
         if guard.on_drift != "ignore":
             # Tying the sketches to the state keeps XLA from putting them off.
-            sketches = list(map(record_of, self._guarded(value, state)))
+            sketches = [
+                record_of(x, self._hurries) for x in self._guarded(value, state)
+            ]
             sketches += [env[self.witness]] if self.witness else []
         total = {}
         if sums := self.running_sum:
@@ -252,7 +259,9 @@ class TracedStep(ReversibleNode):
         before, _ = self.revert(env, state, recalled or value)
 
         seen = (
-            [projections_of(x) for x in self._guarded(value, before)] if saved else []
+            [projections_of(x, self._hurries) for x in self._guarded(value, before)]
+            if saved
+            else []
         )
         given = before
         if self.repairs and is_fragile(self.update) and before.specs() == state.specs():
@@ -348,14 +357,28 @@ def unpacked(record: Array) -> Sketch:
     return Sketch(record[..., :-1], record[..., -1])
 
 
-projections_of = jax.jit(partial(projections, _arrays))
-
-
-@jax.jit
-def record_of(x: Array) -> Array:
-    """The forward's sketch as one array, which a scan stacks in one operation."""
-    sketch = forward_sketch(_arrays, x)
+def _packed(sketch: Sketch) -> Array:
     return jnp.concat([sketch.projections, sketch.norm[None]])
+
+
+@partial(jax.jit, static_argnums=1)
+def projections_of(x: Array, hurry: bool) -> Array:
+    careful = partial(projections, _arrays, x)
+    if hurry:
+        return _arrays.if_not_finite(unmasked(_arrays, x).projections, careful)
+    return careful()
+
+
+@partial(jax.jit, static_argnums=1)
+def record_of(x: Array, hurry: bool = False) -> Array:
+    """The forward's sketch as one array, which a scan stacks in one operation."""
+
+    def careful() -> Array:
+        return _packed(forward_sketch(_arrays, x))
+
+    if hurry:
+        return _arrays.if_not_finite(_packed(unmasked(_arrays, x)), careful)
+    return careful()
 
 
 @jax.jit

@@ -178,6 +178,18 @@ def test_a_wrong_inverse_beside_an_infinity(backend):
         backend.gradients(lambda state: xp.sum(rc.forward(wrong, state)[0]), state)
 
 
+def test_an_infinity_hides_no_wrong_inverse_in_its_own_array(backend):
+    xp, x = backend.xp, backend.arrays(np.array([1.0, 2.0, -np.inf]))
+
+    def loss(inverse, x):
+        return xp.sum(rc.forward(rc.Bijection(lambda x: 2 * x, inverse), x)[:2] ** 2)
+
+    (got,) = backend.gradients(partial(loss, lambda x: x / 2), x)
+    np.testing.assert_allclose(got, [8, 16, 0])
+    with backend.raises_drift("Step 0"):
+        backend.gradients(partial(loss, lambda x: x / 3), x)
+
+
 def test_a_stream_that_is_almost_zero(on_torch):
     xp = on_torch.xp
     w, (a, b) = on_torch.arrays((weights(2), two_streams()), "float32")
