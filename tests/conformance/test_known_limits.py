@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 import revcore as rc
+from tests.benchmarks import simulation
 from tests.conformance.loops.test_scan import packed_gradients
 from tests.harness import assert_close, gap
 
@@ -55,3 +56,15 @@ def test_a_kink_at_a_seed_that_grows_by_twenty_orders(backend):
 @gap("Drift is relative to a whole array")
 def test_a_small_quantity_in_a_long_vector(backend):
     assert_close(*packed_gradients(backend, 20), 1e-4)
+
+
+@gap("A long run from rest comes back only to its rounding")
+def test_a_wave_from_rest_needs_no_slots(backend):
+    wave = simulation.Wave(backend.xp, 32, 1024, keep=1.0)
+
+    def gradient(**options):
+        loss = partial(wave.loss, partial(simulation.ours, **options))
+        return backend.gradients(loss, wave.speed)
+
+    got = gradient(inverse=True, memory=rc.Reverse(on_drift="nan"))
+    assert_close(got, gradient(), 1e-4)
