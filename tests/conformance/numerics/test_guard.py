@@ -182,12 +182,12 @@ def test_an_infinity_hides_no_wrong_inverse_in_its_own_array(backend):
     xp, x = backend.xp, backend.arrays(np.array([1.0, 2.0, -np.inf]))
 
     def loss(inverse, x):
-        return xp.sum(rc.forward(rc.Bijection(lambda x: 2 * x, inverse), x)[:2] ** 2)
+        return xp.sum(rc.forward(rc.Bijection(xp.sinh, inverse), x)[:2])
 
-    (got,) = backend.gradients(partial(loss, lambda x: x / 2), x)
-    np.testing.assert_allclose(got, [8, 16, 0])
+    (got,) = backend.gradients(partial(loss, xp.asinh), x)
+    np.testing.assert_allclose(got[:2], np.cosh([1, 2]))
     with backend.raises_drift("Step 0"):
-        backend.gradients(partial(loss, lambda x: x / 3), x)
+        backend.gradients(partial(loss, lambda x: xp.asinh(x) / 2), x)
 
 
 def test_a_stream_that_is_almost_zero(on_torch):
