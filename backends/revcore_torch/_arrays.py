@@ -55,7 +55,7 @@ def along(x: Tensor, axis: int) -> list[Tensor]:
 
 
 def ulp(x: Tensor) -> Tensor:
-    if not torch.compiler.is_exporting():
+    if not _private.is_exporting():
         return torch.nextafter(x, torch.full_like(x, math.inf)) - x
     # ONNX has no `nextafter`. The margin is above the logarithm's rounding.
     power = torch.floor(torch.log2(x.double()) + 1e-12)

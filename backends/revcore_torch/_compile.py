@@ -9,11 +9,12 @@ import functools
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
+from types import FunctionType
 from typing import Any, cast
 
 import torch
 
-from revcore._base.callables import name_of
+from revcore._base.callables import name_of, parts_of, reachable
 from revcore._base.state import Streams
 from revcore._base.types import Function, Tree
 from revcore._chunked import Chunked, plain
@@ -25,13 +26,14 @@ from revcore._steps.steps import Bijection, Coupling, Layer, Repeat
 from revcore._strategies.strategies import Store
 
 from . import _chunked, _execute, _private
+from ._arrays import flatten
 from ._context.discovery import listening
 
 _MAIN = {Coupling: "branch", Layer: "fn", Bijection: "forward"}
 
 
 def may_have_backward() -> bool:
-    return torch.is_grad_enabled() and not torch.compiler.is_exporting()
+    return torch.is_grad_enabled() and not _private.is_exporting()
 
 
 def over_slices(call: SlicedCall) -> Tree:
@@ -102,7 +104,7 @@ def _compiled(callback: Any, fn: Function) -> Function:
             if isinstance(fn, partial)
             else sliced
         )
-    entry = _entry(_kind(fn))
+    entry = _entry((_kind(fn), _unguarded(fn)))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # A graph guards on the global hooks, so every call must find the same.
@@ -121,6 +123,24 @@ def _kind(fn: Any) -> Hashable:
         return tuple(map(type, fn.modules()))
     kind: Any = type(fn)
     return cast(Hashable, getattr(fn, "__code__", kind))
+
+
+def _unguarded(fn: Function) -> Hashable:
+    """Constant defaults, as in `lambda x, i=i`. Torch 2.11 would reuse another's graph."""
+    if torch.__version__ >= "2.13":
+        return None
+    found = dict.fromkeys(pending := reachable(fn, FunctionType))
+    while pending:
+        for inner in reachable(parts_of(pending.pop()), FunctionType):
+            if inner not in found:
+                found[inner] = None
+                pending.append(inner)
+    return tuple(
+        repr(x)
+        for inner in found
+        for x in flatten(inner.__defaults__)[0]
+        if isinstance(x, int | float | complex | str | torch.dtype | None)
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -456,6 +456,11 @@ def run_while_tracing(fn: F) -> F:
     return fn
 
 
+def is_exporting() -> bool:
+    """Torch 2.11 traces `torch.compiler.is_exporting()` as true under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
 def outside_graph(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`never_compiled`, but `fn` first takes the `compiler_callback` that it has left."""
     hidden = torch._compile._disable_dynamo(fn)

@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, final
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, TypeAlias, cast, final
 
 from .._base.backend import Backend, describe, framework_of
 from .._base.callables import name_of
@@ -126,32 +126,33 @@ def not_a_step(label: Label, item: object) -> TypeError:
 
 def flatten_steps(steps: object) -> Iterator[object]:
     """The items of a nested sequence, in order, however deep the nesting."""
-    # By the id of each sequence that is open, and with it, so that the id stays its own.
-    stack: dict[int, tuple[object, Iterator[object]]] = {0: (None, iter([steps]))}
+    stack: list[tuple[object, Iterator[object]]] = [(None, iter([steps]))]
     while stack:
-        for item in next(reversed(stack.values()))[1]:
+        for item in stack[-1][1]:
             if (
                 type(item) not in _BOUND
                 and isinstance(item, Sequence | Iterator)
                 and not isinstance(item, str)
             ):
-                if id(item) in stack:
+                # A cycle meets its own halfway point, as in Floyd's method. Torch 2.11
+                # cannot trace `is` on lists, so ordinary depths do not ask.
+                if len(stack) > 16 and item is stack[len(stack) // 2][0]:
                     raise ValueError(
                         "A list of steps contains itself, so it has no end. To add one "
                         "list's steps to another, append a copy, or use `Repeat`."
                     )
-                stack[id(item)] = item, iter(item)
+                stack.append((item, iter(item)))
                 break
             yield item
         else:
-            stack.popitem()
+            stack.pop()
 
 
 def name_of_step(step: object) -> str:
     """The name of a step's main function."""
     if type(step) not in _BOUND and not isinstance(step, Step):
         return name_of(step)
-    return name_of(next(iter(vars(step).values())))
+    return name_of(getattr(step, fields(cast(Any, step))[0].name))
 
 
 def build_pass(label: Label, body: Callable[[Tree], Steps], x: Tree) -> Steps:

@@ -54,7 +54,7 @@ class BoundRearrange(BoundStep):
         """How many have no derivative, and how many have one."""
         counts = [0, 0]
         for stream in state:
-            counts[self.backend.is_inexact(stream)] += math.prod(stream.shape)
+            counts[int(self.backend.is_inexact(stream))] += math.prod(stream.shape)
         return counts
 
     def _with_planes(

@@ -9,6 +9,7 @@ from torch import nn
 import revcore as rc
 from revcore import blocks, ops
 from tests.conformance.models import plain_couplings
+from tests.harness import gap
 from tests.harness.on_torch import peak_bytes
 from tests.torch.models import WIDTH, couple, data, grads, score, stack
 
@@ -87,6 +88,16 @@ def test_steps_that_are_kept_share_the_graph_of_those_that_are_replayed(memory):
         for run in (compiled, plain_couplings)
     )
     torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_branches_that_differ_only_in_a_default_stay_apart(nested):
+    fs = [lambda x, k=k: k * x.sin() for k in (0.1, 0.2, 0.3, 0.4, 0.5)]
+    if nested:
+        fs = [lambda x, f=f: f(x) for f in fs]
+    state = tuple(x.requires_grad_() for x in data())
+    got = torch.compile(couple, backend="aot_eager")(fs, state)
+    torch.testing.assert_close(got, tuple(plain_couplings(fs, state)))
 
 
 def test_statistics_behind_a_lambda_are_updated_once():
@@ -170,7 +181,10 @@ every_call = pytest.mark.parametrize("name", CALLS)
 
 
 @every_call
-def test_inference_is_one_graph_with_the_eager_bits(name):
+def test_inference_is_one_graph_with_the_eager_bits(name, request):
+    if torch.__version__ < "2.13" and request.node.callspec.id in ("chunked", "scan"):
+        error = torch._dynamo.exc.InternalTorchDynamoError
+        request.applymarker(gap("Torch 2.11 cannot call a new frozen dataclass", error))
     net, x = Net(CALLS[name]), torch.randn(3, WIDTH)
     with torch.no_grad():
         got = torch.compile(net, fullgraph=True, backend="eager")(x)

@@ -578,3 +578,13 @@ def test_a_traced_checkpoint_may_have_a_side_effect_once():
     x = torch.zeros((), requires_grad=True)
     torch.compile(model, backend="aot_eager", fullgraph=True)(x).backward()
     assert (x.grad, log) == (1, [None])
+
+
+def test_compiling_is_not_exporting():
+    class Asks(nn.Module):
+        def forward(self, x):
+            return x + int(_private.is_exporting())
+
+    x = torch.zeros(())
+    assert torch.compile(Asks(), backend="eager", fullgraph=True)(x) == 0
+    assert torch.export.export(Asks(), (x,)).module()(x) == 1

@@ -93,7 +93,7 @@ def _taking(own: Function, kind: type, is_call: bool) -> Function:
         if kind is ModelRole and self.training and torch.is_grad_enabled():
             kwargs = _without_cache(role.cache, args, kwargs)
         if torch.compiler.is_compiling():
-            if not torch.is_grad_enabled() or torch.compiler.is_exporting():
+            if not torch.is_grad_enabled() or _private.is_exporting():
                 return own(self, *args, **kwargs)
             if _must_trace_whole(kind is ModelRole):
                 if kind is ModelRole or isinstance(role.setup.memory, Store):
