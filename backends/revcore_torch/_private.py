@@ -6,6 +6,7 @@ import inspect
 import itertools
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar, cast
@@ -388,16 +389,123 @@ without_subclasses = torch._C.DisableTorchFunctionSubclass
 """A block in which no tensor's `__torch_function__` is called. Modes still are."""
 
 
+without_dispatch = torch._C._DisableTorchDispatch
+"""A block in which no `__torch_dispatch__` is called, of a tensor or of a mode."""
+
+no_torch_function = torch._C._disabled_torch_function_impl
+"""The `__torch_function__` of a subclass that wants none."""
+
+DEVICE = torch.ops.prim.device.default
+"""The operator as which C++ asks a `wrapper` for its device."""
+
+
+class LightDispatchMode(TorchDispatchMode):
+    """A mode that is entered only outside the compiler, and so need not import that."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 def wrapper(cls: type[Tensor], like: Tensor, dtype: Any, device: Any) -> Any:
-    """A tensor of a subclass that has the shape and strides of `like`, and no data."""
-    return Tensor._make_wrapper_subclass(
-        cls, like.shape, like.stride(), dtype=dtype, device=device
+    """A tensor of a subclass that has the shape, strides and offset of `like`, and no data.
+
+    It dispatches `DEVICE`, and raises where it would hand out its null pointer.
+    """
+    x = Tensor._make_wrapper_subclass(
+        cls,
+        like.shape,
+        like.stride(),
+        like.storage_offset(),
+        dtype=dtype,
+        device=device,
+        dispatch_device=True,
     )
+    torch._C._set_throw_on_mutable_data_ptr(x)
+    return x
+
+
+def empty_wrapper(cls: type[Tensor]) -> Any:
+    """A tensor of a subclass that has no elements."""
+    return Tensor._make_wrapper_subclass(cls, (0,), dtype=torch.uint8, device="cpu")
+
+
+def give_storage(x: Tensor, storage: Any) -> None:
+    """Give a `wrapper` data, unseen by autograd and by its version counter."""
+    vars(x)["_device"] = storage.device
+    with without_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        x.set_(storage, x.storage_offset(), x.shape, x.stride())
+
+
+def device_of_storage(x: Tensor) -> torch.device:
+    """That of a `wrapper` that has been given a storage."""
+    return cast(torch.device, vars(x)["_device"])
+
+
+def on_data_assignment(callback: Callable[[Sequence[Tensor]], None]) -> object:
+    """Call back with both sides of `x.data = y`, while the result of this is alive.
+
+    The key is one that only tensors with a `__torch_dispatch__` have.
+    """
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(*tensors: Tensor) -> Any:
+        callback(tensors)
+        return check._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *tensors)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(check, kernel, "PythonTLSSnapshot")
+    return library
+
+
+def copy_on_write(x: Tensor) -> Tensor | None:
+    """A clone that shares memory until either is written; `None` if that is not Torch's."""
+    if (
+        x.is_cuda
+    ):  # The allocator ignores this request for shared memory, so make it now.
+        x.record_stream(torch.cuda.current_stream(x.device))
+    try:
+        with without_dispatch():  # Or a mode would take it for an allocation.
+            clone = torch._lazy_clone(x)
+    except RuntimeError:
+        return None
+    storage = x.untyped_storage()
+    vars(storage)["resize_"] = functools.partial(_resize_alone, weakref.ref(storage))
+    return clone
+
+
+def _resize_alone(reference: Callable[[], Any], size: int) -> Any:
+    """Torch 2.13 breaks a storage that is resized while it is shared, so end that first."""
+    storage = reference()
+    storage.data_ptr()
+    return type(storage).resize_(storage, size)
+
+
+def address(x: Tensor) -> int:
+    """That of its storage. `data_ptr` would end the sharing of `copy_on_write`."""
+    return int(torch._C._data_address(x))  # type: ignore[attr-defined]
+
+
+def in_custom_forward() -> bool:
+    """Whether an `autograd.Function`'s forward is running, which turns forward mode off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def outside_custom_forward() -> AbstractContextManager[None]:
+    """A block in which `in_custom_forward` is false."""
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
 
 
 def writes_argument(operator: Any) -> bool:
     """Whether an operator that is being dispatched works in place."""
     return bool(operator._schema.is_mutable)
+
+
+def without_write(operator: Any) -> Any:
+    """The operator that returns what this one writes in place, if there is one."""
+    name = operator.overloadpacket.__name__
+    packet = getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") else None
+    return getattr(packet, operator._overloadname, None)
 
 
 @contextlib.contextmanager
@@ -433,8 +541,8 @@ def lifted(mode: object) -> Iterator[None]:
 
 def is_sharding_hook(hook: object) -> bool:
     """Whether FSDP has put `hook` on an output, to gather weights for the backward."""
-    owner = type(getattr(hook, "__self__", None))
-    return owner.__module__.startswith("torch.distributed.fsdp")
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp")
 
 
 OWN_CALL = "_call_impl"
@@ -490,7 +598,7 @@ def compiled_by(
 
 def hollow(shape: Sequence[int], strides: Sequence[int] | None) -> Tensor:
     """A tensor on the meta device, which no dispatch mode takes for an allocation."""
-    with torch._C._DisableTorchDispatch():
+    with without_dispatch():
         if strides is None:
             return torch.empty(shape, device="meta")
         return torch.empty_strided(shape, strides, device="meta")

@@ -18,6 +18,8 @@ _advances = functools.lru_cache(maxsize=4096)(binomial.advances)
 # Below these, a tile's products are slow and its Python costs more than it saves.
 _FEWEST_ROWS, _LEAST_BYTES = 32, 2**20
 _MOST_TILES = 8
+_MOST_OPERATIONS = 64
+_MOST_WASTE = 4  # Times the product itself.
 
 
 def least_missed(kept: Sequence[int], length: int) -> int:
@@ -84,13 +86,40 @@ def widens(before: int, after: int) -> bool:
     return 2 * after >= 3 * before
 
 
-def is_head(words: int, hidden: int, vocabularies: Sequence[int]) -> bool:
+def is_head(
+    words: int, hidden: int, vocabularies: Sequence[int], nbytes: float
+) -> bool:
     """Whether a product gives a score for each word, or far more numbers than it takes.
 
-    An embedding and a head may differ by a few special words, or by padding.
+    An embedding and a head may differ by a few special words, or by padding. With no
+    embedding to match, the result must take `nbytes` that are worth saving.
     """
     near = any(4 * size <= 5 * words and 4 * words <= 5 * size for size in vocabularies)
-    return words >= 8 * hidden or (near and words > hidden)
+    return (near and words > hidden) or (words >= 8 * hidden and nbytes >= _LEAST_BYTES)
+
+
+def is_small(elements: int, scores: int) -> bool:
+    """Whether so many of a head's `scores` can be real, and the rest still worth saving."""
+    return 2 * elements <= scores
+
+
+def may_extend(operations: int, held: int, size: int) -> bool:
+    """Whether a lazy tensor of `size` bytes, whose recipe has `held` so many, is a gain.
+
+    Each read runs all its `operations`, so their number has a bound.
+    """
+    return operations < _MOST_OPERATIONS and held <= size
+
+
+def read_pays(rows: int, wasted: int, size: int, gradient: int, backwards: int) -> bool:
+    """Whether one more read of a head in tiles costs less than making it whole.
+
+    Args:
+        wasted: How many rows have been computed, with this read, only to fill their tiles.
+        size: The bytes of the head's scores, and `gradient` those of its weight's gradient.
+        backwards: How many earlier reads each make such a gradient too.
+    """
+    return wasted <= _MOST_WASTE * rows and not (backwards and size < gradient)
 
 
 def part_tiles(rows: int, inner: int, outer: int, gradients: int) -> int:
@@ -103,6 +132,11 @@ def part_tiles(rows: int, inner: int, outer: int, gradients: int) -> int:
     tiles = max(min(inner // outer, _MOST_TILES, rows // _FEWEST_ROWS), 1)
     gain = rows * inner * (tiles - 1) // tiles
     return tiles if gain > max(gradients, _LEAST_BYTES) else 1
+
+
+def copy_pays(rows: int, hidden: int) -> bool:
+    """Whether a product's result is far enough above a copy of its weight to tile it."""
+    return rows >= 2 * hidden
 
 
 def may_tile(state: int) -> bool:

@@ -1,6 +1,7 @@
 """The global state that a step ran under: autocast, modes, switches and generators."""
 
 import contextlib
+import functools
 import operator
 import threading
 from collections.abc import Callable, Sequence
@@ -37,6 +38,17 @@ class Autocast:
             if (dtype := self.dtypes.get(kind)) or torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, dtype, bool(dtype), cache))
 
+    def around(self, fn: Function) -> Function:
+        """`fn`, which runs under this autocast whenever it is called."""
+
+        @functools.wraps(fn)
+        def run(*args: Any) -> Any:
+            with contextlib.ExitStack() as stack:
+                self.restore(stack, cache=False)
+                return fn(*args)
+
+        return run if self.dtypes else fn
+
 
 class Switches(NamedTuple):
     """Those that choose kernels, and what sets their older twins."""
@@ -49,6 +61,12 @@ class Switches(NamedTuple):
         return cls(
             [read() for read in _private.switch_readers], _private.older_switches()
         )
+
+    def restore(self, stack: contextlib.ExitStack) -> None:
+        """Bring these back until `stack` closes."""
+        if list(map(operator.call, _private.switch_readers)) != self.values:
+            stack.callback(Switches.now().set)
+            self.set()
 
     def set(self) -> None:
         for write in self.older:
@@ -147,9 +165,7 @@ class Settings:
         """Bring the settings back until `stack` closes."""
         # A cached cast would outlive the replay, and serve a later forward.
         self.autocast.restore(stack, cache=False)
-        if list(map(operator.call, _private.switch_readers)) != switches.values:
-            stack.callback(Switches.now().set)
-            switches.set()
+        switches.restore(stack)
         if self._context is not None:
             stack.enter_context(self._context())
         if (modes := _private.function_modes()) != self._modes:

@@ -7,11 +7,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _private
-from . import reductions  # noqa: F401
-from .operations import PRODUCTS, as_linear, is_plain, product
-from .recipe import operands_of
+from .calls import PRODUCTS, Lazy, as_linear, end_parts, may_be_lazy, record
+from .layout import Layout
+from .optimisers import follow_optimisers
+from .recipe import Operand
+from .recording import Recording
+from .snapshot import in_place_of, snapshot
 from .source import Source
-from .tensor import lazy_among, writes
+from .tensor import Contents, hollow_among, is_plain, make_real
 
 
 @final
@@ -28,40 +31,40 @@ class LazyProducts(TorchFunctionMode):
         kwargs = kwargs or {}
         if not (torch.compiler.is_compiling() or _private.compiler_callback()):
             name = getattr(func, "__name__", "")
-            if name in PRODUCTS:
-                if (result := self._product(name, args, kwargs)) is not None:
+            if name in PRODUCTS and self._is_on():
+                with _private.without_subclasses():
+                    result = self._product(func, name, args, kwargs)
+                if result is not None:
                     return result
-            elif self.source.tensors and writes(name, kwargs):
-                self._before_write(kwargs.get("out", args[0] if args else None))
         return func(*args, **kwargs)
 
-    def _product(self, name: str, args: Any, kwargs: Any) -> Tensor | None:
-        source = self.source
-        if not torch.is_grad_enabled() or _private.in_func_transform():
-            return None
-        if _private.saved_tensor_hooks() != source.hooks or _private.in_dual_level():
-            return None
-        if any(x.is_lazy() for x in lazy_among(args)):
-            return None
+    def _is_on(self) -> bool:
+        is_own = _private.saved_tensor_hooks() == self.source.hooks
+        return is_own and torch.is_grad_enabled() and may_be_lazy()
+
+    def _product(self, func: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
+        end_parts(name, args, kwargs)
+        make_real(name, [x for x in hollow_among(args, kwargs) if not x.is_lazy])
         if (found := as_linear(name, args, kwargs)) is None:
             return None
-        x, weight, bias = found
-        x = x.made(name) if lazy_among([x]) else x
-        if not (is_plain(x) and _private.holds_data(x) and x.numel()):
+        x, weight, bias, shape = found
+        if not (is_plain(x) and _private.holds_data(x) and x.is_floating_point()):
             return None
-        if (held := source.weight_for(x, weight)) is None:
+        if not (x.numel() and self.source.picks(x, weight, shape)):
             return None
-        if held is not weight and bias is not None:
-            bias = bias.clone()
-        with _private.without_subclasses():
-            return product(source, x, held, bias)
+        follow_optimisers()
+        if self.source.lasting:  # Its gradient too is that of this moment.
+            weight = snapshot(weight, self.source.sharing)
+        rows = self._lazy_twin(x)
+        own = (rows, weight, bias) if name == "linear" else (*args[:-2], rows, weight)
+        result: Tensor = record(rows, func, name, own, {})
+        return result
 
-    def _before_write(self, target: Any) -> None:
-        """Evaluate what depends on a tensor that is about to change."""
-        if not is_plain(target):
-            return
-        with _private.without_subclasses():
-            for x in list(self.source.tensors.values()):
-                operands = operands_of(x.recipe) if x.is_lazy() else ()
-                if any(_private.share_storage(own.tensor, target) for own in operands):
-                    x.made("a write to its input")
+    def _lazy_twin(self, x: Tensor) -> Any:
+        """A lazy tensor that stands for `x`, so that Torch's product of it is lazy too."""
+        source, like = self.source, _private.hollow(x.shape, None)
+        sharing = source.sharing if x.requires_grad else "never"
+        operand = Operand(x, -1, sharing, source.edge_to(x))
+        contents = Contents(source, operand, Layout.of(like, -1))
+        with Recording():
+            return in_place_of(x, lambda: Lazy.of(contents, like))

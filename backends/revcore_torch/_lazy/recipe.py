@@ -1,59 +1,87 @@
-"""How to compute any rows of a tensor from the same rows of others.
+"""How to compute any rows of a matrix from rows of others.
 
 Every function in a recipe takes and gives matrices, treats their rows independently, and
-draws no random number. So tiles are right by construction.
+draws no random number. So tiles are right by construction. A recipe never changes.
 """
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import math
+import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias, final
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from revcore._base.types import Function
-from revcore._strategies.online import widens
 
 from .. import _private
-from .._context.settings import Autocast
+from .._context.settings import Switches
+from .grid import Grid, Tiling
+from .layout import Indices, as_matrix
+from .snapshot import Sharing, edge_to, snapshot
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+@final
+class Observers:
+    """Whether anything can see the gradient of the tensors that share some contents.
+
+    Attributes:
+        tensors: Those that are still lazy, weakly.
+    """
+
+    def __init__(self) -> None:
+        self.tensors = weakref.WeakValueDictionary[int, Any]()
+        self.are_known = False
+
+    def exist(self) -> bool:
+        # Before Torch 2.12, `backward(inputs=)` leaves no other sign.
+        with _private.without_overrides():
+            return self.are_known or any(x.retains_grad for x in self.tensors.values())
 
 
 @final
 class Operand:
-    """A real tensor in a recipe.
+    """A real tensor in a recipe, as a matrix whose rows lie along its `axis`.
 
-    Args:
-        by_row: Whether it has a row for each of the result's, or serves them all.
-        lasting: Whether it may be read after an optimiser's step. A fused one counts no
-            version, so the elements are summed too.
+    Attributes:
+        value: A snapshot, which may have been moved to the host since.
+        edge: Takes its gradient, if it needs one.
+        saved: For the weight of a product, what the backward multiplies by, if not `value`.
     """
 
-    def __init__(self, tensor: Tensor, *, by_row: bool, lasting: bool = False) -> None:
-        self.tensor, self.by_row = tensor, by_row
-        self._version, self._shape = _private.version(tensor), tensor.shape
-        self._sums = _sums(tensor) if lasting and not by_row else None
+    saved: Tensor | None = None
 
-    def with_tensor(self, tensor: Tensor) -> "Operand":
-        """This operand, detached or with other rows."""
-        new = Operand(tensor, by_row=self.by_row)
-        new._sums = self._sums
-        return new
-
-    def has_changed(self, *, thorough: bool) -> bool:
-        x = self.tensor
-        if (_private.version(x), x.shape) != (self._version, self._shape):
-            return True
-        if x.numel() and not x.untyped_storage().nbytes():
-            return True
-        return thorough and self._sums is not None and not self._sums.equal(_sums(x))
+    def __init__(
+        self, x: Tensor, axis: int, sharing: Sharing, edge: Tensor | None = None
+    ) -> None:
+        self.axis, self.device = axis, x.device
+        self.requires_grad = x.requires_grad and torch.is_grad_enabled()
+        self.edge = edge_to(x) if self.requires_grad and edge is None else edge
+        with torch.no_grad():
+            self.value = as_matrix(snapshot(x, sharing), axis).detach()
 
 
-def _sums(x: Tensor) -> Tensor:
-    integers = _INTEGERS[min(x.element_size(), 8)]
-    return x.detach().view(integers).sum(-1, dtype=integers)
+class Rows(NamedTuple):
+    """An argument that has a row for each of the result's.
+
+    Attributes:
+        rows: Which of the recipe's those are, unless they are all, in order.
+    """
+
+    recipe: "Recipe"
+    rows: Indices | None = None
+    columns: slice = slice(None)
+    is_detached: bool = False
+
+
+Argument: TypeAlias = Rows | Operand
+"""An `Operand` on its own serves all rows."""
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return linear(x, weight, bias if bias is None else bias[0])
 
 
 @final
@@ -61,131 +89,120 @@ class Operation:
     """`fn` of the same rows of each argument.
 
     Attributes:
-        example: A result with no rows.
-        disposable: Whether its result is new and no backward reads it, so may be written.
+        example: A result with no rows. An operation that only a read evaluates has none.
+        earlier: The operations that it depends on, each after those that it takes.
+        requires_grad: Whether a gradient passes through it.
+        is_linear: Whether its backward reads none of its arguments' values.
+        is_disposable: Whether no backward reads its result, which may then be written.
+        is_used: Whether another operation passes a gradient through it.
+        contents: What it is the recipe of, weakly, and `observers` those of that.
     """
 
+    is_linear = is_disposable = is_used = False
+    contents: Any = None
+    observers: Observers | None = None
+
     def __init__(
-        self, fn: Function, args: Sequence["Recipe"], example: Tensor, disposable: bool
+        self,
+        fn: Function,
+        arguments: Sequence[Argument],
+        height: int,
+        example: Any = None,
     ) -> None:
-        self.fn, self.args = fn, tuple(args)
-        self.example, self.disposable = example, disposable
+        self.fn, self.arguments = fn, tuple(arguments)
+        self.height, self.example = height, example
+        self.switches = Switches.now() if fn is product else None
+        taken = [
+            (x.recipe, x.rows)
+            for x in arguments
+            if isinstance(x, Rows) and isinstance(x.recipe, Operation)
+        ]
+        self.earlier: tuple[Operation, ...] = tuple(
+            dict.fromkeys(one for x, _ in taken for one in (*x.earlier, x))
+        )
+        self.is_root = not taken
+        if taken:
+            leader, rows = taken[0]
+            self.tiling: Tiling = leader.tiling.of(rows)
+        else:
+            self.tiling = Tiling(Grid(height), np.arange(height))
+        self.requires_grad: bool = any(map(passes_gradient, arguments)) and (
+            example is None or example.is_floating_point() or example.is_complex()
+        )
+
+    @property
+    def operations(self) -> list["Operation"]:
+        return [*self.earlier, self]
+
+    def operands(self) -> list[Operand]:
+        found = (recipe_of(x) for one in self.operations for x in one.arguments)
+        return list(dict.fromkeys(x for x in found if isinstance(x, Operand)))
+
+    def inputs(self) -> list[Tensor]:
+        """The values of the operands from which its first operations take their rows."""
+        return [
+            x.recipe.value
+            for one in self.operations
+            for x in one.arguments
+            if one.is_root and isinstance(x, Rows) and isinstance(x.recipe, Operand)
+        ]
+
+    def weights(self) -> list[Operand]:
+        """The operands that serve all rows."""
+        found = (x for one in self.operations for x in one.arguments)
+        return [x for x in found if isinstance(x, Operand)]
+
+    def examples(self) -> list[Tensor]:
+        return [one.example for one in self.operations if one.example is not None]
+
+    @property
+    def given(self) -> int:
+        """The most elements in a row of its `inputs`."""
+        return max(x.shape[-1] for x in self.inputs())
+
+    @property
+    def widest(self) -> int:
+        """The most elements in a row of any of its operations' results."""
+        return max(x.shape[-1] for x in self.examples())
+
+    @property
+    def inner(self) -> int:
+        """The bytes of one row of all of those."""
+        return sum(x.shape[-1] * x.element_size() for x in self.examples())
+
+    @property
+    def largest(self) -> int:
+        """The most elements in any of those."""
+        known = [one for one in self.operations if one.example is not None]
+        return max(math.prod((one.height, one.example.shape[-1])) for one in known)
+
+    @property
+    def gradient_bytes(self) -> int:
+        """What the gradients of its weights take while tiles add them up."""
+        return sum(4 * x.value.numel() for x in self.weights() if x.requires_grad)
+
+    def use_arguments(self) -> None:
+        for x in filter(passes_gradient, self.arguments) if self.requires_grad else ():
+            if isinstance(recipe := recipe_of(x), Operation):
+                recipe.is_used = True
 
 
 Recipe: TypeAlias = Operand | Operation
 
 
-def applied(
-    fn: Function, args: Sequence[Recipe], disposable: bool = False
-) -> Operation:
-    """`fn`, as it would run now. Running it on no rows finds its dtype and its errors."""
-    examples = list(map(example_of, args))
-    if (autocast := Autocast(examples)).dtypes and fn is not linear:
-        fn = _under(autocast, fn)
-    with torch.no_grad():
-        return Operation(fn, args, fn(*examples), disposable)
+def recipe_of(x: Argument) -> Recipe:
+    return x.recipe if isinstance(x, Rows) else x
 
 
-def _under(autocast: Autocast, fn: Function) -> Function:
-    def run(*args: Tensor) -> Any:
-        with contextlib.ExitStack() as stack:
-            autocast.restore(stack, cache=False)
-            return fn(*args)
-
-    return run
+def passes_gradient(x: Argument) -> bool:
+    return recipe_of(x).requires_grad and not (isinstance(x, Rows) and x.is_detached)
 
 
-def example_of(recipe: Recipe) -> Tensor:
-    if isinstance(recipe, Operation):
-        return recipe.example
-    x = recipe.tensor
-    return x.new_empty((0, x.shape[-1])) if recipe.by_row else x
-
-
-def parts_of(recipe: Recipe) -> list[Recipe]:
-    """Each once, and after those that it takes."""
-    found: dict[Recipe, None] = {}
-    pending = [recipe]
-    while pending:
-        new = [x for x in getattr(pending[-1], "args", ()) if x not in found]
-        pending += new[:1]
-        if not new:
-            found[pending.pop()] = None
-    return list(found)
-
-
-def operands_of(recipe: Recipe) -> list[Operand]:
-    return [x for x in parts_of(recipe) if isinstance(x, Operand)]
-
-
-def is_wide(recipe: Recipe) -> bool:
-    """Whether its rows are much longer than those that it is made from."""
-    given = max(x.tensor.shape[-1] for x in operands_of(recipe) if x.by_row)
-    return widens(given, example_of(recipe).shape[-1])
-
-
-def with_operands(recipe: Recipe, change: Callable[[Operand], Operand]) -> Recipe:
-    new: dict[Recipe, Recipe] = {}
-    for x in parts_of(recipe):
-        if isinstance(x, Operand):
-            new[x] = change(x)
-        else:
-            new[x] = Operation(x.fn, [new[a] for a in x.args], x.example, x.disposable)
-    return new[recipe]
-
-
-class Line(NamedTuple):
-    """One operation of a formula, the places of its arguments, and those it reads last."""
-
-    fn: Function
-    args: list[int]
-    frees: list[int]
-
-
-@final
-class Formula:
-    """A recipe without its tensors, so that a graph may hold it.
-
-    Attributes:
-        by_row: For each of the tensors that it takes.
-        inner: The bytes of one row of all its operations' results.
-        widest: The most elements in a row of any of them.
-    """
-
-    def __init__(self, recipe: Recipe) -> None:
-        parts = parts_of(recipe)
-        operands = [x for x in parts if isinstance(x, Operand)]
-        operations = [x for x in parts if isinstance(x, Operation)]
-        places = {x: i for i, x in enumerate([*operands, *operations])}
-        last = {arg: x for x in operations for arg in x.args}
-        self.by_row = [x.by_row for x in operands]
-        self.lines = [
-            Line(
-                x.fn,
-                [places[arg] for arg in x.args],
-                [places[arg] for arg in x.args if last[arg] is x],
-            )
-            for x in operations
-        ]
-        rows = [x.example for x in operations if isinstance(x.example, Tensor)]
-        self.inner = sum(x.shape[-1] * x.element_size() for x in rows if x.ndim)
-        self.widest = max((x.shape[-1] for x in rows if x.ndim), default=0)
-
-    def __call__(
-        self, tensors: Sequence[Tensor], instead: Mapping[int, Function] | None = None
-    ) -> Any:
-        """The result for these rows, with some lines' functions replaced."""
-        values: list[Any] = list(tensors)
-        for i, (fn, args, frees) in enumerate(self.lines):
-            values.append((instead or {}).get(i, fn)(*[values[a] for a in args]))
-            for place in frees:
-                values[place] = None
-        return values[-1]
-
-
-def tensors_of(recipe: Recipe) -> list[Tensor]:
-    """What its `Formula` takes, for all rows."""
-    return [
-        x.tensor.reshape(-1, x.tensor.shape[-1]) if x.by_row else x.tensor
-        for x in operands_of(recipe)
-    ]
+def example_of(x: Argument) -> Tensor:
+    """What `x` gives its operation for no rows."""
+    if isinstance(x, Operand):
+        return x.value
+    if isinstance(x.recipe, Operand):
+        return x.recipe.value[:0, x.columns]
+    example: Tensor = x.recipe.example
+    return example[:, x.columns]

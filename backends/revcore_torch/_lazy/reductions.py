@@ -1,10 +1,11 @@
-"""Operations that reduce the rows of a lazy tensor, evaluated a tile at a time.
+"""Calls that reduce the rows of a head's scores, and are evaluated a tile at a time.
 
-Only a head's are. Inside a layer, the tensor is usually needed again after its reduction.
+Each function here takes the one that was called and its arguments. It gives
+`NotImplemented` to ask for real tensors.
 """
 
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,171 +13,263 @@ from torch.nn.functional import cross_entropy
 
 from revcore._base.types import Function
 
-from .operations import bound, hollow, is_axis, is_plain, operand_for, serves, use
-from .recipe import Formula, Operand, Operation, Recipe, applied, tensors_of
-from .tensor import Lazy, name_of
-from .tiles import Job, over_tiles, summed_cross_entropy
+from .layout import resized
+from .reads import Wanted, read
+from .recipe import Operation
+from .recording import Recording
+from .tensor import Hollow, is_plain
+from .tiles import wide
 
-_TWICE = "sum", "mean", "amax", "amin", "max", "min", "any", "all", "logsumexp"
-
-
-def _evaluated(
-    x: Lazy, recipe: Operation, wanted: Literal["rows", "sum"] = "rows", copies: int = 2
-) -> list[Tensor]:
-    x.source.check(recipe)
-    tensors = tensors_of(recipe)
-    # Loss scaling must reach a gradient in float16 before that underflows.
-    early = (
-        wanted == "sum"
-        and torch.is_grad_enabled()
-        and any(t.requires_grad for t in tensors)
-        and all(t.dtype != torch.float16 for t in tensors)
-    )
-    with x.source.tile_size(recipe, copies) as size:
-        job = Job(Formula(recipe), size, "gradients" if early else wanted)
-        return list(map(x.source.finished, over_tiles(job, tensors)))
+_OF_ROWS_THEN_OF_ALL = "sum mean amax amin max min any all logsumexp".split()
 
 
-def _by_row(x: Lazy, recipe: Operation, keepdim: bool = True) -> Any:
-    """The recipe's results, which are matrices, in the shape of `x`."""
-    results = [
-        y.reshape(*x.rows, y.shape[-1]).movedim(-1, x.axis)
-        for y in _evaluated(x, recipe)
-    ]
-    results = results if keepdim else [y.squeeze(x.axis) for y in results]
-    kind: Any = type(recipe.example)
-    return results[0] if kind is Tensor else kind(results)
+def _axis(x: Any, dim: Any = ...) -> int | None:
+    """The axis along the rows of a head's lazy `x`, if `dim` names that and no other."""
+    if not (isinstance(x, Hollow) and x.contents.source.lasting):
+        return None
+    if (window := x.window()) is None or (axis := window.axis) is None:
+        return None
+    if isinstance(dim, tuple | list) and len(dim) == 1:
+        (dim,) = dim
+    is_named = type(dim) is int and dim in (axis, axis + x.ndim)
+    return axis if is_named or dim is ... else None
 
 
-@serves(*_TWICE, "argmax", "argmin")
+def _by_row(fn: Function, tensors: list[Tensor], wanted: Wanted = "rows") -> Any:
+    """The results of `fn`, in the kind of tuple that it gives them in."""
+    kinds = []
+
+    def noted(*matrices: Tensor) -> Any:
+        result = fn(*matrices)
+        kinds[:] = [type(result)]
+        return result
+
+    if (results := read(noted, tensors, wanted)) is None:
+        return NotImplemented
+    return results[0] if len(results) == 1 else kinds[0](results)
+
+
 def _reduce(
     func: Function, input: Any, dim: Any = None, keepdim: bool = False, **kwargs: Any
 ) -> Any:
-    x = input
-    if type(x) is not Lazy or not x.source.lasting or not kwargs.keys() <= {"dtype"}:
+    name = func.__name__
+    if not kwargs.keys() <= {"dtype"}:
         return NotImplemented
-    is_total = dim is None and not keepdim and name_of(func) in _TWICE and x.numel()
-    if not (is_total or is_axis(x, dim)):
+    if _axis(input, dim) is not None:
+        wanted: Wanted = "rows" if keepdim else "column"
+        return _by_row(lambda rows: func(rows, -1, True, **kwargs), [input], wanted)
+    is_total = dim is None and not keepdim and name in _OF_ROWS_THEN_OF_ALL
+    if not (is_total and _axis(input) and input.numel()):
         return NotImplemented
-    recipe = applied(lambda rows: func(rows, -1, True, **kwargs), [use(x)])
-    if not is_total:
-        return _by_row(x, recipe, keepdim)
-    if name_of(func) in ("max", "min"):  # Ties share the gradient of a total.
-        along = torch.amax if name_of(func) == "max" else torch.amin
-        recipe = applied(lambda rows: along(rows, -1, True), [use(x)])
-    return func(_by_row(x, recipe))
+    if name in ("max", "min", "amax", "amin"):
+        return _extreme(func, input)
+    if name in ("sum", "mean") and input.is_floating_point():
+        dtype = torch.promote_types(kwargs.get("dtype") or input.dtype, torch.float32)
+        rows = _by_row(lambda rows: func(rows, -1, True, dtype=dtype), [input])
+        result = kwargs.get("dtype") or input.dtype
+        return rows if rows is NotImplemented else func(rows).to(result)
+    rows = _by_row(lambda rows: func(rows, -1, True, **kwargs), [input])
+    return rows if rows is NotImplemented else func(rows)
 
 
-@serves("topk")
+def _extreme(func: Function, x: Hollow) -> Any:
+    """The greatest or least of all elements. Those that tie share its gradient evenly."""
+    along = torch.amax if "max" in func.__name__ else torch.amin
+
+    def with_ties(rows: Tensor) -> tuple[Tensor, Tensor]:
+        best = along(rows, -1, True)
+        return best, (rows == best).sum(-1, keepdim=True)
+
+    if (found := _by_row(with_ties, [x])) is NotImplemented:
+        return NotImplemented
+    bests, ties = found
+    best = func(bests.detach())
+    if not bests.requires_grad:
+        return best
+    ties = ties * (bests == best)
+    shares = (ties.to(wide(bests)) / ties.sum()).to(bests.dtype)
+    return _Shared.apply(bests, best, shares)
+
+
+class _Shared(torch.autograd.Function):
+    """`value`, whose gradient goes to the elements of `x` in these `shares`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, value: Tensor, shares: Tensor) -> Any:
+        ctx.save_for_backward(shares)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        return cotangents[0] * ctx.saved_tensors[0], None, None
+
+
 def _topk(
     func: Function, input: Any, k: int, dim: int = -1, *args: Any, **kw: Any
 ) -> Any:
-    if not is_axis(input, dim) or not input.source.lasting:
+    if _axis(input, dim) is None:
         return NotImplemented
-    return _by_row(input, applied(lambda x: func(x, k, -1, *args, **kw), [use(input)]))
+    return _by_row(lambda rows: func(rows, k, -1, *args, **kw), [input])
 
 
-@serves("gather")
-def _gather(func: Function, input: Any, dim: int, index: Tensor, **kwargs: Any) -> Any:
-    x = input
-    if not is_axis(x, dim) or not x.source.lasting or kwargs or not is_plain(index):
+def _gather(func: Function, input: Any, dim: int, index: Tensor) -> Any:
+    if (axis := _axis(input, dim)) is None or not is_plain(index):
         return NotImplemented
-    if index.ndim != x.ndim or (index := index.movedim(dim, -1)).shape[:-1] != x.rows:
+    if index.ndim != input.ndim or resized(index.shape, axis) != resized(
+        input.shape, axis
+    ):
         return NotImplemented
-    operands = [use(x), Operand(index, by_row=True)]
-    return _by_row(x, applied(lambda rows, own: rows.gather(-1, own), operands))
+    return _by_row(lambda x, i: x.gather(-1, i.expand(len(x), -1)), [input, index])
 
 
-@serves("take_along_dim")
 def _take_along(func: Function, input: Any, indices: Tensor, dim: Any = None) -> Any:
-    if not is_axis(input, dim) or not is_plain(indices):
+    if _axis(input, dim) is None or not is_plain(indices):
         return NotImplemented
     indices = torch.where(indices < 0, indices + input.shape[dim], indices)
     return _gather(func, input, dim, indices)
 
 
-@serves("cross_entropy", "nll_loss")
+def _one_of_each_row(func: Function, x: Any, index: Any) -> Any:
+    """As in `x[torch.arange(len(x)), labels]`."""
+    if type(index) is not tuple or _axis(x, -1) is None or not 1 < len(index) == x.ndim:
+        return NotImplemented
+    if not all(is_plain(i) and i.dtype == torch.int64 and i.ndim for i in index):
+        return NotImplemented
+    *rows, column = (i.contiguous() for i in torch.broadcast_tensors(*index))
+    if column.numel() * x.shape[-1] > x.numel():
+        return NotImplemented
+    with x.contents.source.saving(), Recording("__getitem__"):
+        picked = x[tuple(rows)]
+    if _axis(picked, -1) is None:
+        return NotImplemented
+    column = torch.where(column < 0, column + x.shape[-1], column)
+    column = column.to(x.contents.device)[..., None]
+    return _by_row(
+        lambda y, i: y.gather(-1, i.expand(len(y), 1)), [picked, column], "column"
+    )
+
+
 def _loss(func: Function, input: Any, target: Tensor, **options: Any) -> Any:
     x, reduction = input, options.pop("reduction", "mean")
-    if (
-        not is_axis(x, 1)
-        or not x.source.lasting
-        or reduction not in ("none", "sum", "mean")
-    ):
+    if _axis(x, 1) is None or reduction not in ("none", "sum", "mean"):
         return NotImplemented
     if any(options.get(old) is not None for old in ("size_average", "reduce")):
         return NotImplemented
     weight, ignored = options.pop("weight", None), options.get("ignore_index", -100)
     is_soft = target.shape == x.shape
-    if is_soft:
-        labels = operand_for(x, target)
-    elif is_plain(target) and target.shape == x.rows and target.dtype == torch.int64:
-        labels = Operand(target[..., None], by_row=True)
-    else:
+    is_hard = is_plain(target) and target.dtype == torch.int64
+    if not (is_soft or (is_hard and target.shape == (len(x), *x.shape[2:]))):
         return NotImplemented
-    if labels is None or (is_soft and x.rows.count(1) == len(x.rows)):
-        return NotImplemented
-    args: list[Recipe] = [use(x), labels]
+    tensors = [x, target if is_soft else target.unsqueeze(1)]
     if weight is not None:
-        args.append(Operand(weight, by_row=False))
+        if not is_plain(weight) or weight.shape != x.shape[1:2] or weight.requires_grad:
+            return NotImplemented
+        tensors.append(weight.view(-1, *[1] * (x.ndim - 2)))
 
     def terms(logits: Tensor, own: Tensor, *weights: Tensor) -> Any:
+        own = own.expand(len(logits), -1)
         own = own if is_soft else own[:, 0]
+        weights = tuple(w[0] for w in weights)
         return func(logits, own, *weights, reduction="none", **options)[:, None]
 
     if reduction == "none":
-        return _by_row(x, applied(terms, args), keepdim=False)
-    each = applied(terms, args)
-    each_row, dtype = each.fn, each.example.dtype
-    wide = torch.promote_types(dtype, torch.float32)
-    fn: Any = lambda *own: each_row(*own).sum(dtype=wide)  # noqa: E731
+        return _by_row(terms, tensors, "column")
+    dtype = terms(
+        *map(_no_rows, tensors[:2]), *(w.view(1, -1) for w in tensors[2:])
+    ).dtype
+    fn: Any = lambda *own: (y := terms(*own)).sum(dtype=wide(y))  # noqa: E731
     is_simple = func is cross_entropy and not (
         is_soft or weight is not None or options.get("label_smoothing")
     )
     if is_simple:
-        disposable = isinstance(args[0], Operation) and args[0].disposable
-        fn, plain = partial(summed_cross_entropy, ignored, disposable), fn
+        recipe = x.contents.recipe
+        disposable = isinstance(recipe, Operation) and recipe.is_disposable
+        fn, plain = partial(_summed_cross_entropy, ignored, disposable), fn
         fn.plain = plain
-    recipe = Operation(fn, args, each.example.sum(), False)
-    (total,) = _evaluated(x, recipe, "sum", 0 if is_simple else 3)
-    if reduction == "mean":
+    if (results := read(fn, tensors, "sum", 0 if is_simple else 3)) is None:
+        return NotImplemented
+    (total,) = results
+    if reduction == "mean" and is_soft:
+        total = total / (x.numel() // x.shape[1])
+    elif reduction == "mean":
         # With every label ignored, Torch gives NaN and a gradient of zero.
-        count = _count(x, None if is_soft else target, ignored, weight)
+        count = _count(target, ignored, weight)
         total = torch.where(
             count == 0, torch.nan, total / torch.where(count == 0, 1, count)
         )
     return total.to(dtype)
 
 
-def _count(x: Lazy, labels: Tensor | None, ignored: int, weight: Tensor | None) -> Any:
+def _no_rows(x: Any) -> Tensor:
+    device = x.contents.device if isinstance(x, Hollow) else x.device
+    return torch.empty((0, x.shape[1]), dtype=x.dtype, device=device)
+
+
+def _count(labels: Tensor, ignored: int, weight: Tensor | None) -> Tensor:
     """What a mean loss divides by."""
-    if labels is None:
-        return torch.full((), x.numel() // x.shape[x.axis], device=x.device)
     counts = labels != ignored
     return counts.sum() if weight is None else (weight[labels * counts] * counts).sum()
 
 
-@serves("kl_div", "mse_loss")
 def _pointwise_loss(func: Function, input: Any, target: Any, **options: Any) -> Any:
     x, reduction = input, options.pop("reduction", "mean")
-    if (
-        type(x) is not Lazy
-        or not x.is_lazy()
-        or not x.source.lasting
-        or x.shape != target.shape
-    ):
+    divisors = {"sum": 1, "mean": x.numel(), "batchmean": x.shape[:1].numel()}
+    if _axis(x) is None or x.shape != target.shape or reduction not in divisors:
         return NotImplemented
     if any(
-        options.get(name) is not None for name in ("size_average", "reduce", "weight")
+        options.get(old) is not None for old in ("size_average", "reduce", "weight")
     ):
         return NotImplemented
-    divisors = {"none": 1, "sum": 1, "mean": x.numel(), "batchmean": len(x)}
-    found = bound(x, func, (x, target), options | {"reduction": "none"})
-    if found is None or reduction not in divisors:
+    dtypes = []
+
+    def summed(rows: Tensor, targets: Tensor) -> Tensor:
+        terms = func(rows, targets.expand_as(rows), reduction="none", **options)
+        dtypes[:] = [terms.dtype]
+        return terms.sum(dtype=wide(terms))
+
+    if (results := read(summed, [x, target], "sum")) is None:
         return NotImplemented
-    each = applied(*found)
-    if reduction == "none":
-        return Lazy.of(x.source, each, hollow(*x.shape), x.axis)
-    wide = torch.promote_types(each.example.dtype, torch.float32)
-    (total,) = _evaluated(x, applied(partial(torch.sum, dtype=wide), [each]), "sum")
-    return (total / divisors[reduction]).to(each.example.dtype)
+    return (results[0] / divisors[reduction]).to(dtypes[0])
+
+
+def _summed_cross_entropy(
+    ignored: int, disposable: bool, logits: Tensor, labels: Tensor
+) -> Any:
+    """Of a column of labels. Both passes work in one array: `logits`, if `disposable`."""
+    return _CrossEntropy.apply(
+        logits, labels.expand(len(logits), 1), ignored, disposable
+    )
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, labels: Tensor, ignored: int, disposable: bool
+    ) -> Any:
+        counts = labels != ignored
+        labels = torch.where(counts, labels, 0)
+        z = logits.detach().to(wide(logits), copy=not disposable)
+        picked = z.sub_(z.amax(-1, keepdim=True)).gather(-1, labels)
+        total = z.exp_().sum(-1, keepdim=True)
+        ctx.parts = z, labels, counts, total
+        return torch.where(counts, total.log() - picked, 0).sum()
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        (z, labels, counts, total), ctx.parts = ctx.parts, None
+        scale = counts * cotangents[0]
+        return z.mul_(scale / total).scatter_add_(-1, labels, -scale), None, None, None
+
+
+REDUCTIONS: dict[str, Function] = {
+    **dict.fromkeys([*_OF_ROWS_THEN_OF_ALL, "argmax", "argmin"], _reduce),
+    "topk": _topk,
+    "gather": _gather,
+    "take_along_dim": _take_along,
+    "__getitem__": _one_of_each_row,
+    "cross_entropy": _loss,
+    "nll_loss": _loss,
+    "kl_div": _pointwise_loss,
+    "mse_loss": _pointwise_loss,
+}
+"""By the name of the function that each serves."""

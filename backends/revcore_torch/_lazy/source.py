@@ -2,95 +2,84 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from .. import _private
-from .recipe import Operand, Recipe, operands_of
+from .recipe import Operation
+from .snapshot import Sharing, edge_to
 
 
 class Source:
-    """Decides which products are lazy, and how their recipes are evaluated.
+    """Decides which products are lazy, and how large their tiles are.
 
     Attributes:
-        lasting: Whether its tensors outlive the call that makes them.
+        lasting: Whether its tensors are meant to outlive the call that makes them.
         is_open: Whether that call is still running.
+        is_coasting: Whether that call is a replay that has saved all that it must, and
+            now runs on only for its side effects.
         hooks: The saved-tensor hooks of that call.
-        before_backward: FSDP's hooks, which each real result must carry.
+        pending: The gradients that its model's losses have taken ahead of their backward.
     """
 
-    lasting = False
+    lasting = is_coasting = False
+    pending: weakref.WeakSet[Any]
 
     def __init__(self) -> None:
         self.is_open, self.hooks = True, _private.saved_tensor_hooks()
-        self.tensors = weakref.WeakValueDictionary[int, Any]()
-        self.before_backward: list[Callable[..., Any]] = []
-        self._inputs = weakref.WeakValueDictionary[int, Operand]()
+        self._edges = weakref.WeakValueDictionary[Any, Tensor]()
 
-    def weight_for(self, x: Tensor, weight: Tensor) -> Tensor | None:
-        """The weight to hold if `linear(x, weight)` is to be lazy."""
+    @property
+    def sharing(self) -> Sharing:
+        return "for good" if self.lasting else "for a call"
+
+    def picks(self, x: Tensor, weight: Tensor, shape: tuple[int, int]) -> bool:
+        """Whether their product is to be lazy. `shape` is the weight's, as for `linear`."""
         raise NotImplementedError
 
-    def whole(self, recipe: Recipe, cause: str) -> Tensor:
-        """All rows of `recipe`, differentiable, because `cause` needs them."""
-        raise NotImplementedError
-
-    def tile_size(self, recipe: Recipe, copies: int) -> AbstractContextManager[int]:
-        """A block in which to reduce `recipe`, and how many rows to take at once.
+    def reading(self, read: Operation, copies: int) -> AbstractContextManager[int]:
+        """A block in which to evaluate `read`, and how many rows to take at once.
 
         Args:
-            copies: How many arrays of a tile's size the reduction itself takes.
+            copies: How many arrays of a tile's size the last operation takes.
         """
         raise NotImplementedError
 
-    def input(self, x: Tensor) -> Operand:
-        """One operand for all products of `x`, so that it has one gradient."""
-        known = self._inputs.get(id(x))
-        if known is None or known.has_changed(thorough=False):
-            known = self._inputs[id(x)] = Operand(x, by_row=True)
-        return known
+    def before_whole(self, recipe: Operation, cause: str) -> int:
+        """`cause` needs all of a wide tensor. Gives how many rows to take at once."""
+        raise NotImplementedError
 
-    def join(self, other: "Source") -> None:
-        """Take on the duties of one whose tensor has entered a recipe of ours."""
-        self.is_open &= other.is_open
-        self.before_backward += set(other.before_backward) - set(self.before_backward)
+    def before_observed(self, recipe: Operation, cause: str) -> None:
+        """`cause` needs all of a tensor's gradient."""
 
-    def is_at_home(self) -> bool:
+    def ends_in_tiles(self, recipe: Operation) -> bool:
+        """Whether to tile a part that has become narrow again. If so, `cut` its grids."""
+        raise NotImplementedError
+
+    def after_part(self, recipe: Operation, node: Any) -> None:
+        """A tiled part has been given its `node` in the graph, and has no data yet."""
+
+    def edge_to(self, x: Tensor) -> Tensor | None:
+        """One edge for all products of `x`, so that tiles add up one gradient for it."""
+        if not x.requires_grad:
+            return None
+        key = tuple(get_gradient_edge(x)[:2])
+        if (edge := self._edges.get(key)) is None:
+            edge = self._edges[key] = edge_to(x)
+        return edge
+
+    def under_own_hooks(self) -> bool:
         """False inside a checkpoint of the user's, whose replay would not be lazy."""
-        return _private.saved_tensor_hooks() in (None, self.hooks)
+        hooks = _private.saved_tensor_hooks()
+        if self.lasting:
+            return hooks in (None, self.hooks)
+        return self.is_open and hooks == self.hooks
 
-    @contextlib.contextmanager
-    def at_home(self) -> Iterator[None]:
-        """Build a graph as the call that made the tensor would have."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.enable_grad())
-            if not self.is_at_home():
-                stack.enter_context(_private.no_saved_tensor_hooks())
-                if self.is_open and self.hooks:
-                    hooks = torch.autograd.graph.saved_tensors_hooks(*self.hooks)
-                    stack.enter_context(hooks)
-            yield
-
-    def check(self, recipe: Recipe, *, thorough: bool = True) -> None:
-        """Refuse to evaluate `recipe` from other values than the forward's."""
-        thorough = thorough and not self.is_open
-        for operand in operands_of(recipe):
-            if operand.has_changed(thorough=thorough):
-                raise RuntimeError(
-                    "This output of a wrapped model is computed when it is read, but a "
-                    f"tensor of shape {tuple(operand.tensor.shape)} that it comes from has "
-                    "been modified or freed since the forward. Read what you need of "
-                    "it before the optimiser's step, as in `logits.argmax(-1)` or "
-                    "`logits.detach().clone()`."
-                )
-
-    def finished(self, result: Tensor) -> Tensor:
-        """`result`, which has just been computed from a recipe."""
-        for hook in self.before_backward if result.requires_grad else ():
-            result.register_hook(hook)
-        return result
+    def saving(self) -> AbstractContextManager[None]:
+        """A block in which autograd saves lazy tensors. Only a layer's hooks know those."""
+        if self.lasting:
+            return _private.no_saved_tensor_hooks()
+        return contextlib.nullcontext()

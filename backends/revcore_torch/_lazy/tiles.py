@@ -1,195 +1,315 @@
-"""Evaluating and differentiating a formula a tile of rows at a time.
+"""Evaluating and differentiating a recipe a tile at a time."""
 
-The graph keeps only the operands. The backward evaluates each tile again, unless the
-result is a sum: then the forward has taken the gradients already, while it had the tile.
-"""
-
-from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias
+import contextlib
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, final
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from .. import _private
-from .._arrays import is_inexact, without_autocast
-from .recipe import Formula
+from .._arrays import without_autocast
+from .grid import Grid, Picks, Place, compact, index_for
+from .recipe import (
+    Argument,
+    Operand,
+    Operation,
+    passes_gradient,
+    product,
+    recipe_of,
+)
 
-Gradients: TypeAlias = list[Tensor | None]
+Piece: TypeAlias = tuple[Operation, int]
+"""One tile of one operation's result."""
 
+Plan: TypeAlias = dict[Piece, list[Place]]
+"""Pieces in an order in which they can be computed, and where their arguments are."""
 
-class Job(NamedTuple):
-    """A formula, and how to run it.
-
-    Attributes:
-        size: The rows in a tile.
-        wanted: The `"rows"` of the result; their `"sum"`; that with its `"gradients"`; or
-            `"nothing"` but a graph, and a result of the right shape.
-    """
-
-    formula: Formula
-    size: int
-    wanted: Literal["rows", "sum", "gradients", "nothing"] = "rows"
-
-
-def over_tiles(job: Job, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """The formula's results, differentiable."""
-    with without_autocast(tensors[0].device):
-        results: tuple[Tensor, ...] = _Tiled.apply(job, *tensors)
-    return results
+_ALL = slice(None)
 
 
-def _as_tuple(result: Any) -> tuple[Tensor, ...]:
+def as_tuple(result: Any) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
-def _tiles(job: Job, tensors: Sequence[Tensor]) -> Iterator[tuple[slice, list[Tensor]]]:
-    pairs = list(zip(tensors, job.formula.by_row, strict=True))
-    for start in range(0, _count_rows(job, tensors) or 1, job.size):
-        rows = slice(start, start + job.size)
-        yield rows, [x[rows] if by_row else x for x, by_row in pairs]
-
-
-def _count_rows(job: Job, tensors: Sequence[Tensor]) -> int:
-    return len(tensors[job.formula.by_row.index(True)])
-
-
-def _evaluate(job: Job, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    if job.wanted == "sum":
-        terms = [job.formula(own) for _, own in _tiles(job, tensors)]
-        return (torch.stack(terms).sum(),)
-    count, pairs = (
-        _count_rows(job, tensors),
-        zip(tensors, job.formula.by_row, strict=True),
-    )
-    examples = _as_tuple(job.formula([x[:0] if by_row else x for x, by_row in pairs]))
-    if job.wanted == "nothing":
-        return tuple(y.new_zeros(()).expand(count, *y.shape[1:]) for y in examples)
-    results = tuple(y.new_empty((count, *y.shape[1:])) for y in examples)
-    for rows, own in _tiles(job, tensors):
-        for whole, part in zip(results, _as_tuple(job.formula(own)), strict=True):
-            whole[rows] = part
-    return results
-
-
-def pull_back(
-    job: Job,
-    tensors: Sequence[Tensor],
-    needs: Sequence[bool],
-    cotangents: Sequence[Tensor | None] | None,
-) -> tuple[Gradients, list[Tensor]]:
-    """The operands' gradients; with no `cotangents`, of the sum, and then its terms."""
-    if torch.is_grad_enabled() or not all(
-        g is None or _private.has_storage(g) for g in cotangents or ()
-    ):
-        assert cotangents is not None
-        return _pull_back_whole(job.formula, tensors, needs, cotangents), []
-    formula, terms = job.formula, []
-    totals: Gradients = [
-        torch.zeros_like(x, dtype=x.dtype if by_row else _wide(x)) if need else None
-        for x, need, by_row in zip(tensors, needs, formula.by_row, strict=True)
-    ]
-    products = _products(formula, totals, skip_last=cotangents is not None)
-    for rows, own in _tiles(job, tensors):
-        own = [x.detach().requires_grad_(n) for x, n in zip(own, needs, strict=True)]
-        with torch.enable_grad(), _private.no_saved_tensor_hooks():
-            results = _as_tuple(formula(own, products))
-        if cotangents is None:
-            terms.append(results[0].detach())
-            seeds: Sequence[Tensor | None] = [torch.ones_like(results[0])]
-        else:
-            seeds = [g if g is None or not g.ndim else g[rows] for g in cotangents]
-        found = _gradients(results, own, needs, seeds)
-        for total, g, by_row in zip(totals, found, formula.by_row, strict=True):
-            if total is not None and g is not None:
-                (total[rows] if by_row else total).add_(g)
-        del results, found
-    return totals, terms
-
-
-def _wide(x: Tensor) -> torch.dtype:
+def wide(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def _gradients(
-    results: Sequence[Tensor],
-    tensors: Sequence[Tensor],
-    needs: Sequence[bool],
-    seeds: Sequence[Tensor | None],
-    again: bool = False,
-) -> Gradients:
-    pairs = [
-        (y, g)
-        for y, g in zip(results, seeds, strict=True)
-        if g is not None and y.requires_grad
-    ]
-    if not pairs:
-        return [None] * len(tensors)
-    outputs, cotangents = zip(*pairs, strict=True)
-    inputs = [x for x, need in zip(tensors, needs, strict=True) if need]
-    found = iter(
-        torch.autograd.grad(
-            outputs, inputs, cotangents, create_graph=again, allow_unused=True
+def cut(recipe: Operation, size: int) -> None:
+    """Give tiles of `size` rows to the grids of `recipe` that have none yet."""
+    for grid in (one.tiling.grid for one in recipe.operations):
+        grid.size = grid.size or max(size, 1)
+
+
+def waste(recipe: Operation) -> dict[Grid, int]:
+    """How many more rows of each product its tiles compute than it has itself."""
+    computed = Counter[Grid]()
+    for tile in recipe.tiling.tiles():
+        for one, own in _plan([(recipe, tile)]):
+            if one.is_root:
+                computed[one.tiling.grid] += len(one.tiling.rows(own))
+    return {grid: max(rows - recipe.height, 0) for grid, rows in computed.items()}
+
+
+def evaluate(recipes: Sequence[Operation]) -> list[tuple[Tensor, ...]]:
+    """All rows of each recipe's results. No piece is computed twice."""
+    tiles = {recipe: recipe.tiling.tiles() for recipe in recipes}
+    pieces = [(recipe, tile) for recipe in recipes for tile in tiles[recipe]]
+    wholes: dict[Operation, tuple[Tensor, ...]] = {}
+    with _plainly(recipes[-1]):
+        for (recipe, tile), result in _Pass().run(sorted(pieces, key=lambda p: p[1])):
+            parts = as_tuple(result)
+            if len(tiles[recipe]) == 1:
+                wholes[recipe] = parts
+                continue
+            if recipe not in wholes:
+                shapes = [(recipe.height, x.shape[1]) for x in parts]
+                wholes[recipe] = tuple(map(Tensor.new_empty, parts, shapes))
+            rows = index_for(parts[0], compact(recipe.tiling.rows(tile)))
+            for whole, part in zip(wholes[recipe], parts, strict=True):
+                whole[rows] = part
+            del result, parts, part
+    return [wholes[recipe] for recipe in recipes]
+
+
+def total(recipe: Operation) -> Tensor:
+    """The sum over the tiles, for a recipe that gives one number for each."""
+    pieces = [(recipe, tile) for tile in recipe.tiling.tiles()]
+    with _plainly(recipe):
+        return torch.stack([term for _, term in _Pass().run(pieces)]).sum()
+
+
+@contextlib.contextmanager
+def _plainly(recipe: Operation) -> Iterator[None]:
+    """A block that nothing of the caller's reaches: the recipe has its own casts."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        without_autocast(recipe.examples()[0].device),
+        _private.without_overrides(),
+        _private.no_saved_tensor_hooks(),
+    ):
+        yield
+
+
+def _plan(wanted: Iterable[Piece], plan: Plan | None = None) -> Plan:
+    plan = {} if plan is None else plan
+    for piece in wanted:
+        if piece not in plan:
+            places = [_place(*piece, x) for x in piece[0].arguments]
+            _plan(_needs(piece[0], places), plan)
+            plan[piece] = places
+    return plan
+
+
+def _place(recipe: Operation, tile: int, x: Argument) -> Place:
+    if isinstance(x, Operand):
+        return Place([], _ALL)
+    if x.rows is None and getattr(x.recipe, "tiling", None) is recipe.tiling:
+        return Place([tile], _ALL)
+    rows = recipe.tiling.rows(tile)
+    rows = rows if x.rows is None else x.rows[rows]
+    if isinstance(x.recipe, Operand):
+        return Place([], compact(rows))
+    return x.recipe.tiling.place(rows)
+
+
+def _needs(recipe: Operation, places: list[Place]) -> list[Piece]:
+    sources: list[Any] = list(map(recipe_of, recipe.arguments))
+    pairs = zip(sources, places, strict=True)
+    return [(source, tile) for source, place in pairs for tile in place.tiles]
+
+
+class _Pass:
+    """Computes pieces, and frees each after its last use."""
+
+    def __init__(self) -> None:
+        self._values: dict[Piece, Any] = {}
+        self._operands: dict[Operand, Tensor] = {}
+
+    def run(self, wanted: Collection[Piece]) -> Iterator[tuple[Piece, Any]]:
+        plan, values, given = _plan(wanted), self._values, set(wanted)
+        uses = Counter(need for (x, _), own in plan.items() for need in _needs(x, own))
+        for piece, places in plan.items():
+            recipe = piece[0]
+            pairs = zip(recipe.arguments, places, strict=True)
+            tensors = [self._argument(recipe, x, place) for x, place in pairs]
+            for need in _needs(recipe, places):
+                uses[need] -= 1
+                if not uses[need]:
+                    del values[need]
+            with contextlib.ExitStack() as stack:
+                if recipe.switches is not None:
+                    recipe.switches.restore(stack)
+                values[piece] = self._apply(piece, tensors)
+            del tensors
+            if piece in given:
+                yield piece, values[piece] if uses[piece] else values.pop(piece)
+
+    def _argument(self, recipe: Operation, x: Argument, place: Place) -> Tensor:
+        source = recipe_of(x)
+        if isinstance(source, Operand):
+            value = self._operand(recipe, source, place.picks)
+        else:
+            tiles = [self._values[source, tile] for tile in place.tiles]
+            value = tiles[0] if len(tiles) == 1 else torch.cat(tiles)
+            if place.picks is not _ALL:
+                value = value[index_for(value, place.picks)]
+        if isinstance(x, Operand):
+            return value
+        value = value.detach() if x.is_detached else value
+        return value if x.columns == _ALL else value[:, x.columns]
+
+    def _operand(self, recipe: Operation, x: Operand, picks: Picks) -> Tensor:
+        value = self._value(x)
+        return value if picks is _ALL else value[index_for(value, picks)]
+
+    def _value(self, x: Operand) -> Tensor:
+        if x not in self._operands:
+            self._operands[x] = x.value.to(x.device)
+        return self._operands[x]
+
+    def _apply(self, piece: Piece, tensors: list[Tensor]) -> Any:
+        return piece[0].fn(*tensors)
+
+
+@final
+class Backward(_Pass):
+    """Adds up the gradients of a recipe, in `totals`.
+
+    Args:
+        is_direct: Whether those are of its own arguments, by their positions. Otherwise they
+            are of all its operands, by the `id` of the edge of each.
+    """
+
+    def __init__(self, recipe: Operation, *, is_direct: bool) -> None:
+        super().__init__()
+        self._recipe, self._is_direct = recipe, is_direct
+        self._leaves: list[tuple[Tensor, Tensor, Picks]] = []
+        self._unread: set[Operation] = set()
+        self.totals: dict[int, Tensor] = {}
+
+    def add(self, cotangents: Sequence[Tensor | None] | None) -> list[Tensor]:
+        """With no `cotangents`, differentiate the sum of the results, and give its terms."""
+        recipe, terms = self._recipe, []
+        if cotangents is not None:
+            self._unread = _unread(recipe)
+        with _plainly(recipe):
+            for tile in recipe.tiling.tiles():
+                with torch.set_grad_enabled(not self._is_direct):
+                    ((_, result),) = self.run([(recipe, tile)])
+                results = as_tuple(result)
+                if cotangents is None:
+                    terms.append(results[0].detach())
+                    seeds: Sequence[Tensor | None] = [torch.ones_like(results[0])]
+                else:
+                    rows = index_for(results[0], compact(recipe.tiling.rows(tile)))
+                    seeds = [
+                        g if g is None or not g.ndim else g[rows] for g in cotangents
+                    ]
+                self._add_tile(results, seeds)
+                del result, results, seeds
+        return terms
+
+    def _add_tile(
+        self, results: Sequence[Tensor], seeds: Sequence[Tensor | None]
+    ) -> None:
+        leaves, self._leaves = self._leaves, []
+        found = gradients(results, [leaf for leaf, _, _ in leaves], seeds)
+        for g, (_, total, picks) in zip(found, leaves, strict=True):
+            if g is None:
+                continue
+            if picks is _ALL:
+                total += g
+            elif isinstance(index := index_for(total, picks), slice):
+                total[index].add_(g)
+            else:
+                total.index_add_(0, index, g)
+
+    def _leaf(self, value: Tensor, total: Tensor, picks: Picks) -> Tensor:
+        leaf = value.detach().requires_grad_()
+        self._leaves.append((leaf, total, picks))
+        return leaf
+
+    def _total(
+        self, key: int, like: Tensor, shape: Sequence[int], picks: Picks
+    ) -> Tensor:
+        if key not in self.totals:  # What serves all rows has a term for each tile.
+            dtype = wide(like) if picks is _ALL else like.dtype
+            self.totals[key] = like.new_zeros(shape, dtype=dtype)
+        return self.totals[key]
+
+    def _operand(self, recipe: Operation, x: Operand, picks: Picks) -> Tensor:
+        with torch.no_grad():
+            value = super()._operand(recipe, x, picks)
+        if x.edge is None or (self._is_direct and recipe is not self._recipe):
+            return value
+        return self._leaf(
+            value, self._total(id(x.edge), value, x.value.shape, picks), picks
         )
-    )
-    return [next(found) if need else None for need in needs]
+
+    def _apply(self, piece: Piece, tensors: list[Tensor]) -> Any:
+        recipe, tile = piece
+        if recipe.fn is product:
+            weight: Any = recipe.arguments[1]
+            saved = tensors[1] if weight.saved is None else weight.saved
+            total = self.totals.get(id(weight.edge))
+            return _Product.apply(total, recipe in self._unread, saved, *tensors)
+        if self._is_direct and recipe is self._recipe:
+            picks = compact(recipe.tiling.rows(tile))
+            for i, x in enumerate(recipe.arguments):
+                if isinstance(recipe_of(x), Operation) and passes_gradient(x):
+                    shape = recipe.height, tensors[i].shape[1]
+                    total = self._total(i, tensors[i], shape, picks)
+                    tensors[i] = self._leaf(tensors[i], total, picks)
+            with torch.enable_grad():
+                return recipe.fn(*tensors)
+        return recipe.fn(*tensors)
 
 
-def _pull_back_whole(
-    formula: Formula,
-    tensors: Sequence[Tensor],
-    needs: Sequence[bool],
-    cotangents: Sequence[Tensor | None],
-) -> Gradients:
-    """For a second derivative, or a batch of cotangents. Neither can reuse a buffer."""
+def _unread(recipe: Operation) -> set[Operation]:
+    """The operations whose values do not bear on the gradients, given a cotangent."""
+    read: set[object] = set()
+    for one in reversed(recipe.operations):
+        if one in read or not one.is_linear:
+            read.update(map(recipe_of, one.arguments))
+    return set(recipe.operations) - read
+
+
+def gradients(
+    results: Sequence[Tensor], inputs: Sequence[Tensor], seeds: Sequence[Tensor | None]
+) -> Sequence[Tensor | None]:
+    """`torch.autograd.grad`, which allows any of these to have no gradient."""
+    pairs = zip(results, seeds, strict=True)
+    kept = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
+    if not (kept and inputs):
+        return [None] * len(inputs)
+    outputs, cotangents = zip(*kept, strict=True)
     again = torch.is_grad_enabled()
-    with torch.enable_grad():
-        own = [x.view_as(x) for x in tensors]  # One operand may lead to another.
-        results = _as_tuple(formula(own, _plain_lines(formula)))
-    return _gradients(results, own, needs, cotangents, again)
-
-
-def _plain_lines(formula: Formula) -> dict[int, Any]:
-    """A function that works in place names its twice differentiable form as `plain`."""
-    lines = enumerate(formula.lines)
-    return {i: line.fn.plain for i, line in lines if hasattr(line.fn, "plain")}
-
-
-def _products(
-    formula: Formula, totals: Gradients, *, skip_last: bool
-) -> dict[int, Any]:
-    """What replaces each `linear`, by line. A backward has no use for the last result."""
-    return {
-        i: partial(
-            _product, totals[line.args[1]], skip_last and line is formula.lines[-1]
-        )
-        for i, line in enumerate(formula.lines)
-        if line.fn is linear
-    }
-
-
-def _product(total: Tensor | None, skip: bool, *operands: Tensor) -> Any:
-    return _Product.apply(total, skip, *operands)
+    return torch.autograd.grad(
+        outputs, inputs, cotangents, create_graph=again, allow_unused=True
+    )
 
 
 class _Product(torch.autograd.Function):
-    """`linear`, which adds its weight's gradient into `total`, with no temporary."""
+    """`product`, which adds its weight's gradient into `total`, with no temporary."""
 
     @staticmethod
     def forward(
         ctx: Any,
         total: Tensor | None,
-        skip: bool,
-        x: Tensor,
-        weight: Tensor,
-        *bias: Any,
+        is_unread: bool,
+        saved: Tensor,
+        *operands: Tensor,
     ) -> Any:
+        x, weight, *_ = operands
         ctx.total = total
-        ctx.save_for_backward(None if total is None else x, weight)
-        if skip:
+        ctx.save_for_backward(None if total is None else x, saved)
+        if is_unread:
             return x.new_zeros(()).expand(len(x), len(weight))
-        return linear(x, weight, *bias)
+        return product(*operands)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
@@ -199,66 +319,6 @@ class _Product(torch.autograd.Function):
         elif total is not None:  # No product adds into a wider dtype on every device.
             for part, columns in zip(total.chunk(8), g.T.chunk(8), strict=True):
                 part += columns @ x
-        need, _, *biases = ctx.needs_input_grad[2:]
-        d_biases = [g.sum(0) if wanted else None for wanted in biases]
-        return None, None, g @ weight if need else None, None, *d_biases
-
-
-class _Tiled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, job: Job, *tensors: Tensor) -> Any:
-        ctx.job, ctx.found = job, None
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
-        if job.wanted == "gradients":
-            ctx.found, terms = pull_back(job, tensors, ctx.needs_input_grad[1:], None)
-            return (torch.stack(terms).sum(),)
-        results = _evaluate(job, tensors)
-        ctx.mark_non_differentiable(*(y for y in results if not is_inexact(y)))
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        tensors, found, ctx.found = ctx.saved_tensors, ctx.found, None
-        scale = cotangents[0]
-        with without_autocast(tensors[0].device):
-            if (
-                found is None
-                or scale is None
-                or torch.is_grad_enabled()
-                or not _private.has_storage(scale)
-            ):
-                del found
-                found, _ = pull_back(
-                    ctx.job, tensors, ctx.needs_input_grad[1:], cotangents
-                )
-            else:
-                found = [g if g is None else g.to(_wide(g)).mul_(scale) for g in found]
-        return None, *found
-
-
-def summed_cross_entropy(
-    ignored: int, disposable: bool, logits: Tensor, labels: Tensor
-) -> Any:
-    """Of a column of labels. Both passes work in one array: `logits`, if `disposable`."""
-    return _CrossEntropy.apply(logits, labels, ignored, disposable)
-
-
-class _CrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, labels: Tensor, ignored: int, disposable: bool
-    ) -> Any:
-        counts = labels != ignored
-        labels = torch.where(counts, labels, 0)
-        z = logits.detach().to(_wide(logits), copy=not disposable)
-        picked = z.sub_(z.amax(-1, keepdim=True)).gather(-1, labels)
-        total = z.exp_().sum(-1, keepdim=True)
-        ctx.parts = z, labels, counts, total
-        return torch.where(counts, total.log() - picked, 0).sum()
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        (z, labels, counts, total), ctx.parts = ctx.parts, None
-        scale = counts * cotangents[0]
-        return z.mul_(scale / total).scatter_add_(-1, labels, -scale), None, None, None
+        need, _, *biases = ctx.needs_input_grad[3:]
+        d_biases = [g.sum(0, keepdim=True) if wanted else None for wanted in biases]
+        return None, None, None, g @ weight if need else None, None, *d_biases

@@ -20,6 +20,7 @@ from revcore._base.types import Function
 from revcore._strategies.strategies import Store
 
 from .. import _private
+from . import cache
 from .forward import call_layer, call_model
 from .setup import LayerRole, ModelRole
 
@@ -90,8 +91,13 @@ def _taking(own: Function, kind: type, is_call: bool) -> Function:
         role = getattr(self, _ROLE, None)
         if role is None or isinstance(role, ModelRole) != (kind is ModelRole):
             return own(self, *args, **kwargs)
-        if kind is ModelRole and self.training and torch.is_grad_enabled():
-            kwargs = _without_cache(role.cache, args, kwargs)
+        if kind is ModelRole:
+            cache.refuse_no_cache(args, kwargs)
+            is_step = self.training and torch.is_grad_enabled()
+            if is_step and cache.may_leave_out(self, role.arguments, args, kwargs):
+                return cache.marked(
+                    self, method(self, *args, **kwargs | {"use_cache": False})
+                )
         if torch.compiler.is_compiling():
             if not torch.is_grad_enabled() or _private.is_exporting():
                 return own(self, *args, **kwargs)
@@ -141,13 +147,6 @@ def _must_trace_whole(is_model: bool) -> bool:
             "layers compiled one by one, and the full saving."
         )
     return whole
-
-
-def _without_cache(position: int | None, args: Any, kwargs: Any) -> Any:
-    """A training step has no use for a key-value cache that nobody has asked for."""
-    if position is None or position < len(args) or kwargs.get("use_cache") is not None:
-        return kwargs
-    return {**kwargs, "use_cache": False}
 
 
 def _reduce(self: nn.Module, protocol: int) -> Any:

@@ -143,8 +143,7 @@ class _Forward:
     @contextlib.contextmanager
     def around(self, role: ModelRole, model: nn.Module) -> Iterator[None]:
         """The model's own code, in which a head is lazy and a budget counts."""
-        is_sharded = any(map(_private.is_fully_sharded, (model, *model.children())))
-        head = Head(role.tables, is_sharded, self._setup.notes, self._ledger)
+        head = Head(role.tables, self._setup, self._ledger)
         if model.training:
             self._modes.append(LazyProducts(head))
             self._setup.notes["head"] = ""
@@ -152,7 +151,7 @@ class _Forward:
             self._setup.notes["head"] = "whole: the model is in evaluation mode"
         if self._ledger is not None:
             tables = [t for t in role.tables if t.weight.requires_grad and not t.sparse]
-            if not is_sharded:
+            if not any(map(_private.is_fully_sharded, (model, *model.children()))):
                 self._table = max((t.weight.nbytes for t in tables), default=0)
             self._ledger.require_alone(self._table, "an embedding's gradient")
             head.counter = BetweenLayers(self._ledger)
@@ -286,7 +285,7 @@ class _Forward:
     def _note(self, role: LayerRole, call: LayerCall) -> None:
         assert call.parts is not None
         notes = self._setup.notes
-        if call.parts.tiled:
+        if call.parts.choices.tiled:
             notes[role.stack] = "token-wise parts tiled"
         elif role.position == 0 or notes.get(role.stack, UNSEEN) == UNSEEN:
             obstacle = call.parts.obstacle

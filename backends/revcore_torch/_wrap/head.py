@@ -1,6 +1,7 @@
 """A model's head: the product that gives a score for each word."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import final
 
@@ -12,15 +13,18 @@ from revcore._base.sizes import format_size
 from revcore._strategies import online
 
 from .. import _private
-from .._lazy.recipe import Formula, Recipe, example_of, operands_of, tensors_of
+from .._lazy.recipe import Operation
+from .._lazy.snapshot import is_costly
 from .._lazy.source import Source
-from .._lazy.tiles import Job, over_tiles
+from .._lazy.tiles import cut
 from .keeping import Ledger
-from .setup import Notes
+from .setup import Setup
 
 
-def is_head(words: int, hidden: int, tables: Sequence[nn.Embedding]) -> bool:
-    return online.is_head(words, hidden, [table.num_embeddings for table in tables])
+def is_head(
+    words: int, hidden: int, tables: Sequence[nn.Embedding], nbytes: float = math.inf
+) -> bool:
+    return online.is_head(words, hidden, [t.num_embeddings for t in tables], nbytes)
 
 
 @final
@@ -29,7 +33,6 @@ class Head(Source):
 
     Args:
         tables: The model's embeddings.
-        is_sharded: Whether FSDP may free a weight before the loss is taken.
     """
 
     lasting = True
@@ -37,81 +40,114 @@ class Head(Source):
     def __init__(
         self,
         tables: Sequence[nn.Embedding],
-        is_sharded: bool,
-        notes: Notes,
+        setup: Setup,
         ledger: Ledger | None,
     ) -> None:
         super().__init__()
-        self._tables, self._is_sharded = tables, is_sharded
-        self._notes, self._ledger = notes, ledger
+        self._tables = tables
+        self._notes, self.pending = setup.notes, setup.pending
+        self._ledger = ledger
         self._words: set[int] = set()
-        self._rows = 0
+        self._has_lost = False
         self.counter: object = None
 
-    def weight_for(self, x: Tensor, weight: Tensor) -> Tensor | None:
-        (words, hidden), rows = weight.shape, x.numel() // x.shape[-1]
+    def picks(self, x: Tensor, weight: Tensor, shape: tuple[int, int]) -> bool:
+        (words, hidden), rows = shape, x.numel() // x.shape[-1]
         if not (words in self._words or is_head(words, hidden, self._tables)):
-            return None
+            return False
+        nbytes = rows * words * x.element_size()
+        if not (words in self._words or is_head(words, hidden, self._tables, nbytes)):
+            self._note("whole: too small to gain from tiles")
+            return False
         is_narrow = weight.element_size() < 4 or torch.is_autocast_enabled(
             x.device.type
         )
-        copies = self._is_sharded + (weight.requires_grad and is_narrow)
-        if not online.head_pays(rows, hidden, copies):
-            self._notes["head"] = f"whole: {rows} rows are too few to gain from tiles"
-            return None
+        is_copied = is_costly(weight, self.sharing)
+        if not online.head_pays(
+            rows, hidden, is_copied + (weight.requires_grad and is_narrow)
+        ):
+            self._note(f"whole: {rows} rows are too few to gain from tiles")
+            return False
+        note = f"{words:,} scores for each token, never made whole"
+        if is_copied:
+            note += "; the weight is copied, as something else holds its memory"
         self._words.add(words)
-        self._rows = max(self._rows, rows)
-        self._notes["head"] = f"{words:,} scores for each token, never made whole"
-        is_tied = any(_private.share_storage(weight, t.weight) for t in self._tables)
-        if self._ledger is not None and weight.requires_grad and is_tied:
-            self._ledger.reserved = weight.nbytes  # It waits for the embedding's.
-            self._ledger.require_alone(
-                weight.nbytes, "a tied embedding's two gradients"
+        if not self._has_lost:
+            self._notes["head"] = note
+        if (ledger := self._ledger) is not None:
+            is_tied = any(
+                _private.share_storage(weight, t.weight) for t in self._tables
             )
-        return weight.clone() if self._is_sharded else weight
+            if weight.requires_grad and is_tied:
+                ledger.reserved = weight.nbytes  # It waits for the embedding's.
+                ledger.require_alone(weight.nbytes, "a tied embedding's two gradients")
+            ledger.make_room(lambda: is_copied * weight.nbytes)
+        return True
 
-    def whole(self, recipe: Recipe, cause: str) -> Tensor:
-        formula, tensors, example = (
-            Formula(recipe),
-            tensors_of(recipe),
-            example_of(recipe),
+    def _note(self, note: str) -> None:
+        """Say why a product is not lazy, unless another one is."""
+        if not self._words:
+            self._notes["head"] = note
+
+    def before_whole(self, recipe: Operation, cause: str) -> int:
+        size = _nbytes(recipe)
+        self._lose(
+            f"made whole for `{cause}`", size, f"`{cause}` needs", "they are made"
         )
-        rows = len(tensors[formula.by_row.index(True)])
-        size = rows * example.shape[-1] * example.element_size()
-        if 2 * example.shape[-1] <= formula.widest:  # A few words' scores.
-            with self.tile_size(recipe, 0) as tile:
-                return over_tiles(Job(formula, tile), tensors)[0]
-        if 2 * rows > self._rows:
-            self._notes["head"] = f"made whole for `{cause}`"
-            if size >= 2**20:
-                warn(
-                    f"`{cause}` needs a wrapped model's logits whole, so they are made: "
-                    f"{format_size(size)}. The results are right. To save that memory, "
-                    "reduce or slice them first."
-                )
         if self._ledger is not None:
             self._ledger.require(
                 lambda: 3 * size, f"the whole logits that `{cause}` needs"
             )
-        return formula(tensors)  # type: ignore[no-any-return]
+        return _tile_rows(recipe)
+
+    def before_observed(self, recipe: Operation, cause: str) -> None:
+        self._lose(
+            f"its gradient is made whole for `{cause}`",
+            _nbytes(recipe),
+            f"`{cause}` needs the gradient of",
+            "it is made",
+        )
+
+    def _lose(self, note: str, size: int, needs: str, outcome: str) -> None:
+        """Say that the saving is lost, and give the first cause."""
+        if self._has_lost:
+            return
+        self._has_lost, self._notes["head"] = True, note
+        if size >= 2**20:
+            warn(
+                f"{needs} a wrapped model's logits whole, so {outcome}: "
+                f"{format_size(size)}. The results are right. To save that memory, "
+                "reduce or slice the logits first."
+            )
+
+    def ends_in_tiles(self, recipe: Operation) -> bool:
+        with self.reading(recipe, 0) as size:
+            cut(recipe, size)
+        return True
 
     @contextlib.contextmanager
-    def tile_size(self, recipe: Recipe, copies: int) -> Iterator[int]:
-        formula, operands = Formula(recipe), operands_of(recipe)
-        inputs = [x.tensor for x in operands if x.by_row]
-        rows = inputs[0].numel() // max(inputs[0].shape[-1], 1)
-        size = max(online.head_rows(rows, inputs[0].shape[-1], formula.widest), 1)
+    def reading(self, read: Operation, copies: int) -> Iterator[int]:
+        size = read.tiling.grid.size or _tile_rows(read)
         if (ledger := self._ledger) is not None:
-            each = formula.inner + copies * 4 * formula.widest
-            each += formula.inner if len(formula.lines) > 2 else 0
-            fixed = sum(
-                4 * x.tensor.numel() for x in operands if x.tensor.requires_grad
-            )
+            each = read.inner + copies * 4 * read.widest
+            each += read.inner if len(read.earlier) > 1 else 0
+            fixed = sum(4 * x.value.numel() for x in read.operands() if x.requires_grad)
             fixed -= min(fixed, ledger.reserved)
-            ledger.make_room(lambda: fixed + size * each)
-            ledger.require(lambda: fixed + each, "the head")
-            size = min(size, max((ledger.room - fixed) // each, 1))
+            if not ledger.make_room(lambda: fixed + size * each):
+                # Later reads must use the same tiles, and may take more for each row.
+                most = max(each, 5 * 4 * read.widest)
+                size = read.tiling.grid.size or max((ledger.room - fixed) // most, 1)
+                ledger.require(lambda: fixed + size * each, "the head")
             for run in ledger.runs()[-1:]:
                 ledger.thin(run)
         with _private.lifted(self.counter):
             yield size
+
+
+def _nbytes(recipe: Operation) -> int:
+    example: Tensor = recipe.example
+    return recipe.height * example.shape[-1] * example.element_size()
+
+
+def _tile_rows(recipe: Operation) -> int:
+    return online.head_rows(recipe.tiling.grid.height, recipe.given, recipe.widest)

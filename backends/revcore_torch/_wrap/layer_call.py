@@ -5,7 +5,6 @@ otherwise its first floating argument; for a call on its own, all of those. Its 
 tensors are held detached. The state that it gives is the floating tensors that it made.
 """
 
-import contextlib
 import inspect
 import weakref
 from collections.abc import Sequence
@@ -24,12 +23,13 @@ from revcore._program.steps import BoundStep, Update
 
 from .. import _private
 from .._arrays import is_inexact
+from .._lazy.calls import as_plain, end_parts
 from .._lazy.mode import LazyProducts
-from .._lazy.tensor import Lazy
+from .._lazy.tensor import Hollow, Real
 from .._replay.frame import count_residuals
 from .._replay.inputs import stand_in
 from .arguments import Template, tensors_in
-from .parts import Finished, Parts, Tiled
+from .parts import Choices, Parts, Tiled
 
 Outputs: TypeAlias = list[tuple[weakref.ref[Tensor], int]]
 
@@ -49,10 +49,11 @@ class LayerCall:
     Attributes:
         takes: Which of the `previous` outputs it is given, unchanged.
         state: Its own tensors, until it has run; `others` are the remaining ones.
-        tiles: Whether its token-wise `parts` are looked for.
+        tiles: Whether its token-wise `parts` are looked for, and `choices` what came of that.
         stop: The part with which it has saved all that its backward needs, if any.
         replays: An entry for each so far.
-        is_last_replay: Whether the next replay's output is of no use, so that it may stop.
+        is_last_replay: Whether the next replay's output is of no use, so that it may be left
+            lazy.
         witnesses: What the guard checks in place of the output of a call that may stop.
     """
 
@@ -70,8 +71,8 @@ class LayerCall:
         self._template = Template(self._given)
         tensors = self._template.tensors
         for i, x in enumerate(tensors):
-            if type(x) is Lazy:
-                tensors[i] = x.made("a layer")
+            if isinstance(x, Hollow | Real):
+                tensors[i] = as_plain(x, "a layer")
                 self._given = self._template.fill(tensors)
         places = {id(x): i for i, x in enumerate(tensors)}
         alive: list[Any] = [(reference(), then) for reference, then in previous or ()]
@@ -95,7 +96,7 @@ class LayerCall:
         self.witnesses: list[Tensor] = []
         self.result: Any = None
         self.replays: list[None] = []
-        self.is_tiled = False
+        self.choices: Choices | None = None
 
     def __call__(self, state: Streams) -> Streams:
         """The first call is the real one, and leaves its `result`."""
@@ -115,9 +116,9 @@ class LayerCall:
         self._template.settle()
         outputs, self._given = _outputs(self.result, tensors, versions), None
         last = self.parts and self.parts.last
-        self.is_tiled = bool(last)
+        self.choices = self.parts.choices if self.parts else None
         if self.parts and last and _ends_with(last, outputs, start):
-            self.stop, self.witnesses = self.parts.tiled, last.inputs
+            self.stop, self.witnesses = len(self.parts.choices.tiled), last.inputs
         return streams(outputs or [state[0].new_zeros(())])
 
     def _again(self, state: Streams) -> Streams:
@@ -143,10 +144,17 @@ class LayerCall:
         args, kwargs = arguments
         if not self.tiles:
             return self._inner(*args, **kwargs), None
-        parts = Parts(state[0].shape[-1], stop)
-        with contextlib.suppress(Finished), LazyProducts(parts):
-            return _real(self._inner(*args, **kwargs)), parts
-        return None, parts
+        parts = Parts(state[0].shape[-1], self.choices, stop)
+        # A replay may start from anywhere, and must decide as the forward did.
+        with _private.with_subclasses(), _private.outside_custom_forward():
+            with LazyProducts(parts):
+                result = self._inner(*args, **kwargs)
+            result = _real(result, parts)
+        return None if parts.is_coasting else result, parts
+
+    @property
+    def is_tiled(self) -> bool:
+        return bool(self.choices and self.choices.tiled)
 
     def close(self) -> None:
         """End a run of the layer, the first or a replay."""
@@ -180,14 +188,14 @@ class LayerCall:
         )
 
 
-def _real(result: Any) -> Any:
+def _real(result: Any, parts: Parts) -> Any:
+    """A layer gives ordinary tensors, unless it is a replay whose result is of no use."""
     template = Template(result)
-    if Lazy not in map(type, template.tensors):
+    end_parts("the result", template.tensors, {})
+    ours = [x for x in template.tensors if isinstance(x, Hollow | Real)]
+    if parts.is_coasting or not ours:
         return result
-    tensors = [
-        x.made("the result") if type(x) is Lazy else x for x in template.settle()
-    ]
-    return template.fill(tensors)
+    return template.fill([as_plain(x, "the result") for x in template.settle()])
 
 
 def _outputs(result: Any, given: list[Tensor], versions: list[int]) -> list[Tensor]:
@@ -199,16 +207,16 @@ def _outputs(result: Any, given: list[Tensor], versions: list[int]) -> list[Tens
 
 def _ends_with(part: Tiled, outputs: list[Tensor], start: int) -> bool:
     """Whether nothing is saved after `part`, and its inputs vouch for all before it."""
-    if part.result.grad_fn is None or part.residuals != count_residuals():
+    if part.node is None or part.residuals != count_residuals():
         return False
-    end = _private.node_number(part.result.grad_fn)
-    before = {n for n in _nodes(outputs, start) if _private.node_number(n) < end}
-    return before <= _nodes([part.result], start)
+    end = _private.node_number(part.node)
+    nodes = _nodes([x.grad_fn for x in outputs], start)
+    before = {n for n in nodes if _private.node_number(n) < end}
+    return before <= _nodes([part.node], start)
 
 
-def _nodes(tensors: list[Tensor], start: int) -> set[Any]:
-    """Those of their graph since node `start`, but for the leaves."""
-    pending: list[Any] = [x.grad_fn for x in tensors]
+def _nodes(pending: list[Any], start: int) -> set[Any]:
+    """These nodes and those behind them since node `start`, but for the leaves."""
     found = set()
     while pending:
         node = pending.pop()

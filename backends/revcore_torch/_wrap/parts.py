@@ -4,33 +4,43 @@ A product that widens the layer's stream is lazy. If the layer's own code narrow
 by operations along rows alone, that proves the part token-wise, and it runs in tiles.
 """
 
-from typing import NamedTuple, final
+import contextlib
+from typing import Any, NamedTuple, final
 
 from torch import Tensor
 
 from revcore._strategies import online
 
-from .._lazy.recipe import Formula, Recipe, example_of, is_wide, tensors_of
+from .._lazy.recipe import Operation
+from .._lazy.snapshot import is_costly
 from .._lazy.source import Source
-from .._lazy.tiles import Job, over_tiles
+from .._lazy.tiles import cut
 from .._replay.frame import count_residuals
-
-
-class Finished(Exception):
-    """Ends a replay that has saved all that its forward did."""
 
 
 class Tiled(NamedTuple):
     """A part that ran in tiles.
 
     Attributes:
-        inputs: Its operands that have rows, and `result` what it gave.
+        inputs: What it took, and `node` is that of its result.
         residuals: How many tensors the layer had saved by its end.
     """
 
     inputs: list[Tensor]
-    result: Tensor
+    node: Any
     residuals: int
+
+
+class Choices(NamedTuple):
+    """What one call did. Its wide products are counted from one, in the order made.
+
+    Attributes:
+        lazy: Those products that were.
+        tiled: For each part that was, the latest product before its end.
+    """
+
+    lazy: list[int]
+    tiled: list[int]
 
 
 @final
@@ -39,57 +49,69 @@ class Parts(Source):
 
     Args:
         width: Of the layer's stream.
-        stop: Raise `Finished` at this part, counted from one, without evaluating it.
+        before: For a replay, the choices of the forward, which it must repeat. A hook may
+            have kept the forward from tiling a part, and do nothing now.
+        stop: The part, counted from one, from which on results are left lazy.
 
     Attributes:
-        tiled: So many were, and `last` is the latest.
+        last: The latest part that was tiled.
         spared: The bytes that the layer does not save, thanks to tiles.
         work: The most bytes that a tile's backward takes.
         obstacle: The operation that needed a wide tensor whole, if one did.
     """
 
-    def __init__(self, width: int, stop: int | None = None) -> None:
+    def __init__(self, width: int, before: Choices | None, stop: int | None) -> None:
         super().__init__()
-        self._width, self._stop = width, stop
-        self.tiled = self.spared = self.work = 0
+        self._width, self._before, self._stop = width, before, stop
+        self._products = self.spared = self.work = 0
+        self.choices = Choices([], [])
         self.last: Tiled | None = None
         self.obstacle: str | None = None
 
-    def weight_for(self, x: Tensor, weight: Tensor) -> Tensor | None:
-        wide = online.widens(max(x.shape[-1], self._width), len(weight))
-        return weight if wide else None
+    def picks(self, x: Tensor, weight: Tensor, shape: tuple[int, int]) -> bool:
+        after, before = shape
+        if not online.widens(max(before, self._width), after):
+            return False
+        self._products += 1
+        if self._before is not None:
+            return self._products in self._before.lazy
+        if is_costly(weight, self.sharing) and not online.copy_pays(
+            x.numel() // before, before
+        ):
+            return False
+        self.choices.lazy.append(self._products)
+        return True
 
-    def whole(self, recipe: Recipe, cause: str) -> Tensor:
-        formula, tensors, example = (
-            Formula(recipe),
-            tensors_of(recipe),
-            example_of(recipe),
-        )
-        if is_wide(recipe):
+    def reading(self, read: Operation, copies: int) -> contextlib.nullcontext[int]:
+        return contextlib.nullcontext(read.tiling.grid.height)
+
+    def before_whole(self, recipe: Operation, cause: str) -> int:
+        if online.widens(recipe.given, recipe.example.shape[-1]):
             self.obstacle = cause
-            return formula(tensors)  # type: ignore[no-any-return]
-        pairs = list(zip(tensors, formula.by_row, strict=True))
-        inputs = [x for x, by_row in pairs if by_row]
-        rows, outer = len(inputs[0]), example.shape[-1] * example.element_size()
-        gradients = sum(
-            4 * x.numel() for x, by_row in pairs if x.requires_grad > by_row
-        )
-        tiles = online.part_tiles(rows, formula.inner, outer or 1, gradients)
-        if tiles == 1 or not self.is_open:
-            return formula(tensors)  # type: ignore[no-any-return]
-        self.tiled += 1
-        self.spared += rows * formula.inner
-        self.work = max(self.work, gradients + 2 * rows * formula.inner // tiles)
-        stops = self.tiled == self._stop
-        job = Job(formula, -(-rows // tiles), "nothing" if stops else "rows")
-        (result,) = over_tiles(job, tensors)
-        self.last = Tiled(inputs, result, count_residuals())
-        if stops:
-            raise Finished
-        return result
+        return recipe.tiling.grid.height
+
+    def before_observed(self, recipe: Operation, cause: str) -> None:
+        self.obstacle = cause
+
+    def ends_in_tiles(self, recipe: Operation) -> bool:
+        if self._before is not None and self._products not in self._before.tiled:
+            return False
+        rows, inner, gradients = recipe.height, recipe.inner, recipe.gradient_bytes
+        outer = recipe.example.shape[-1] * recipe.example.element_size()
+        tiles = online.part_tiles(rows, inner, outer or 1, gradients)
+        grids = [one.tiling.grid for one in recipe.operations]
+        if tiles == 1 or any(grid.size >= grid.height for grid in grids):
+            return False
+        cut(recipe, -(-rows // tiles))
+        self.spared += rows * inner
+        self.work = max(self.work, gradients + 2 * rows * inner // tiles)
+        return True
+
+    def after_part(self, recipe: Operation, node: Any) -> None:
+        self.choices.tiled.append(self._products)
+        self.last = Tiled(recipe.inputs(), node, count_residuals())
+        self.is_coasting = len(self.choices.tiled) == self._stop
 
     def close(self) -> None:
-        """Evaluate what has left the layer by a side door, such as a hook."""
-        self.is_open, self.last = False, None
-        for x in list(self.tensors.values()):
-            x.made("a hook")
+        """What has left the layer by a side door, such as a hook, is evaluated if read."""
+        self.is_open, self.last, self.hooks = False, None, None

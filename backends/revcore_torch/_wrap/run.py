@@ -25,6 +25,7 @@ from .. import _arrays, _private
 from .._budget.meter import storages
 from .._budget.profiling import state_bytes
 from .._context.discovery import listening
+from .._lazy.reads import held_by
 from .._replay.checkpoint import SavedState
 from .._replay.frame import Frame
 from .._replay.guard import PendingChecks
@@ -174,7 +175,7 @@ class Run(SpanRunner):
         older = set(
             map(id, storages(given, frame.context.modules.watched, frame.outside()))
         )
-        saved = storages([residual.tensor for residual in frame.residuals()])
+        saved = storages([held_by(residual.tensor) for residual in frame.residuals()])
         made = {id(s): s for s in saved if id(s) not in older}.values()
         self._keeping.note(*made)
         self.sizes[-1] = self.sizes[-1]._replace(saved=sum(s.nbytes() for s in made))

@@ -1,6 +1,7 @@
 """What `wrap` leaves on a model."""
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, final
@@ -33,6 +34,7 @@ class Setup:
     Attributes:
         is_whole: Whether a model was wrapped, and not only its layers.
         sizes: Under a `Budget`, those of each kind of call that has been seen.
+        pending: The gradients that its losses have taken ahead of their backward.
         local: This thread's forward; and for `check` and `plan`, a `trial` strategy to use
             in place of `memory`, and a `log` to tell of each call.
         has_handle: False for a copy's, which can therefore be wrapped afresh.
@@ -44,6 +46,7 @@ class Setup:
         self.memory, self.is_whole, self.has_handle = memory, is_whole, has_handle
         self.notes: Notes = {}
         self.sizes: dict[Any, Any] = {}
+        self.pending = weakref.WeakSet[Any]()
         self.local = _Local()
 
     def __deepcopy__(self, memo: Any) -> "Setup":
@@ -81,10 +84,10 @@ class ModelRole:
     """That of a module that holds stacks.
 
     Attributes:
-        cache: The position of `use_cache` among its arguments, if it has that.
+        arguments: The names of its positional ones, if it takes `use_cache`.
         tables: Its embeddings.
     """
 
     setup: Setup
-    cache: int | None
+    arguments: list[str] | None
     tables: Sequence[nn.Embedding] = field(default_factory=list)

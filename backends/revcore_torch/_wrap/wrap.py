@@ -1,7 +1,5 @@
 """`wrap`: a strategy for a model that runs its own loop."""
 
-import inspect
-import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Self, final
@@ -17,6 +15,7 @@ from revcore._strategies.strategies import Reverse
 
 from .. import _private
 from . import classes
+from .cache import positional_names
 from .find import Stack, count_weights, has_forward, layers_of, stacks_in
 from .head import is_head
 from .setup import UNSEEN, LayerRole, ModelRole, Setup
@@ -76,17 +75,6 @@ def _heads(model: nn.Module, tables: Sequence[nn.Embedding]) -> list[str]:
     ]
 
 
-def _cache_position(model: nn.Module) -> int | None:
-    try:
-        parameters = list(inspect.signature(model.forward).parameters.values())
-    except (TypeError, ValueError):  # A scripted module has no signature.
-        return None
-    for position, parameter in enumerate(parameters):
-        if parameter.name == "use_cache":
-            return sys.maxsize if parameter.kind is parameter.KEYWORD_ONLY else position
-    return None
-
-
 @final
 class Wrapping:
     """What `wrap` returns. Print it, best after a training step."""
@@ -106,7 +94,7 @@ class Wrapping:
                 )
                 roles.setdefault(layer, role)
         for holder in self._holders():
-            roles[holder] = ModelRole(setup, _cache_position(holder), _tables(holder))
+            roles[holder] = ModelRole(setup, positional_names(holder), _tables(holder))
         for module in (*roles, *(model.modules() if model is not None else ())):
             _refuse_if_wrapped(module)
         for module in model.modules() if model is not None else ():

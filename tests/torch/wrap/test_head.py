@@ -56,6 +56,12 @@ def in_place(z, y):
     return flat(F.cross_entropy)(z, y.clamp(max=99))
 
 
+def written_under_a_view(z, y):
+    view = z.view(-1, WORDS)
+    z.mul_(3)
+    return F.cross_entropy(view, y.flatten())
+
+
 def distilled(z, y):
     teacher = (z.detach() * weights(z)).softmax(-1)
     return F.kl_div((z / 2).log_softmax(-1), teacher, reduction="batchmean")
@@ -100,6 +106,7 @@ TILED = {
     "some words": lambda z, y: (
         z[..., [1, 2]].cumsum(1).sum() + z[:, 1:, :9].prod(1).sum()
     ),
+    "one word": lambda z, y: z[..., 3].sin().sum(),
     "one row": lambda z, y: z[0, -1].cumsum(0).sum() * z[1, 2].tolist()[5],
     "listed rows": lambda z, y: z[[0, 2]].logsumexp(-1).sum() + z[:, [1]].std(),
     "mse": lambda z, y: F.mse_loss(z, z.detach().cos()),
@@ -111,6 +118,7 @@ TILED = {
             smoothed_as_trainer_does,
             entropy,
             in_place,
+            written_under_a_view,
             distilled,
             accuracy,
         )
@@ -137,12 +145,6 @@ def written_through_a_view(z, y):
     return Cube.apply(z).sum() + Cube.apply(view).mean() + early.sin().sum()
 
 
-def written_under_a_view(z, y):
-    view = z.view(-1, WORDS)
-    z.mul_(3)
-    return F.cross_entropy(view, y.flatten())
-
-
 WHOLE = {
     "cumsum": lambda z, y: z.cumsum(1).sin().sum(),
     "across rows": lambda z, y: z.softmax(1).square().sum() + z.sum(0).sin().sum(),
@@ -153,11 +155,9 @@ WHOLE = {
         (z[:, :1] * z).sum() + (z[:1] + z.new_ones(3, 1, 1)).sum()
     ),
     "flat": lambda z, y: z.view(-1)[::7].sum(),
-    "one word": lambda z, y: z[..., 3].sum(),
     "checkpoint": lambda z, y: checkpoint(TILED["capped"], z, y, use_reentrant=False),
     "view of a row": lambda z, y: z[0, 1].unfold(0, 2, 2).mul_(2).sum() + z.sin().sum(),
     "through a view": written_through_a_view,
-    "under a view": written_under_a_view,
 }
 
 
@@ -282,52 +282,80 @@ READS = {
 }
 
 
+def written_through_data(model):
+    model.head.weight.data.mul_(0.5)
+
+
+def written_through_numpy(model):
+    model.head.weight.detach().numpy()[:] = 0
+
+
+def rebound(model):
+    for p in model.parameters():
+        p.data = torch.ones_like(p)
+
+
+def freed_and_refilled(model):
+    storage = model.head.weight.untyped_storage()
+    size = storage.nbytes()
+    storage.resize_(0)
+    storage.resize_(size)
+    nn.init.ones_(model.head.weight)
+
+
+CHANGES = {
+    "none": lambda model: None,
+    "step": lambda model: torch.optim.AdamW(model.parameters(), 0.1).step(),
+    "fused": lambda model: torch.optim.AdamW(
+        model.parameters(), 0.1, fused=True
+    ).step(),
+    "data": written_through_data,
+    "numpy": pytest.param(written_through_numpy, marks=pytest.mark.on_cpu("NumPy")),
+    "rebound": rebound,
+    "freed": freed_and_refilled,
+}
+
+
 @pytest.mark.parametrize("name", READS)
-def test_logits_can_be_read_after_the_backward(name):
-    def read():
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_logits_can_be_read_whatever_has_become_of_the_weights(change, name):
+    def read(wrapped):
+        with torch.device("cpu" if change is written_through_numpy else ids.device):
+            model, own = Model().double(), tokens()
+            if wrapped:
+                wrap(model)
+            logits = model(own)
+            TILED["mean"](logits, own).backward()
+            change(model)
+            return READS[name](logits), list(model.parameters())
+
+    ids = tokens()
+    assert_same(read(True), read(False), 1e-9)  # Adam divides by small gradients.
+
+
+@pytest.mark.parametrize("way", ["retain_grad", "grad", "inputs", "hook"])
+@pytest.mark.parametrize("name", ["mean", "smoothing", "preference", "twice"])
+def test_the_gradient_of_the_logits_can_be_asked_for_after_the_loss(name, way):
+    def asked():
         torch.manual_seed(0)
-        logits = model(ids)
-        TILED["mean"](logits, ids).backward()
-        return READS[name](logits)
+        model.zero_grad()
+        loss, seen = TILED[name](logits := model(ids), ids), []
+        if way == "grad":
+            return torch.autograd.grad(loss, [logits, model.head.weight])
+        if way == "retain_grad":
+            logits.retain_grad()
+        if way == "hook":
+            logits.register_hook(lambda g: seen.append(g) or 0.1 * g)
+        loss.backward(inputs=[logits] if way == "inputs" else None)
+        return seen or logits.grad, [p.grad for p in model.parameters()]
 
     model, ids = Model().double(), tokens()
-    want = read()
-    with wrap(model):
-        got = read()
-    assert type(got) is torch.Tensor
-    assert_same(got, want)
-
-
-@pytest.mark.parametrize("name", READS)
-@pytest.mark.parametrize("change", ["step", "fused", "data"])
-def test_logits_are_refused_once_the_weights_have_changed(change, name):
-    wrap(model := Model())
-    logits = model(ids := tokens())
-    TILED["mean"](logits, ids).backward()
-    if change == "data":
-        model.head.weight.data[50, 3] += 1e-6
-    else:
-        torch.optim.AdamW(model.parameters(), 1e-6, fused=change == "fused").step()
-    assert "size=(3, 11, 101)" in repr(logits)
-    with pytest.raises(RuntimeError, match="before the optimiser's step"):
-        READS[name](logits)
-
-
-def test_the_gradient_of_the_logits_is_right_or_refused():
-    def retained():
-        torch.manual_seed(0)
-        (logits := model(ids)).retain_grad()
-        TILED["mean"](logits, ids).backward()
-        return logits.grad
-
-    model, ids = Model().double(), tokens()
-    want = retained()
-    wrap(model)
-    assert_same(retained(), want)
-    loss = TILED["mean"](logits := model(ids), ids)
-    for ask in (logits.retain_grad, partial(torch.autograd.grad, loss, logits)):
-        with pytest.raises(RuntimeError, match="wrap only the layers"):
-            ask()
+    want = asked()
+    with wrap(model) as handle:
+        assert_same(asked(), want)
+        assert "is made whole for" in repr(handle) or "head: made whole for" in repr(
+            handle
+        )
 
 
 def test_making_large_logits_whole_is_said():

@@ -200,8 +200,8 @@ def test_only_a_training_steps_cache_is_turned_off():
     options = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 100}
     want = model.generate(ids, **options)
     wrap(model)
-    assert model(ids).past_key_values is None
-    assert model.model(ids).past_key_values is None
+    assert not model(ids).past_key_values
+    assert not model.model(ids).past_key_values
     assert model(ids, use_cache=True).past_key_values.get_seq_length() == 11
     assert torch.equal(model.generate(ids, **options), want)
     assert model.eval()(ids).past_key_values.get_seq_length() == 11
