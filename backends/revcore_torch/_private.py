@@ -437,6 +437,13 @@ def give_storage(x: Tensor, storage: Any) -> None:
         x.set_(storage, x.storage_offset(), x.shape, x.stride())
 
 
+def swap(x: Tensor, y: Tensor) -> None:
+    """Exchange what two objects stand for. The graph keeps the tensors that it has."""
+    torch._C._swap_tensor_impl(x, y)
+    x.__class__, y.__class__ = type(y), type(x)
+    vars(y)["_device"] = vars(x).pop("_device")
+
+
 def device_of_storage(x: Tensor) -> torch.device:
     """That of a `wrapper` that has been given a storage."""
     return cast(torch.device, vars(x)["_device"])

@@ -64,9 +64,8 @@ class Read:
         self.recipe = Operation(fn, arguments, int(np.prod(self.shape)))
         self.recipe.is_linear = fn is _same
         self.direct: dict[int, Tensor] = {}
-        self.operands = {
-            id(x.edge): x for x in self.recipe.operands() if x.edge is not None
-        }
+        reached = self.recipe.differentiated()
+        self.operands = {id(x.edge): x for x in reached if isinstance(x, Operand)}
 
     @property
     def edges(self) -> list[Tensor | None]:
@@ -202,7 +201,8 @@ def _may_be_early(source: Source, recipe: Operation) -> bool:
 
 
 def _observers(recipe: Operation) -> list[Any]:
-    return [one.observers for one in recipe.operations if one.observers is not None]
+    found = (getattr(one, "observers", None) for one in recipe.differentiated())
+    return list(filter(None, found))
 
 
 def _is_observed(recipe: Operation) -> bool:

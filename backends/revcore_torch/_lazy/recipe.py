@@ -138,6 +138,15 @@ class Operation:
         found = (recipe_of(x) for one in self.operations for x in one.arguments)
         return list(dict.fromkeys(x for x in found if isinstance(x, Operand)))
 
+    def differentiated(self) -> list["Recipe"]:
+        """The operations and operands that its gradient reaches, itself among them."""
+        found: dict[Recipe, None] = {self: None} if self.requires_grad else {}
+        for one in reversed(self.operations):
+            if one in found:
+                reached = map(recipe_of, filter(passes_gradient, one.arguments))
+                found.update(dict.fromkeys(reached))
+        return list(found)
+
     def inputs(self) -> list[Tensor]:
         """The values of the operands from which its first operations take their rows."""
         return [

@@ -6,7 +6,7 @@ data, and here that question reaches Python, which fills the tensor before it an
 
 import copy
 import weakref
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any, final
 
 import torch
@@ -197,6 +197,26 @@ class Real(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Any:
         return copy.deepcopy(self._twin(), memo)
+
+    def _reshaped(self, name: str, /, *args: Any, **kwargs: Any) -> Tensor:
+        """Change the shape in place, by becoming a view of what it was.
+
+        Autograd differentiates a subclass's views by repeating the calls that took them,
+        and so would miss a change of shape.
+        """
+        if self.is_leaf or not torch.is_grad_enabled():
+            return getattr(Tensor, f"{name}_")(self, *args, **kwargs)  # type: ignore[no-any-return]
+        view = getattr(self, name)(*args, **kwargs)
+        if self.retains_grad:
+            view.retain_grad()
+        _private.swap(self, view)
+        return self
+
+    squeeze_ = partialmethod(_reshaped, "squeeze")  # type: ignore[assignment]
+    unsqueeze_ = partialmethod(_reshaped, "unsqueeze")  # type: ignore[assignment]
+    t_ = partialmethod(_reshaped, "t")  # type: ignore[assignment]
+    transpose_ = partialmethod(_reshaped, "transpose")  # type: ignore[assignment]
+    swapaxes_ = swapdims_ = transpose_  # type: ignore[assignment]
 
 
 def make_real(cause: str, *trees: Any) -> None:

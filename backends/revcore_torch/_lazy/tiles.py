@@ -188,6 +188,7 @@ class Backward(_Pass):
         super().__init__()
         self._recipe, self._is_direct = recipe, is_direct
         self._leaves: list[tuple[Tensor, Tensor, Picks]] = []
+        self._reached = {recipe} if is_direct else set(recipe.differentiated())
         self._unread: set[Operation] = set()
         self.totals: dict[int, Tensor] = {}
 
@@ -244,7 +245,7 @@ class Backward(_Pass):
     def _operand(self, recipe: Operation, x: Operand, picks: Picks) -> Tensor:
         with torch.no_grad():
             value = super()._operand(recipe, x, picks)
-        if x.edge is None or (self._is_direct and recipe is not self._recipe):
+        if x.edge is None or recipe not in self._reached:
             return value
         return self._leaf(
             value, self._total(id(x.edge), value, x.value.shape, picks), picks
@@ -255,7 +256,7 @@ class Backward(_Pass):
         if recipe.fn is product:
             weight: Any = recipe.arguments[1]
             saved = tensors[1] if weight.saved is None else weight.saved
-            total = self.totals.get(id(weight.edge))
+            total = self.totals[id(weight.edge)] if tensors[1].requires_grad else None
             return _Product.apply(total, recipe in self._unread, saved, *tensors)
         if self._is_direct and recipe is self._recipe:
             picks = compact(recipe.tiling.rows(tile))
