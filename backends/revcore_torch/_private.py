@@ -427,7 +427,8 @@ def wrapper(cls: type[Tensor], like: Tensor, dtype: Any, device: Any) -> Any:
 
 def empty_wrapper(cls: type[Tensor]) -> Any:
     """A tensor of a subclass that has no elements."""
-    return Tensor._make_wrapper_subclass(cls, (0,), dtype=torch.uint8, device="cpu")
+    host = torch.device("cpu")
+    return Tensor._make_wrapper_subclass(cls, (0,), dtype=torch.uint8, device=host)
 
 
 def give_storage(x: Tensor, storage: Any) -> None:
@@ -467,9 +468,8 @@ def on_data_assignment(callback: Callable[[Sequence[Tensor]], None]) -> object:
 
 def copy_on_write(x: Tensor) -> Tensor | None:
     """A clone that shares memory until either is written; `None` if that is not Torch's."""
-    if (
-        x.is_cuda
-    ):  # The allocator ignores this request for shared memory, so make it now.
+    if x.is_cuda:
+        # The allocator ignores this request for shared memory, so make it now.
         x.record_stream(torch.cuda.current_stream(x.device))
     try:
         with without_dispatch():  # Or a mode would take it for an allocation.

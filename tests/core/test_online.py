@@ -44,3 +44,26 @@ def test_no_group_outweighs_the_states_that_it_saves():
     for length, saved in itertools.product(range(1, 60), [0, 1, 3, 10, 100]):
         size = online.group_size(length, 1, saved)
         assert (size - 1) * saved <= length - -(-length // size)
+
+
+@pytest.mark.parametrize(
+    ("words", "hidden", "vocabularies", "nbytes", "want"),
+    [
+        (50_304, 768, [50_257], 2**10, True),  # Padded.
+        (100, 128, [100], 2**30, False),  # It narrows.
+        (128, 8, [], 2**16, False),  # The inside of a small MLP.
+        (8192, 512, [], 2**24, True),
+        (2048, 512, [32_000], 2**24, False),
+    ],
+)
+def test_what_counts_as_a_head(words, hidden, vocabularies, nbytes, want):
+    assert online.is_head(words, hidden, vocabularies, nbytes) == want
+
+
+def test_laziness_ends_where_it_would_cost_more_than_a_real_tensor():
+    assert online.may_extend(operations=9, held=100, size=100)
+    assert not online.may_extend(operations=9, held=101, size=100)
+    assert not online.may_extend(operations=1000, held=0, size=100)
+    assert online.read_pays(rows=10, wasted=10, size=5, gradient=9, backwards=0)
+    assert not online.read_pays(rows=10, wasted=10, size=5, gradient=9, backwards=1)
+    assert not online.read_pays(rows=10, wasted=100, size=9, gradient=5, backwards=0)

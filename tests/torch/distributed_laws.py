@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -150,6 +151,27 @@ def under_fsdp(model, wrap, first=True, head=False, parts=False):
     return model, handle or wrap()
 
 
+def first_fsdp(use_orig_params):
+    """It frees the head's weight before the caller takes the loss."""
+
+    def gradients(prepare):
+        model, ids = wrapped.Model(16, 512, 2).double(), wrapped.tokens(2, 320)
+        handle = prepare(model)
+        model = FullyShardedDataParallel(
+            model,
+            auto_wrap_policy=ModuleWrapPolicy({wrapped.Block, nn.Linear}),
+            device_id=ids.device,
+            use_orig_params=use_orig_params,
+        )
+        for _ in range(2):
+            with Logits(512, ids.numel()) as logits:
+                nn.functional.cross_entropy(model(ids).mT, ids).backward()
+        assert logits.were_made == (handle is None), handle
+        return [p.grad for p in model.parameters()]
+
+    wrapped.assert_same(gradients(rc.torch.wrap), gradients(lambda model: None))
+
+
 ENGINES = {
     "ddp": under_ddp,
     "fsdp2": under_fsdp,
@@ -180,6 +202,8 @@ LAWS = {
         for name, engine in ENGINES.items()
         for way, options in WAYS.items()
     },
+    "wrap-fsdp1": partial(first_fsdp, use_orig_params=False),
+    "wrap-fsdp1-own-parameters": partial(first_fsdp, use_orig_params=True),
     **{f"ddp-{name}": partial(ddp, run, False) for name, run in RUNS.items()},
     **{f"ddp-unused-{name}": partial(ddp, run, True) for name, run in RUNS.items()},
     **{

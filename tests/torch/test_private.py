@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import pickle
 import sys
 import warnings
@@ -17,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from revcore_torch import _private
+from tests.harness.stores import python
 
 
 def in_backward(ask, **options):
@@ -464,6 +466,8 @@ class Hollow(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func is _private.DEVICE:
+            return vars(args[0]).get("_device", torch.device("cpu"))
         return torch.tensor(_private.writes_argument(func))
 
 
@@ -492,7 +496,134 @@ def test_a_wrapper_has_a_shape_and_no_data():
     with _private.without_subclasses():
         assert (x.shape, x.stride(), x.dtype) == ((2, 3), (1, 2), torch.float64)
         assert not x.sin()
+        with pytest.raises(RuntimeError, match="data pointer"):
+            x.data_ptr()
     assert _private.writes_argument(torch.ops.aten.sin_.default)
+
+
+class Asked(torch.Tensor):
+    """Notes what is dispatched to it, and lives where `device_of_storage` says."""
+
+    __torch_function__ = _private.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        vars(args[0]).setdefault("asked", []).append(func)
+        if func is _private.DEVICE:
+            return _private.device_of_storage(args[0])
+        with _private.without_dispatch():
+            return func(*args, **(kwargs or {}))
+
+
+def filled(values):
+    x = _private.wrapper(Asked, values, values.dtype, values.device)
+    _private.give_storage(x, values.untyped_storage())
+    return x
+
+
+def test_a_wrapper_can_be_given_data_and_native_code_asks_for_its_device():
+    values = torch.arange(6.0)[2:]
+    x = filled(values)
+    assert (x._version, x.data_ptr()) == (0, values.data_ptr())
+    x.asked = []
+    exported = torch.utils.dlpack.to_dlpack(x)
+    assert _private.DEVICE in x.asked
+    assert torch.equal(torch.from_dlpack(exported), values)
+    assert type(x + 1) is torch.Tensor
+
+
+def test_two_objects_can_exchange_their_tensors():
+    x, y = filled(torch.zeros(2)), torch.ones(3)
+    _private.swap(x, y)
+    assert (type(x), x.tolist()) == (torch.Tensor, [1, 1, 1])
+    assert (type(y), y.shape) == (Asked, (2,))
+
+
+def test_an_empty_wrapper_has_no_elements():
+    x = _private.empty_wrapper(Asked)
+    assert (type(x), x.numel()) == (Asked, 0)
+
+
+@pytest.mark.slow
+def test_an_assignment_to_data_is_heard_and_a_light_mode_needs_no_compiler():
+    script = """if True:
+        import sys, torch
+        from revcore_torch import _private
+        from revcore_torch._lazy import tensor
+
+        class Mode(_private.LightDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                return func(*args, **(kwargs or {}))
+
+        with Mode():
+            torch.ones(2).sin()
+        assert "torch._dynamo" not in sys.modules
+
+        heard = []
+        tensor.hollow_among = lambda *trees: heard.extend(trees[0])
+        x, y = torch.ones(2), torch.zeros(2)
+        x.data = y
+        assert not heard  # Ordinary tensors never reach it.
+        y = _private.wrapper(tensor.Real, y, y.dtype, y.device)
+        _private.give_storage(y, torch.ones(2).untyped_storage())
+        x.data = y
+        assert any(z is y for z in heard)
+    """
+    result = python("-c", script)
+    assert result.returncode == 0, result.stderr
+
+
+WRITES = {
+    "in place": lambda x: x.add_(1),
+    "data": lambda x: x.data.add_(1),
+    "fused": lambda x: torch._foreach_add_([x], 1),
+    "resized": lambda x: (
+        x.untyped_storage().resize_(0),
+        x.untyped_storage().resize_(x.nbytes),
+        x.fill_(1),
+    ),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_clone_shares_memory_until_a_write(write):
+    x = torch.zeros(64)
+    with Operations() as mode:
+        clone = _private.copy_on_write(x)
+    assert (_private.address(clone), mode.count) == (_private.address(x), 0)
+    WRITES[write](x)
+    assert _private.address(clone) != _private.address(x)
+    assert (clone.sum(), x.sum()) == (0, 64)
+
+
+@pytest.mark.on_cpu("NumPy")
+def test_memory_that_is_not_torchs_cannot_be_shared():
+    values = torch.ones(4, device="cpu").numpy().copy()
+    assert _private.copy_on_write(torch.from_numpy(values)) is None
+
+
+def test_the_forward_of_a_custom_function_is_noticed():
+    seen = []
+
+    class Asks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(_private.in_custom_forward())
+            with _private.outside_custom_forward():
+                seen.append(_private.in_custom_forward())
+            return x.clone()
+
+    Asks.apply(torch.ones(2))
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            seen.append(_private.in_custom_forward())
+    assert seen == [True, False, False, False]
+
+
+def test_an_operator_that_writes_has_a_twin_that_does_not():
+    aten = torch.ops.aten
+    assert _private.without_write(aten.mul_.Scalar) is aten.mul.Scalar
+    assert _private.without_write(aten.mul.out) is None
 
 
 @pytest.mark.parametrize("kind", [Functions, Operations])
@@ -523,8 +654,10 @@ def test_hooks_can_be_set_aside():
 
 def test_the_hook_of_fsdp_is_told_from_others():
     from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+    from torch.distributed.fsdp._runtime_utils import _pre_backward_hook
 
     assert _private.is_sharding_hook(FSDPState()._pre_backward)
+    assert _private.is_sharding_hook(functools.partial(_pre_backward_hook, None))
     assert not _private.is_sharding_hook([].append)
 
 

@@ -143,9 +143,9 @@ def _lazily(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any
         return NotImplemented
     if (result := _reduced(func, name, args, kwargs)) is not NotImplemented:
         return result
-    if name in _RECORDED and (name in _VIEWS or all(map(_has_rows, lazies))):
-        if not _changes_device(func, name, args, kwargs):
-            return record(lazies[0], func, name, args, kwargs)
+    is_known = name in _VIEWS or (name in _RECORDED and all(map(_has_rows, lazies)))
+    if is_known and not _changes_device(func, name, args, kwargs):
+        return record(lazies[0], func, name, args, kwargs)
     return _with_copies(func, name, lazies, args, kwargs)
 
 

@@ -28,7 +28,7 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 
 def _keep_the_smaller(optimizer: torch.optim.Optimizer) -> None:
-    """For each weight that is to change: the tensors that need it, or a copy on the host."""
+    """Keep either the tensors that need a changing weight, or its copy on the host."""
     weights = [p for group in optimizer.param_groups for p in group["params"]]
     stepped = {
         _private.address(p) for p in weights if is_plain(p) and p.grad is not None

@@ -292,7 +292,7 @@ def held_by(x: Tensor) -> list[Tensor]:
     recipe = x.contents.recipe
     if isinstance(recipe, Operand):
         return [recipe.value]
-    return [x.detach()] if recipe is None else recipe.inputs()  # type: ignore[no-any-return]
+    return [x.detach()] if recipe is None else recipe.inputs()
 
 
 class _Tiled(torch.autograd.Function):

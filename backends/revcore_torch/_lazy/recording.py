@@ -5,6 +5,7 @@ its node. Each function here gives `NotImplemented` to ask for real tensors.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, final
 
@@ -88,7 +89,7 @@ class Recording(_private.LightDispatchMode):
 
 
 def rows_of(x: Hollow, window: Window, rows: Indices | None = None) -> Rows | None:
-    """`x` as an argument, which gives these `rows` of its contents, or all that it shows."""
+    """`x` as an argument that gives these `rows` of its contents, or all its own."""
     is_tracked = x.requires_grad and torch.is_grad_enabled()
     if is_tracked and not x.contents.recipe.requires_grad:
         return None
@@ -122,7 +123,7 @@ def arguments_for(
         elif is_plain(x):
             x = x if x.requires_grad else _unexpanded(x, result.axis)
             sizes = resized(x.shape, result.axis)
-            # Masks and labels tend to live in buffers, which sharing would keep from growing.
+            # Masks and labels live in buffers, which cannot grow while they are shared.
             is_scores = x.is_floating_point() and math.prod(sizes) > 1
             operand = Operand(x, result.axis, sharing if is_scores else "never")
             height = math.prod(sizes)
@@ -203,9 +204,8 @@ def _product(args: Any, given: Tensor | None) -> Any:
         and _private.share_storage(given, matrix)
     ):
         weight.edge, weight.axis = edge_to(given), -1
-    if (
-        not source.lasting
-    ):  # As in a layer that is not tiled, which may restore its weight.
+    if not source.lasting:
+        # As in a layer that is not tiled, which may restore its weight afterwards.
         weight.saved = matrix.detach().T
     arguments: list[Argument] = [rows, weight]
     arguments += [Operand(bias, -1, "never") for bias in biases]
@@ -270,7 +270,7 @@ def _row_by_row(func: Any, args: Any, kwargs: Any, result: Window | None) -> Any
 
 
 def _elementwise(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    fn, tensors = _bound(func, args, kwargs)
+    tensors = [x for x in args if isinstance(x, Tensor)]
     lazies = hollow_among(tensors)
     window = lazies[0].window() if lazies else None
     if window is None or (axis := window.axis) is None or _has_tensors(kwargs):
@@ -316,10 +316,12 @@ def _in_place(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     if contents.recipe.requires_grad > (x.requires_grad and torch.is_grad_enabled()):
         return NotImplemented  # The values would change, and the graph would not.
-    for other in _bound(func, args, kwargs)[1]:
+    for other in (x for x in args if isinstance(x, Tensor)):
         pairs = zip(reversed(other.shape), reversed(x.shape), strict=False)
         if other.ndim > x.ndim or any(size not in (1, own) for size, own in pairs):
             return NotImplemented
+        if other is not x and getattr(other, "contents", None) is contents:
+            return NotImplemented  # They overlap, and Torch decides what that means.
     recipe = _row_by_row(func, args, kwargs, window)
     if recipe is None or recipe.example.dtype != x.dtype or not _is_affordable(recipe):
         return NotImplemented
@@ -374,19 +376,19 @@ def _index(x: Hollow, indices: Sequence[Tensor | None]) -> Any:
         return NotImplemented
     if not all(is_plain(i) and i.is_contiguous() for i in given):
         return NotImplemented
-    is_mask = [i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices]
-    named = len(indices) + sum(
-        i.ndim - 1 for i, m in zip(indices, is_mask, strict=True) if m
-    )  # type: ignore[union-attr]
+    masks = [i for i in given if i.dtype in (torch.bool, torch.uint8)]
+    named = len(indices) + sum(mask.ndim - 1 for mask in masks)
     if named < x.ndim:
         on_host = [i if i is None else i.cpu() for i in indices]
         picked = aten.index.Tensor(torch.from_numpy(window.rows), on_host).numpy()
         if picked.size > x.contents.layout.height:
             return NotImplemented
-        fn, rows, shape = Tensor.clone, rows_of(x, window, picked), picked.shape
+        fn: Function = Tensor.clone
+        rows, shape = rows_of(x, window, picked), picked.shape
     elif len(given) == 1 and given[0].ndim == 1:
         columns = torch.arange(x.shape[-1], device=given[0].device)[given[0]]
-        fn, rows, shape = lambda y: y[:, columns], rows_of(x, window), x.shape  # type: ignore[assignment]
+        fn = operator.itemgetter((slice(None), columns))
+        rows, shape = rows_of(x, window), x.shape
     else:
         return NotImplemented
     if rows is None:

@@ -37,7 +37,7 @@ def _axis(x: Any, dim: Any = ...) -> int | None:
 
 def _by_row(fn: Function, tensors: list[Tensor], wanted: Wanted = "rows") -> Any:
     """The results of `fn`, in the kind of tuple that it gives them in."""
-    kinds = []
+    kinds: list[type] = []
 
     def noted(*matrices: Tensor) -> Any:
         result = fn(*matrices)
@@ -220,9 +220,9 @@ def _pointwise_loss(func: Function, input: Any, target: Any, **options: Any) -> 
         options.get(old) is not None for old in ("size_average", "reduce", "weight")
     ):
         return NotImplemented
-    dtypes = []
+    dtypes: list[torch.dtype] = []
 
-    def summed(rows: Tensor, targets: Tensor) -> Tensor:
+    def summed(rows: Tensor, targets: Tensor) -> Any:
         terms = func(rows, targets.expand_as(rows), reduction="none", **options)
         dtypes[:] = [terms.dtype]
         return terms.sum(dtype=wide(terms))

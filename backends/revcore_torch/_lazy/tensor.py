@@ -107,7 +107,7 @@ def _unfilled_contents(recipe: Operation) -> Contents | None:
 
 
 class Hollow(Tensor):
-    """A tensor whose `contents` may have no data yet. It becomes a `Real` when they must."""
+    """A tensor whose `contents` may have no data. It becomes a `Real` when it must."""
 
     __torch_function__ = _private.no_torch_function  # type: ignore[assignment]
 
@@ -212,11 +212,11 @@ class Real(Tensor):
         _private.swap(self, view)
         return self
 
-    squeeze_ = partialmethod(_reshaped, "squeeze")  # type: ignore[assignment]
-    unsqueeze_ = partialmethod(_reshaped, "unsqueeze")  # type: ignore[assignment]
-    t_ = partialmethod(_reshaped, "t")  # type: ignore[assignment]
-    transpose_ = partialmethod(_reshaped, "transpose")  # type: ignore[assignment]
-    swapaxes_ = swapdims_ = transpose_  # type: ignore[assignment]
+    squeeze_ = partialmethod(_reshaped, "squeeze")
+    unsqueeze_ = partialmethod(_reshaped, "unsqueeze")
+    t_ = partialmethod(_reshaped, "t")
+    transpose_ = partialmethod(_reshaped, "transpose")
+    swapaxes_ = swapdims_ = transpose_
 
 
 def make_real(cause: str, *trees: Any) -> None:

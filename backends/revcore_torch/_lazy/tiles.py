@@ -180,8 +180,8 @@ class Backward(_Pass):
     """Adds up the gradients of a recipe, in `totals`.
 
     Args:
-        is_direct: Whether those are of its own arguments, by their positions. Otherwise they
-            are of all its operands, by the `id` of the edge of each.
+        is_direct: Whether those are of its own arguments, by their positions. Otherwise
+            they are of all its operands, by the `id` of the edge of each.
     """
 
     def __init__(self, recipe: Operation, *, is_direct: bool) -> None:
@@ -193,7 +193,7 @@ class Backward(_Pass):
         self.totals: dict[int, Tensor] = {}
 
     def add(self, cotangents: Sequence[Tensor | None] | None) -> list[Tensor]:
-        """With no `cotangents`, differentiate the sum of the results, and give its terms."""
+        """With no `cotangents`, differentiate the results' sum, and give its terms."""
         recipe, terms = self._recipe, []
         if cotangents is not None:
             self._unread = _unread(recipe)

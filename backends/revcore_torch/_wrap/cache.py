@@ -5,8 +5,8 @@ layer. Its place in the output is taken by a `NoCache`, which refuses to be used
 """
 
 import inspect
-from dataclasses import fields, is_dataclass, replace
-from typing import Any, NoReturn, final
+from dataclasses import fields, replace
+from typing import Any, NoReturn, Self, final
 
 from torch import nn
 
@@ -26,14 +26,22 @@ class MissingCacheError(RuntimeError, AttributeError):
 
 
 @final
-class NoCache(tuple[()]):
-    """An empty tuple, since libraries that move or gather outputs know how to pass one."""
+class NoCache:
+    """It can be passed around as a cache can, and every use of it raises."""
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __init__(self, *_: object) -> None:
+        """`DataParallel` gathers an output by calling its class on an iterator."""
+
+    def _refuse(self, *_: object) -> NoReturn:
         raise MissingCacheError
 
-    def __getitem__(self, index: Any) -> NoReturn:
-        raise MissingCacheError
+    __getattr__ = __getitem__ = __len__ = __next__ = _refuse
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __bool__(self) -> bool:
+        return True
 
     def __repr__(self) -> str:
         return "<no cache: pass use_cache=True to have one>"
@@ -60,7 +68,7 @@ def refuse_no_cache(args: Any, kwargs: Any) -> None:
 
 
 def may_leave_out(model: Any, names: list[str] | None, args: Any, kwargs: Any) -> bool:
-    """Whether nobody has asked for a cache, and the output has a name under which to say so."""
+    """Whether nobody has asked for a cache, and the output has a field to say so in."""
     if names is None:
         return False
     given = dict(zip(names, args, strict=False)) | kwargs
@@ -84,7 +92,8 @@ def marked(model: Any, output: Any) -> Any:
         getattr(config, "text_config", None),
         getattr(config, "decoder", None),
     )
-    if not (is_dataclass(output) and any(getattr(c, "use_cache", 0) for c in configs)):
+    is_default = any(getattr(own, "use_cache", False) for own in configs)
+    if not (is_default and hasattr(output, "__dataclass_fields__")):
         return output
     name = next((f.name for f in fields(output) if f.name in _NAMES), None)
     if name is None or getattr(output, name) is not None:

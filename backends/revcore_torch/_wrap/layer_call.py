@@ -49,11 +49,12 @@ class LayerCall:
     Attributes:
         takes: Which of the `previous` outputs it is given, unchanged.
         state: Its own tensors, until it has run; `others` are the remaining ones.
-        tiles: Whether its token-wise `parts` are looked for, and `choices` what came of that.
+        tiles: Whether its token-wise `parts` are looked for.
+        choices: Which of those its first call tiled.
         stop: The part with which it has saved all that its backward needs, if any.
         replays: An entry for each so far.
-        is_last_replay: Whether the next replay's output is of no use, so that it may be left
-            lazy.
+        is_last_replay: Whether the next replay's output is of no use, so that it may be
+            left lazy.
         witnesses: What the guard checks in place of the output of a call that may stop.
     """
 

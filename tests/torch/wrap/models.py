@@ -107,3 +107,14 @@ def gradient(model, loss):
 
 def error(got, want):
     return float((got - want).norm() / want.norm())
+
+
+class Products(TorchDispatchMode):
+    """Counts the multiplications in matrix products."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+            self.total += args[-2].numel() * args[-1].shape[1]
+        return func(*args, **(kwargs or {}))

@@ -331,7 +331,7 @@ class Model(nn.Module):
 
 
 def outcome(programs, prepare, frozen=False):
-    """All that can be seen of a run. `programs` are for an MLP's two ends, and the logits."""
+    """All that can be seen of `programs` on an MLP's two ends and on the logits."""
     model, ids = Model(programs[:2]).double(), torch.arange(21).view(SHAPE)
     if frozen:
         for module in model.head, model.layers[0].up:

@@ -353,9 +353,7 @@ def test_the_gradient_of_the_logits_can_be_asked_for_after_the_loss(name, way):
     want = asked()
     with wrap(model) as handle:
         assert_same(asked(), want)
-        assert "is made whole for" in repr(handle) or "head: made whole for" in repr(
-            handle
-        )
+        assert "made whole for `" in repr(handle)
 
 
 def test_making_large_logits_whole_is_said():

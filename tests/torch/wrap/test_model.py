@@ -20,6 +20,7 @@ from tests.torch.wrap.models import (
     peak,
     tokens,
 )
+from tests.torch.wrap.zoo import llama
 
 
 class Holder(nn.Module):
@@ -169,13 +170,6 @@ def test_a_replica_runs_its_own_weights_and_is_wrapped():
         assert peak(model, ids, replicate(model)) < 0.2 * plain
 
 
-def llama():
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=101, num_hidden_layers=2, **sizes)
-    return transformers.LlamaForCausalLM(config).train()
-
-
 def test_pickles_and_saved_models_do_not_name_revcore(tmp_path):
     model, ids = llama(), tokens()
     keys = list(model.state_dict())
@@ -200,8 +194,8 @@ def test_only_a_training_steps_cache_is_turned_off():
     options = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 100}
     want = model.generate(ids, **options)
     wrap(model)
-    assert not model(ids).past_key_values
-    assert not model.model(ids).past_key_values
+    assert "no cache" in repr(model(ids).past_key_values)
+    assert "no cache" in repr(model.model(ids).past_key_values)
     assert model(ids, use_cache=True).past_key_values.get_seq_length() == 11
     assert torch.equal(model.generate(ids, **options), want)
     assert model.eval()(ids).past_key_values.get_seq_length() == 11

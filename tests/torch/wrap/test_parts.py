@@ -7,12 +7,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import revcore as rc
 from revcore.torch import wrap
-from tests.torch.wrap.models import Gated, Model, assert_same, gradients, peak, tokens
+from tests.torch.wrap.models import (
+    Gated,
+    Model,
+    Products,
+    assert_same,
+    gradients,
+    peak,
+    tokens,
+)
 
 
 def sequence(*inside, after=()):
@@ -127,15 +134,56 @@ def test_tiles_lower_the_peak(name):
         assert peak(model, ids) < 0.75 * whole
 
 
-class Products(TorchDispatchMode):
-    """Counts the multiplications in matrix products."""
+class Quantised(Gated):
+    """It runs on the signs of its weights, and then puts those back."""
 
-    total = 0
+    def forward(self, x):
+        full = [p.data for p in self.parameters()]
+        for p in self.parameters():
+            p.data = p.data.sign() / 10
+        y = super().forward(x)
+        for p, data in zip(self.parameters(), full, strict=True):
+            p.data = data
+        return y
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
-            self.total += args[-2].numel() * args[-1].shape[1]
-        return func(*args, **(kwargs or {}))
+
+class Binary(nn.Linear):
+    def forward(self, x):
+        full = self.weight.detach().clone()
+        self.weight.data.sign_().div_(10)
+        y = super().forward(x)
+        self.weight.data.copy_(full)
+        return y
+
+
+def binary(width):
+    return nn.Sequential(Binary(width, 8 * width), nn.GELU(), Binary(8 * width, width))
+
+
+@pytest.mark.parametrize("memory", [rc.Reverse(), rc.Checkpoint(1)], ids=str)
+@pytest.mark.parametrize("part", [Quantised, binary])
+def test_a_layer_may_swap_its_weights_and_put_them_back(part, memory):
+    model, ids = Model(16, part=part).double(), tokens(3, 333)
+    weights = copy.deepcopy(model.state_dict())
+    want = gradients(model, lambda: model(ids, ids))
+    with wrap(model, memory=memory) as handle:
+        assert_same(gradients(model, lambda: model(ids, ids)), want)
+        assert "parts tiled" in repr(handle)
+    assert_same(model.state_dict(), weights, 0)
+
+
+@pytest.mark.parametrize("memory", [rc.Reverse(), rc.Checkpoint(1)], ids=str)
+def test_a_replay_runs_a_layer_to_its_end(memory):
+    model, ids, depths = Model(32), tokens(2, 512), []
+    for layer in model.layers:
+        for module in layer.mlp, layer.mlp.down:
+            module.register_forward_pre_hook(lambda *_: depths.append(1))
+            module.register_forward_hook(lambda *_: depths.append(-1))
+    with wrap(model, memory=memory) as handle:
+        model(ids, ids).backward()
+        assert "parts tiled" in repr(handle)
+    assert len(depths) >= 2 * 12
+    assert sum(depths) == 0
 
 
 def test_a_tiled_part_that_ends_its_layer_is_evaluated_twice_in_all():

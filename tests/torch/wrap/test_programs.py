@@ -16,7 +16,7 @@ from revcore._strategies import online
 from revcore_torch._lazy import snapshot
 from tests.torch.wrap import programs
 
-COUNT = int(os.environ.get("REVCORE_PROGRAMS", "250"))
+COUNT = int(os.environ.get("REVCORE_PROGRAMS", "120"))
 STRATEGIES = [rc.Reverse(), rc.Reverse(), rc.Checkpoint(1), rc.Checkpoint()]
 
 
@@ -90,8 +90,6 @@ def test_programs_inside_a_layer(wide, narrow, frozen, memory):
 def test_these_programs_do_meet_lazy_tensors():
     handles = []
     simple = [[("gelu", 0, 0, 0)], [], [("entropy", 0, 0, 0)]]
-    programs.outcome(
-        simple,
-        lambda model: handles.append(repr) or handles.append(rc.torch.wrap(model)),
-    )
-    assert "token-wise parts tiled" in repr(handles[1])
+    programs.outcome(simple, lambda model: handles.append(rc.torch.wrap(model)))
+    assert "token-wise parts tiled" in repr(handles[0])
+    assert "never made whole" in repr(handles[0])

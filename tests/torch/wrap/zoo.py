@@ -217,3 +217,10 @@ def trial(name, memory=None):
     return "whole" if logits.were_made or "stack" not in about.split("head")[
         0
     ] else "tiled", about
+
+
+def llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=101, num_hidden_layers=2, **sizes)
+    return transformers.LlamaForCausalLM(config).train()
