@@ -200,3 +200,16 @@ def leaves_of(nodes: Iterable[Any]) -> list[Tensor]:
 def trainable(x: Tensor) -> Tensor:
     """`x` as a leaf, which requires grad if it can."""
     return x.detach().requires_grad_(is_inexact(x))
+
+
+def nodes_since(start: int, outputs: Iterable[Tensor]) -> list[Any]:
+    """The nodes behind `outputs` from number `start` on, but for those of leaves."""
+    found: dict[Any, None] = {}
+    pending = [x.grad_fn for x in outputs]
+    for node in pending:
+        if node is None or node in found or _private.node_number(node) < start:
+            continue
+        if edges := node.next_functions:
+            found[node] = None
+            pending += [child for child, _ in edges]
+    return list(found)

@@ -13,7 +13,6 @@ from revcore._engine import Solver
 from revcore._numerics.checks import DeferredCheck
 
 from . import _private
-from ._context.discovery import listening
 from ._context.forward import ForwardContext
 from ._context.settings import Settings
 from ._context.tracker import ModuleTracker
@@ -47,9 +46,9 @@ def freeze(f: Function, x: Tensor) -> tuple[Tensor, Function]:
     def frozen(x: Tensor) -> Any:
         return context.replay(label, (), run, x, torch.is_grad_enabled())
 
-    with torch.no_grad(), listening(tracker.notice), contextlib.ExitStack() as stack:
+    with torch.no_grad(), contextlib.ExitStack() as stack:
         settings.autocast.restore(stack, cache=False)  # Casts with no graph stay out.
-        return context.capture(settings, tracker, f, f, x), frozen
+        return context.capture(settings, tracker, f, [x], f, x), frozen
 
 
 def root(f: Function, y: Tensor, solve: Solver) -> Tensor:

@@ -12,6 +12,7 @@ from revcore._program.slices import SlicedCall
 from revcore._run import REVERSE
 
 from . import _private
+from ._context.forward import interruptible
 from ._execute import can_replay
 from ._replay.options import CallOptions
 from ._wrap.layer_call import LayerCall
@@ -22,6 +23,7 @@ _ORIGINALS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary(
 
 
 @_private.never_compiled
+@interruptible
 def over_slices(call: SlicedCall) -> Tree:
     slices = zip(*(x.split(call.sizes, call.axis) for x in call.arrays), strict=True)
     if not can_replay(REVERSE):

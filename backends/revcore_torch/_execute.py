@@ -22,7 +22,7 @@ from . import _private
 from ._arrays import can_read, flatten, is_inexact
 from ._budget import cache
 from ._budget.profiling import Profiler, state_bytes
-from ._context.discovery import listening
+from ._context.forward import interruptible
 from ._replay.guard import report_checks
 from ._replay.modes import Recomputed, new_runner
 from ._replay.options import CallOptions
@@ -30,6 +30,7 @@ from ._replay.span import SpanRunner, protected
 
 
 @_private.never_compiled
+@interruptible
 def execute(program: Program, state: Streams) -> Outcome:
     steps = cast(list[BoundStep], program.nodes(unroll))
     memory = program.memory if steps and can_replay(program.memory) else Store()
@@ -133,17 +134,16 @@ def _is_copy(step: BoundStep, x: Tensor) -> bool:
 
 
 def run_span(runner: SpanRunner, steps: Sequence[BoundStep], outcome: Outcome) -> None:
-    with listening(runner.options.tracker.notice):
-        for step in steps:
-            if step.enters:
-                outcome.enter(step)
-            if step is steps[0]:
-                runner.begin(outcome.state)
-            _advance(outcome, step, runner.apply, runner.options, copy=True)
-            if step is steps[-1]:
-                runner.finish(outcome.state)
-            if step.leaves:
-                outcome.leave(step)
+    for step in steps:
+        if step.enters:
+            outcome.enter(step)
+        if step is steps[0]:
+            runner.begin(outcome.state)
+        _advance(outcome, step, runner.apply, runner.options, copy=True)
+        if step is steps[-1]:
+            runner.finish(outcome.state)
+        if step.leaves:
+            outcome.leave(step)
 
 
 def unroll(program: Program, label: Label, repeat: Repeat) -> Iterable[Node]:

@@ -36,6 +36,10 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+will_run = torch._C._will_engine_execute_node
+"""Whether the running backward needs a node, which must not be a leaf's."""
+
+
 def holds_data(x: Tensor) -> bool:
     """Whether `x` is neither a meta tensor nor one that a compiler traces with."""
     return not (x.is_meta or isinstance(x, torch._subclasses.FakeTensor))
@@ -67,10 +71,37 @@ def saver(references: int) -> Literal["argument", "custom", "internal"]:
     The hook must count them itself, at once: a call adds one or two, if compilers listen.
     Python has no reference to what a kernel has made for itself, but for the hook's own.
     """
-    code = sys._getframe(2).f_code
-    if code is _APPLY if _APPLY else "apply" in code.co_names:
+    if is_custom_save(3):
         return "custom"
     return "argument" if references > _least_references() else "internal"
+
+
+def is_custom_save(depth: int = 2) -> bool:
+    """Whether an `autograd.Function` has called the pack hook that asks.
+
+    Under a function mode, any other operation is called from the mode's own frame.
+    """
+    code = sys._getframe(depth).f_code
+    return code is _APPLY if _APPLY else "apply" in code.co_names
+
+
+@functools.cache
+def with_own_weights(kind: Any) -> Any:
+    """A subclass of a custom node, whose `saved_tensors` has the very leaves.
+
+    Under saved-tensor hooks, Torch hands out a new tensor that lacks their attributes.
+    """
+
+    def itself(x: Tensor | None) -> Tensor | None:
+        if x is None or not (x.requires_grad and x.is_leaf):
+            return x
+        return leaf_of(torch.autograd.graph.get_gradient_edge(x).node)
+
+    def saved_tensors(node: Any) -> tuple[Tensor | None, ...]:
+        return tuple(map(itself, kind.saved_tensors.__get__(node)))
+
+    members = {"saved_tensors": property(saved_tensors), "__module__": kind.__module__}
+    return type(kind.__name__, (kind,), members)
 
 
 # From Torch 2.14 on `apply` has no frame, so the code that names it stands in.
@@ -193,12 +224,44 @@ def float32_precision(device: torch.device, kernel: str) -> str:
     )
 
 
+push_function_mode = torch._C._push_on_torch_function_stack
+pop_function_mode = torch._C._pop_torch_function_stack
+
+
 def set_function_modes(modes: Sequence[Any]) -> None:
     """Make these the active ones, without entering or leaving any."""
     while count_function_modes():
-        torch._C._pop_torch_function_stack()
+        pop_function_mode()
     for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
+        push_function_mode(mode)
+
+
+def thread_state() -> Callable[[], None]:
+    """What puts back this thread's modes, saved-tensor hooks and switches of autograd."""
+    dispatch = torch.utils._python_dispatch
+    functions = function_modes() if count_function_modes() else []
+    modes = dispatch._get_current_dispatch_mode_stack()
+    hooks = saved_tensor_hooks()
+    grad, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    keys = torch._C._dispatch_tls_local_exclude_set()
+
+    def restore() -> None:
+        set_function_modes(functions)
+        while (top := dispatch._get_current_dispatch_mode()) not in (*modes, None):
+            top.__exit__(None, None, None)
+        for mode in modes[torch._C._len_torch_dispatch_stack() :]:
+            dispatch._push_mode(mode)
+        while saved_tensor_hooks() not in (hooks, None):
+            pop_hooks()
+        if hooks != saved_tensor_hooks():
+            push_hooks(*cast(Any, hooks))
+        set_grad_enabled(grad)
+        torch._C._set_fwd_grad_enabled(forward)
+        for device in "cpu", "cuda":
+            key = getattr(torch._C.DispatchKey, f"Autocast{device.upper()}")
+            torch.set_autocast_enabled(device, not keys.has(key))
+
+    return restore
 
 
 def allowing_draws() -> AbstractContextManager[object]:
@@ -218,14 +281,32 @@ def is_fully_sharded(module: nn.Module) -> bool:
     return bool(vars(module).get("_is_fsdp_managed_module"))
 
 
-def global_pre_hooks() -> dict[Any, Callable[..., Any]]:
-    """The hooks of `register_module_forward_pre_hook`.
+def reshard(module: Any) -> None:
+    """Free the weights that FSDP2 gathered for a replay, unless a backward is using them.
 
-    That function files a hook under a new key each time, and the compiler, which
-    guards on the keys, would compile a branch again at every call.
-    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/modules/module.py#L245
+    It leaves them gathered after any forward that runs inside a backward.
     """
-    return torch.nn.modules.module._global_forward_pre_hooks
+    state = getattr(type(module), "_get_fsdp_state", None)
+    if state and state(module)._training_state.name != "PRE_BACKWARD":
+        module.reshard()
+
+
+def local(x: Tensor) -> Tensor:
+    """This process's part of a `DTensor`, or else `x`."""
+    return getattr(x, "_local_tensor", x)
+
+
+GLOBAL_PRE_HOOKS: dict[Any, Any] = torch.nn.modules.module._global_forward_pre_hooks
+"""The hooks of `register_module_forward_pre_hook`.
+
+That function files a hook under a new key each time, and the compiler, which guards on the
+keys, would compile a branch again at every call.
+https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/modules/module.py#L245
+"""
+GLOBAL_FORWARD_HOOKS: dict[Any, Any] = torch.nn.modules.module._global_forward_hooks
+GLOBAL_BUFFER_HOOKS: dict[Any, Any] = (
+    torch.nn.modules.module._global_buffer_registration_hooks
+)
 
 
 def compiler_is_loaded() -> bool:
@@ -256,6 +337,9 @@ next_node_number = torch.autograd._get_sequence_nr
 
 def node_number(node: torch.autograd.graph.Node) -> int:
     return node._sequence_nr()
+
+
+CALL_OVERRIDE = "_compiled_call_impl"
 
 
 def call_override(module: nn.Module) -> Any:
@@ -389,6 +473,9 @@ without_subclasses = torch._C.DisableTorchFunctionSubclass
 """A block in which no tensor's `__torch_function__` is called. Modes still are."""
 
 
+outside_func_transforms = torch._C._DisableFuncTorch
+"""A block whose operations `torch.func` does not see."""
+
 without_dispatch = torch._C._DisableTorchDispatch
 """A block in which no `__torch_dispatch__` is called, of a tensor or of a mode."""
 
@@ -438,9 +525,15 @@ def give_storage(x: Tensor, storage: Any) -> None:
         x.set_(storage, x.storage_offset(), x.shape, x.stride())
 
 
+exchange = torch._C._swap_tensor_impl
+"""Exchange what two objects stand for. The graph keeps the tensors that it has."""
+identity = operator.attrgetter("_cdata")
+"""Tells apart what two objects stand for."""
+
+
 def swap(x: Tensor, y: Tensor) -> None:
-    """Exchange what two objects stand for. The graph keeps the tensors that it has."""
-    torch._C._swap_tensor_impl(x, y)
+    """`exchange`, for a `wrapper` that has been given a storage."""
+    exchange(x, y)
     x.__class__, y.__class__ = type(y), type(x)
     vars(y)["_device"] = vars(x).pop("_device")
 
@@ -508,6 +601,52 @@ def writes_argument(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
 
+OWN_NAMESPACES = "aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "fsdp"
+"""Those whose operators say in their tags whether they draw random numbers."""
+
+
+def overloads(func: object, name: str) -> list[Any]:
+    """Those of an operator, or else of the ATen operator that has this name."""
+    if isinstance(func, torch._ops.OpOverload):
+        return [func]
+    is_packet = isinstance(func, torch._ops.OpOverloadPacket)
+    packet: Any = func if is_packet else getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return []
+    return [getattr(packet, own) for own in packet.overloads()]
+
+
+def written_by(func: object) -> list[tuple[int, str]]:
+    """The position and name of each argument that an operator writes. `out` is apart."""
+    if not isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return []
+    schemas = [op._schema for op in overloads(func, "")]
+    found = (
+        (i, x.name)
+        for schema in schemas
+        for i, x in enumerate(schema.arguments)
+        if x.is_write and not x.is_out
+    )
+    return list(dict.fromkeys(found))
+
+
+@functools.cache
+def with_generator(operator: Any) -> Any:
+    """The overload that takes the same arguments, and a generator by name, if any."""
+
+    def signature(op: Any) -> list[Any]:
+        arguments = op._schema.arguments
+        return [(x.name, str(x.type)) for x in arguments if x.name != "generator"]
+
+    for op in overloads(operator.overloadpacket, ""):
+        takes = any(
+            x.name == "generator" and x.kwarg_only for x in op._schema.arguments
+        )
+        if takes and signature(op) == signature(operator):
+            return op
+    return None
+
+
 def without_write(operator: Any) -> Any:
     """The operator that returns what this one writes in place, if there is one."""
     name = operator.overloadpacket.__name__
@@ -563,6 +702,19 @@ def must_trace_whole() -> bool:
     """Whether the compiler, which is tracing, may not break its graph."""
     tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
     return bool(tracer.one_graph or tracer.error_on_graph_break)
+
+
+def traced_checkpoint() -> tuple[torch.fx.Node, torch.fx.Graph]:
+    """The checkpoint that the compiler has just traced, and the graph inside it."""
+    output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+    target = torch.ops.higher_order.tag_activation_checkpoint
+    node: Any = next(x for x in reversed(output.graph.nodes) if x.target is target)
+    return node, output.nn_modules[node.args[0].target].graph
+
+
+def leave_unchecked(node: torch.fx.Node) -> None:
+    """Make a `traced_checkpoint` an ordinary call."""
+    node.target, node.kwargs = torch.ops.higher_order.wrap, {}
 
 
 def run_while_tracing(fn: F) -> F:

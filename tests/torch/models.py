@@ -3,6 +3,7 @@
 import itertools
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -42,6 +43,25 @@ def as_layers(branches, state):
     )
 
 
+class Shell(nn.Module):
+    """One coupling, as a layer of a model."""
+
+    def __init__(self, branch, is_odd):
+        super().__init__()
+        self.branch, self.is_odd = branch, is_odd
+
+    def forward(self, a, b):
+        return (a, b + self.branch(a)) if self.is_odd else (a + self.branch(b), b)
+
+
+def as_wrapped(branches, state):
+    layers = [Shell(f, i % 2) for i, f in enumerate(branches)]
+    with rc.torch.wrap(layers):
+        for layer in layers:
+            state = layer(*state)
+    return state
+
+
 class EveryMode(rc.Budget):
     """Plans spans of every kind, whatever their sizes."""
 
@@ -68,6 +88,7 @@ def within_a_budget(kind, branches, state, measured=True):
 
 RUNS = {name: partial(couple, **options) for name, options in OPTIONS.items()}
 RUNS["layers"] = as_layers
+RUNS["wrap"] = as_wrapped
 RUNS["budget"] = partial(within_a_budget, EveryMode)
 RUNS["measuring"] = partial(within_a_budget, EveryMode, measured=False)
 RUNS["planned"] = partial(within_a_budget, Halfway, measured=False)
@@ -87,6 +108,24 @@ def mlp(*extra, dtype=torch.float64):
 
 def stack(count=4, extra=lambda: (), dtype=torch.float64):
     return nn.ModuleList(mlp(*extra(), dtype=dtype) for _ in range(count))
+
+
+def unrepeatable(*shape, source=np.random):
+    """Uniform numbers from NumPy, which no replay winds back."""
+    return torch.as_tensor(source.random(shape), device=torch.get_default_device())
+
+
+def count_calls(*modules):
+    """A list that grows with each call of these, replays too, where a hook's would not."""
+    calls = []
+    for module in modules:
+        module.forward = partial(_counted, calls.append, module.forward)
+    return calls
+
+
+def _counted(append, forward, *args):
+    append(None)
+    return forward(*args)
 
 
 def dropout():

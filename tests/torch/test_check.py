@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import revcore as rc
-from tests.torch.models import data, grads, mlp, stack
+from tests.torch.models import data, grads, mlp, stack, unrepeatable
 
 
 def next_draws():
@@ -28,12 +28,9 @@ def test_check_leaves_no_trace():
 
 def test_check_sees_a_wrong_gradient_behind_a_right_value():
     """With a weight of zero, the value is zero for any mask."""
-    zero, generator = (
-        nn.Linear(8, 8, bias=False).double(),
-        torch.Generator(torch.get_default_device()),
-    )
+    zero = nn.Linear(8, 8, bias=False).double()
     nn.init.zeros_(zero.weight)
-    steps = rc.alternate([lambda x: zero(x * torch.rand(x.shape, generator=generator))])
+    steps = rc.alternate([lambda x: zero(x * unrepeatable(*x.shape))])
     report = rc.check(steps, data())
     assert not report.ok
     assert report.gradient_error > 0.1

@@ -1,6 +1,6 @@
 """Each gap in `docs/limits.md`, as the test that passes once it is closed."""
 
-from concurrent.futures import ThreadPoolExecutor
+import itertools
 from functools import partial
 
 import pytest
@@ -22,24 +22,15 @@ def assert_flat(work):
 
 
 @gap("Only a sample of the residuals is guarded", pytest.fail.Exception)
-def test_a_sparse_private_mask_before_a_zero_weight():
-    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
+def test_a_sparse_mask_that_changes_before_a_zero_weight():
+    rows = itertools.count(1)
     x, gain = torch.ones(1000), torch.zeros((), requires_grad=True)
 
     def branch(x):
-        return gain * x.index_fill(0, torch.randint(1000, (1,), generator=generator), 0)
+        return gain * x.index_fill(0, torch.tensor([next(rows)]), 0)
 
     with pytest.raises(rc.ReconstructionError):
         couple([branch], (x, x))[0].sum().backward()
-
-
-@gap("A large buffer is not copied", rc.ReconstructionError)
-def test_a_step_that_writes_a_large_buffer():
-    (f,) = stack(1)
-    f.register_buffer("counts", torch.zeros(2**22 + 1, dtype=torch.uint8))
-    f.register_forward_hook(lambda f, *_: (f.counts.add_(1), None)[1])
-    score(couple([f], data())).backward()
-    assert f.counts[0] == 1
 
 
 @gap("The graph of a backward holds its residuals")
@@ -87,18 +78,6 @@ def test_a_budget_follows_a_plain_attribute():
     for layer in layers:
         layer.copies = 8
     assert peak_bytes(work) <= 1.05 * memory.nbytes
-
-
-@gap("A draw by another thread is taken for the step's own")
-def test_another_threads_draws_do_not_repeat():
-    drawn, x = [], torch.ones(2, requires_grad=True)
-
-    def draw():
-        with ThreadPoolExecutor(1) as loader:
-            drawn.append(loader.submit(torch.rand, (), device="cpu").result().item())
-
-    couple([lambda x: (draw(), x.sin())[1]], (x, x))[0].sum().backward()
-    assert drawn[0] != drawn[1]
 
 
 @gap("The implicit backward builds no graph", NotImplementedError)

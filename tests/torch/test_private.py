@@ -102,7 +102,7 @@ def test_fsdp_marks_every_module_that_it_manages():
 
 def test_a_hook_in_the_global_table_sees_every_call(monkeypatch):
     seen, module = [], nn.Identity()
-    monkeypatch.setitem(_private.global_pre_hooks(), "key", lambda m, _: seen.append(m))
+    monkeypatch.setitem(_private.GLOBAL_PRE_HOOKS, "key", lambda m, _: seen.append(m))
     module(1)
     assert seen == [module]
 
@@ -533,6 +533,13 @@ def test_a_wrapper_can_be_given_data_and_native_code_asks_for_its_device():
 
 
 def test_two_objects_can_exchange_their_tensors():
+    x, y = torch.zeros(2), torch.ones(3, requires_grad=True).sin()
+    identity, node = _private.identity(y), y.grad_fn
+    _private.exchange(x, y)
+    assert (_private.identity(x), x.grad_fn, y.tolist()) == (identity, node, [0, 0])
+
+
+def test_a_filled_wrapper_can_become_a_plain_tensor():
     x, y = filled(torch.zeros(2)), torch.ones(3)
     _private.swap(x, y)
     assert (type(x), x.tolist()) == (torch.Tensor, [1, 1, 1])
@@ -560,7 +567,7 @@ def test_an_assignment_to_data_is_heard_and_a_light_mode_needs_no_compiler():
         assert "torch._dynamo" not in sys.modules
 
         heard = []
-        tensor.hollow_among = lambda *trees: heard.extend(trees[0])
+        tensor.hollow_among = lambda *trees: heard.extend(trees[0]) or []
         x, y = torch.ones(2), torch.zeros(2)
         x.data = y
         assert not heard  # Ordinary tensors never reach it.

@@ -1,4 +1,5 @@
-"""Capturing what a step ran under, and restoring it for a replay.
+"""Capturing what a step ran under, so that its replay sees the same and leaves no trace.
 
-`settings.py` has autocast and the generators, and `modules.py` the modules' state.
+Start at `forward.py`. `watch.py` sees what the step's code does, and each other file keeps
+one kind of state.
 """

@@ -1,8 +1,7 @@
 """Finding the modules that a step uses, even from inside a lambda.
 
-While someone listens, a global hook hears of each module that is called. Two events have
-no hook, so for that time we stand in front of Torch's own functions: a method that reads
-its module's buffer, and `fork_rng`, which hides that a step has drawn random numbers.
+While someone listens, two of Torch's global hooks hear of each module that is called, and
+of each that is given a new buffer.
 """
 
 import contextlib
@@ -11,8 +10,8 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from types import FunctionType, SimpleNamespace
-from typing import Any, cast
+from types import FunctionType
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import nn
@@ -21,42 +20,61 @@ from revcore._base.callables import find, parts_of, reachable
 
 from .. import _private
 
+Listener: TypeAlias = Callable[[nn.Module, bool], None]
+"""Takes a module, and whether it is being called."""
+
 _KEY = "revcore"
 _LOCK = threading.Lock()
-_LISTENERS: dict[int, list[Callable[[nn.Module, bool], None]]] = {}  # By thread.
-_TORCHS = SimpleNamespace()
-
-rewinds = SimpleNamespace(count=0)
-"""How often the default generator has been set while someone listened."""
+_LISTENERS: dict[int, list[Listener]] = {}  # By thread.
 
 # A compiled module warns that global hooks fire twice for it. Ours does not mind.
 # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_dynamo/eval_frame.py#L502
-_QUIET = (
-    "ignore",
-    re.compile(r"Using `torch.compile\(module\)`"),
-    UserWarning,
-    None,
-    0,
-)
+# The compiler hides its own warning of `.grad`, but not from `-W error`.
+_QUIET = [
+    ("ignore", re.compile(text), UserWarning, module and re.compile(module), 0)
+    for text, module in [
+        (r"Using `torch.compile\(module\)`", None),
+        (r"The \.grad attribute", r"torch\._(dynamo|subclasses)"),
+    ]
+]
+
+
+def listeners() -> list[Listener]:
+    """Those of this thread."""
+    return _LISTENERS.get(threading.get_ident(), [])
+
+
+def set_listeners(own: list[Listener]) -> None:
+    """Make these the listeners of this thread. The hooks exist while there are any."""
+    filters = cast(list[Any], warnings.filters)
+    with _LOCK:
+        if own:
+            _LISTENERS[threading.get_ident()] = own
+            _private.GLOBAL_PRE_HOOKS[_KEY] = _announce
+            _private.GLOBAL_BUFFER_HOOKS[_KEY] = _before_buffer
+            # `catch_warnings` would make every once-only warning appear at each step.
+            if filters[:2] != _QUIET:
+                filters[:0] = _QUIET
+            return
+        _LISTENERS.pop(threading.get_ident(), None)
+        if not _LISTENERS:
+            _private.GLOBAL_PRE_HOOKS.pop(_KEY, None)
+            _private.GLOBAL_BUFFER_HOOKS.pop(_KEY, None)
+            if filters[:2] == _QUIET:
+                del filters[:2]
+            elif _QUIET[0] in filters:  # The step has added one of its own.
+                filters[:] = [x for x in filters if x not in _QUIET]
 
 
 @contextlib.contextmanager
-def listening(listener: Callable[[nn.Module, bool], None]) -> Iterator[None]:
-    """Tell `listener` of each module that this thread uses, and whether by a call."""
-    thread = threading.get_ident()
-    with _LOCK:
-        if not _LISTENERS:
-            _install()
-        _LISTENERS.setdefault(thread, []).append(listener)
+def listening(listener: Listener) -> Iterator[None]:
+    """Tell `listener` of each module that this thread uses."""
+    before = listeners()
     try:
+        set_listeners([*before, listener])
         yield
     finally:
-        with _LOCK:
-            _LISTENERS[thread].pop()
-            if not _LISTENERS[thread]:
-                del _LISTENERS[thread]
-            if not _LISTENERS:
-                _uninstall()
+        set_listeners(before)
 
 
 def _announce(module: nn.Module, _: Any) -> None:
@@ -65,40 +83,18 @@ def _announce(module: nn.Module, _: Any) -> None:
             listener(module, True)
 
 
-def _attribute(module: nn.Module, name: str) -> Any:
-    found = _TORCHS.attribute(module, name)
+def _before_buffer(module: nn.Module, name: str, _: Any) -> None:
     if not torch.compiler.is_compiling() and name in _private.buffers(module):
-        for listener in _LISTENERS.get(threading.get_ident(), ()):
+        for listener in listeners():
             listener(module, False)
-    return found
 
 
-def _set_rng_state(new_state: torch.Tensor) -> None:
-    rewinds.count += 1
-    _TORCHS.set_rng_state(new_state)
+def behind_compiled_function(fn: FunctionType) -> list[nn.Module] | None:
+    """The modules that `fn` reaches through compiled code; `None` if it has no such code.
 
-
-def _install() -> None:
-    _TORCHS.attribute = nn.Module.__getattr__
-    _TORCHS.set_rng_state = torch.set_rng_state
-    nn.Module.__getattr__ = _attribute  # type: ignore[method-assign, assignment, unused-ignore]
-    torch.set_rng_state = _set_rng_state
-    _private.global_pre_hooks()[_KEY] = _announce
-    # `catch_warnings` would make every other once-only warning appear at each step.
-    cast(list[Any], warnings.filters).insert(0, _QUIET)
-
-
-def _uninstall() -> None:
-    nn.Module.__getattr__ = _TORCHS.attribute  # type: ignore[method-assign]
-    torch.set_rng_state = _TORCHS.set_rng_state
-    del _private.global_pre_hooks()[_KEY]
-    with contextlib.suppress(ValueError):
-        cast(list[Any], warnings.filters).remove(_QUIET)
-
-
-def behind_compiled_function(fn: FunctionType) -> list[nn.Module]:
-    """The modules that `fn` reaches through compiled code. No hook sees them called."""
-    found: list[nn.Module] = []
+    No hook sees them called.
+    """
+    found: list[nn.Module] | None = None
     seen: set[int] = set()
     pending = [(fn, False)]
     while pending:
@@ -111,7 +107,8 @@ def behind_compiled_function(fn: FunctionType) -> list[nn.Module]:
         else:
             named = [x for x in named_by(fn) if compiled or callable(x)]
         if compiled:
-            found += reachable(named, nn.Module, opaque=inspect.isfunction)
+            modules = reachable(named, nn.Module, opaque=inspect.isfunction)
+            found = [*(found or ()), *modules]
         pending += [
             (inner, compiled)
             for inner in find(named, FunctionType)

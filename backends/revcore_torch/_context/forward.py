@@ -1,57 +1,157 @@
 """All that one step ran under, so that it can be run again."""
 
-import contextlib
+import functools
+import threading
+import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, final
+from types import FunctionType
+from typing import Any, TypeVar, cast, final
 
 import torch
 from torch import Tensor
 
-from revcore._base.errors import Label
+from revcore._base.callables import find, reachable
+from revcore._base.errors import Label, ReconstructionError
 
 from .. import _private
-from .discovery import listening, rewinds
-from .modules import shield
-from .settings import RngState, Settings
+from .._arrays import own_device
+from . import discovery, draws
+from .attributes import protect_stores
+from .draws import Draws, Wound
+from .settings import Settings
 from .tracker import ModuleTracker
+from .undo import Undo, shield
+from .unseen import Suspects
+from .watch import Watch
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 # A branch may itself be waiting for the thread that has the lock. If two threads then
 # draw random numbers at once, the guard notices.
 _PATIENCE = 1.0
+_MOST_FUNCTIONS = 64
+_IDLE = Watch()
+
+
+class _Local(threading.local):
+    depth = 0  # How many steps this thread is inside.
+
+
+_LOCAL = _Local()
 
 
 @final
 class ForwardContext:
-    """The settings, the generators and the modules of one step."""
+    """The settings, the generators, the modules and the older tensors of one step."""
 
-    __slots__ = ("_rng", "_shared", "modules", "settings", "switches")
+    __slots__ = (
+        "_draws",
+        "_is_inner",
+        "_journal",
+        "_number",
+        "_shared",
+        "_wound",
+        "modules",
+        "settings",
+        "switches",
+    )
 
     def capture(
         self,
         settings: Settings,
         tracker: ModuleTracker,
         holder: object,
+        own: Sequence[Tensor],
         fn: Callable[..., T],
         *args: Any,
+        watching: type[Watch] = Watch,
     ) -> T:
-        """`fn(*args)`, which runs the user's code in `holder`. `tracker` is listening."""
-        self.settings, lock = settings, settings.lock
-        locked = lock.acquire(True, _PATIENCE)
+        """`fn(*args)`, which runs the user's code in `holder` on its `own` tensors."""
+        self.settings, self._journal = settings, tracker.journal
+        self._number, depth = tracker.journal.step, _LOCAL.depth
+        # The step around it has the lock, and on a device waits for this one's backward.
+        self._is_inner = depth > 0
+        listeners, stack = discovery.listeners(), draws.LOCAL.stack
+        is_shared, drawn = draws.is_shared(), None
+        locked = not depth and settings.lock.acquire(True, _PATIENCE)
         try:
-            before, count = settings.start_drawing(), rewinds.count
+            _LOCAL.depth = depth + 1
+            before = settings.start_drawing()
             self.modules = tracker.begin(holder)
-            result = fn(*args)
-            self._shared, self.switches = tracker.end(), settings.switches()
+            is_blind = settings.is_compiled or tracker.is_blind
+            suspects = is_blind and Suspects(self._in_reach(holder))
+            watch = watching(tracker.journal, own, settings.rng_readers, is_shared)
+            discovery.set_listeners([*listeners, tracker.notice])
+            if is_shared:
+                stack.append(drawn := Draws())
+            _private.push_function_mode(watch)
+            try:
+                if is_shared and is_blind:
+                    with draws.Drawing():
+                        result = fn(*args)
+                else:
+                    result = fn(*args)
+            finally:
+                _private.pop_function_mode()
+                if is_shared:
+                    stack.pop()
+                discovery.set_listeners(listeners)
+                if suspects:
+                    suspects.tell(watch)
+                watch.close()
+            self._shared = tracker.end(None if is_blind else watch.read)
+            self.switches = settings.switches()
             after = [read() for read in settings.rng_readers]
-            self._rng, forked = None, rewinds.count != count
-            if forked or not all(map(Tensor.equal, before, after)):
-                self._rng = RngState(settings, before, self.modules.watched, forked)
+            self._wound = self._draws = None
+            has_drawn = is_blind or watch.has_drawn
+            if (
+                has_drawn
+                or watch.generators
+                or not all(map(Tensor.equal, before, after))
+            ):
+                self._note_draws(watch, drawn, has_drawn, before, after)
             return result
         finally:
+            _LOCAL.depth = depth
             if locked:
-                lock.release()
+                settings.lock.release()
+
+    def _in_reach(self, holder: object) -> list[Tensor]:
+        """The tensors of the step's modules and functions, but for copied buffers."""
+        found = self.modules.uncopied()
+        pending, seen = find(holder, FunctionType), set()
+        for fn in pending:
+            if id(fn) not in seen and len(seen) < _MOST_FUNCTIONS:
+                seen.add(id(fn))
+                named = [*discovery.named_by(fn), _private.compiled_source(fn)]
+                found += reachable(named, Tensor, 3, opaque=callable)
+                pending += find(named, FunctionType)
+        return found
+
+    def _note_draws(
+        self,
+        watch: Watch,
+        drawn: Draws | None,
+        has_drawn: bool,
+        before: list[Tensor],
+        after: list[Tensor],
+    ) -> None:
+        settings, states = self.settings, list(watch.generators.values())
+        if drawn is not None and drawn.count:
+            drawn.close()
+            self._draws = drawn
+        elif drawn is None and has_drawn:
+            states.append((torch.default_generator, before[0]))
+        elif not before[0].equal(after[0]):
+            self._draws = Draws.unseen(before[0], after[0])
+        # Another thread may have moved that of a card with no stream and no weight.
+        own = {*settings.devices, *map(own_device, self.modules.watched)}
+        others = zip(settings.generators[1:], before[1:], after[1:], strict=True)
+        for generator, old, new in others:
+            if generator.device in own and (has_drawn or not old.equal(new)):
+                states.append((generator, old))
+        self._wound = Wound(states) if states else None
 
     def replay(
         self, label: Label, protect: Sequence[Tensor], fn: Callable[..., T], *args: Any
@@ -59,35 +159,116 @@ class ForwardContext:
         """`fn(*args)` as in the forward, with autograd on. It leaves no trace.
 
         Args:
-            protect: Tensors of no module, to which `fn` may write.
+            protect: Tensors of no module, to which `fn` may write unseen.
         """
-        lock, grad_enabled = self.settings.lock, torch.is_grad_enabled()
-        locked = lock.acquire(True, _PATIENCE)
+        lock, depth = self.settings.lock, _LOCAL.depth
+        grad_enabled = torch.is_grad_enabled()
+        locked = not (depth or self._is_inner) and lock.acquire(True, _PATIENCE)
         try:
+            _LOCAL.depth = depth + 1
             _private.set_grad_enabled(True)
-            as_it_was = self.modules.are_current(label) and self.settings.are_current(
-                self.switches
+            is_current = self.modules.are_current(label, self._journal, self._number)
+            changed = self._shared and [m for m in self._shared if m.has_changed()]
+            if (
+                is_current
+                and not (changed or protect or self._wound or self._draws)
+                and not (self._journal.histories or _private.has_compiled())
+                and self.settings.are_current(self.switches)
+            ):
+                if not self.modules.records:
+                    return fn(*args)
+                # Torch's own modules choose other kernels while there is a mode.
+                _private.push_function_mode(_IDLE)
+                try:
+                    return fn(*args)
+                finally:
+                    _private.pop_function_mode()
+            undo = Undo()
+            return undo.after(
+                self._restored, undo, is_current, changed, protect, fn, args
             )
-            changed = self._shared and [
-                m.states for m in self._shared if m.has_changed()
-            ]
-            as_it_was = as_it_was and not changed
-            if as_it_was and not (self._rng or protect or _private.has_compiled()):
-                return fn(*args)
-            with contextlib.ExitStack() as stack:
-                for x in protect:
-                    shield(stack, x)
-                if self._rng:
-                    self._rng.restore(stack)
-                if not as_it_was:
-                    for states in (*changed, self.modules):
-                        states.restore(stack)
-                    self.settings.restore(stack, self.switches)
-                if _private.has_compiled():
-                    # Compiled code guards on the hooks, and must find the same ones.
-                    stack.enter_context(listening(lambda *_: None))
-                return fn(*args)
+        except Exception as error:
+            _say_that_it_was_a_replay(error, label)
+            raise
+        except BaseException as interrupt:
+            _leave_contexts(interrupt)  # The engine then restores the thread's state.
+            raise
         finally:
+            _LOCAL.depth = depth
             _private.set_grad_enabled(grad_enabled)
             if locked:
                 lock.release()
+
+    def _restored(
+        self,
+        undo: Undo,
+        is_current: bool,
+        changed: Sequence[Any],
+        protect: Sequence[Tensor],
+        fn: Callable[..., T],
+        args: Any,
+    ) -> T:
+        undo.callback(_private.set_function_modes, _private.function_modes())
+        for x in protect:
+            shield(undo, x)
+        for shared in changed:
+            shared.states.restore(undo)
+        if changed or not is_current:
+            self.modules.restore(undo)
+        self._journal.restore(undo, self._number)
+        if not self.settings.are_current(self.switches):
+            self.settings.restore(undo, self.switches)
+        for generators in filter(None, (self._wound, self._draws)):
+            generators.restore(undo)
+        if _private.has_compiled():
+            # Compiled code guards on the hooks, and must find the same ones.
+            undo.callback(discovery.set_listeners, listeners := discovery.listeners())
+            discovery.set_listeners([*listeners, lambda *_: None])
+        if self.modules.records or _private.has_compiled():
+            _private.push_function_mode(_IDLE)
+        if is_current:
+            return fn(*args)
+        protect_stores(stores := Undo(), self.modules.hooks())
+        result = fn(*args)
+        stores.close()  # Not after an error, or a hook that raises once would do so again.
+        return result
+
+
+def _say_that_it_was_a_replay(error: Exception, label: Label) -> None:
+    if not isinstance(error, ReconstructionError):
+        error.add_note(
+            f"revcore was replaying {label} when this was raised. A replay runs the "
+            "step's Python code again, and does not put back plain objects that it has "
+            "changed. Keep such state in a module or in the carry, or pass "
+            "`memory=Store()`."
+        )
+
+
+def _leave_contexts(interrupt: BaseException) -> None:
+    """A context manager whose exit was interrupted would act later, when it is collected."""
+    for frame, _ in traceback.walk_tb(interrupt.__traceback__):
+        if frame.f_globals.get("__name__") == "contextlib":
+            frame.clear()
+
+
+def interruptible(fn: F) -> F:
+    """`fn`, which leaves this thread's Torch as it was, wherever it is interrupted.
+
+    Python can raise at the start of any function, and so inside any clean-up.
+    """
+
+    @functools.wraps(fn)
+    def call(*args: Any) -> Any:
+        restore, listeners = _private.thread_state(), discovery.listeners()
+        depth = len(draws.LOCAL.stack)
+        try:
+            return fn(*args)
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                _leave_contexts(error)
+                restore()
+                discovery.set_listeners(listeners)
+                del draws.LOCAL.stack[depth:]
+            raise
+
+    return cast(F, call)

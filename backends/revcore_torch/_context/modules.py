@@ -1,12 +1,10 @@
-"""Modules as a step found them: their mode, hooks, parameters and buffers.
+"""Modules as a step found them: their mode, hooks, parameters, buffers and attributes.
 
 A replay must see what the forward saw, and leave no trace: the caller may have flipped
 the mode or left `functional_call` since, spectral norm reads the buffers that it
 writes, and BatchNorm must count each batch once.
 """
 
-import contextlib
-import functools
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
@@ -21,9 +19,11 @@ from revcore._base.errors import Label
 from revcore._numerics.guard import overwritten
 
 from .. import _private
+from .attributes import Attributes, protect
+from .journal import Journal
+from .undo import Undo, can_shield, refill, shield
 
-# A buffer with more elements is taken for a constant, such as a mask or a graph, and is
-# not copied. If a step writes one other than through `.data`, its backward raises.
+# Kernels write buffers unseen by a `Watch`, so each is copied, up to so many elements.
 _LARGE = 2**22
 
 
@@ -42,6 +42,7 @@ class ModuleStates:
     """
 
     __slots__ = (
+        "_attributes",
         "_buffers",
         "_flags",
         "_hooks",
@@ -64,6 +65,7 @@ class ModuleStates:
         self._buffers: tuple[Tensor, ...] = ()
         self.watched: list[Tensor] = []
         self._versions: list[int] = []
+        self._attributes = Attributes()
         self.start = _private.next_node_number()
 
     def add(self, modules: Iterable[nn.Module]) -> None:
@@ -75,6 +77,7 @@ class ModuleStates:
             parameters = dict(parameters.items()) if len(parameters) else None
             buffers = dict(buffers.items()) if len(buffers) else None
             records[id(module)] = module, module.training, parameters, buffers
+            self._attributes.add(module)
             if parameters:
                 weights += filter(_is_not_none, parameters.values())
             if buffers:
@@ -91,33 +94,34 @@ class ModuleStates:
                     _private.version(x),
                 )
 
-    def settle(self) -> None:
-        """Keep copies of the buffers that the step may have written. Watch the rest."""
-        types: set[type] = set()
+    def settle(self, read: set[int] | None, *, attributes: bool = True) -> None:
+        """Keep copies of the buffers that the step may have written. Watch the rest.
+
+        Args:
+            read: The ids of the tensors that it has read, if a `Watch` could see them.
+            attributes: Whether to keep the plain attributes too.
+        """
         self._hooks: Any = None
         for key, (module, *_) in self.records.items():
-            types.update(map(type, module.__dict__.values()))
             if any(tables := _private.hook_tables(module)):
                 self._hooks = (self._hooks or {}) | {key: list(map(dict, tables))}
-        self._written: Sequence[Tensor] = ()
-        if (versions := _private.versions(self.watched)) != self._versions:
-            self._set_aside_written(versions)
-        tensors, has_tensors = self.watched, _any_tensor(frozenset(types))
-        self._flags = list(map(_requires_grad, tensors))
-        self.stashes = self._find_stashes() if has_tensors else ()
-        self._stateful = bool(
-            self._buffers
-            or self._written
-            or has_tensors
-            or (not all(self._flags) and any(map(_is_frozen_state, tensors)))
-        )
         for x in self._buffers:
             if (key := id(x)) in self.copies:
                 copy, version = self.copies[key]
                 if copy is None or not _is_written(x, copy, version):
                     del self.copies[key]
-                    tensors.append(x)
+                    self.watched.append(x)
                     self._versions.append(version)
+        self._written: Sequence[Tensor] = ()
+        if (versions := _private.versions(self.watched)) != self._versions:
+            self._set_aside_written(versions)
+        if not attributes:
+            self._attributes = Attributes()
+        self._attributes.settle(read)
+        tensors, has_tensors = self.watched, self._attributes.has_tensors
+        self._flags = list(map(_requires_grad, tensors))
+        self.stashes = self._find_stashes() if has_tensors else ()
+        self._stateful = bool(self._buffers or self._written or self._hooks)
         self.has_stepping_hooks = any(map(_private.grad_hooks, tensors))
 
     def _set_aside_written(self, versions: list[int]) -> None:
@@ -141,11 +145,16 @@ class ModuleStates:
             and _private.node_number(x.grad_fn) >= self.start
         ]
 
-    def are_current(self, label: Label) -> bool:
+    def are_current(self, label: Label, journal: Journal, step: int) -> bool:
         """Whether `restore` would have nothing to do. Raises if it could not succeed."""
-        if _private.versions(self.watched) != self._versions:
-            raise overwritten(label, self._name_of_changed())
-        return not self._stateful and self.are_set_as_found()
+        if (versions := _private.versions(self.watched)) != self._versions:
+            differ = map(operator.ne, versions, self._versions)
+            for x in itertools.compress(self.watched, differ):
+                if not journal.explains(x, step):
+                    raise overwritten(label, self._name_of(x))
+        if self._stateful or _private.GLOBAL_FORWARD_HOOKS:
+            return False
+        return self._attributes.are_current() and self.are_set_as_found()
 
     def are_set_as_found(self) -> bool:
         """Whether the modes, hooks and weights' bindings and flags are unchanged."""
@@ -162,49 +171,54 @@ class ModuleStates:
                     return False
         return list(map(_requires_grad, self.watched)) == self._flags
 
-    def restore(self, stack: contextlib.ExitStack) -> None:
-        """Put the modules back as they were, until `stack` closes."""
+    def restore(self, undo: Undo) -> None:
+        """Put the modules back as they were, until `undo` ends."""
         for x, flag in zip(self.watched, self._flags, strict=False):
             if x.requires_grad != flag and x.is_leaf:
-                stack.callback(x.requires_grad_, not flag)
+                undo.callback(x.requires_grad_, not flag)
                 x.requires_grad_(flag)
-        for x in filter(_can_shield, self._written):
-            shield(stack, x)
+        for x in filter(can_shield, self._written):
+            shield(undo, x)
         stand_ins: dict[int, Tensor] = {}
         for key, x in {id(x): x for x in self._buffers}.items():
             copy, _ = self.copies.get(key, (None, 0))
-            if _is_copied(x) and _can_shield(x):
-                shield(stack, x, copy)
+            if _is_copied(x) and can_shield(x):
+                shield(undo, x, copy if copy is None else copy.clone())
             elif copy is not None:
                 stand_ins[key] = copy.clone()
         for module, training, parameters, buffers in self.records.values():
-            if module.training != training:
-                stack.callback(setattr, module, "training", module.training)
-                module.training = training
+            is_sharded = _private.is_fully_sharded(module)
+            protect(undo, module, weights=not is_sharded)
+            module.__dict__["training"] = training
             for table, then in self._changed_hooks(module):
-                stack.callback(_refill, table, dict(table))
-                _refill(table, then)
-            if self._stateful:
-                stack.callback(
-                    _reset_tensors, module, attributes := vars(module).copy()
-                )
-                if Tensor in map(type, attributes.values()):
-                    for x in attributes.values():
-                        if type(x) is Tensor and is_small_state(x):
-                            shield(stack, x)
-            if parameters and not _private.is_fully_sharded(module):
-                _rebind(stack, _private.parameters(module), parameters)
+                undo.callback(refill, table, dict(table))
+                refill(table, then)
+            if parameters and not is_sharded:
+                _rebind(undo, _private.parameters(module), parameters)
                 # A buffer may say that they are to be set from the first batch.
-                for x in parameters.values() if self._stateful else ():
-                    if (
-                        type(x) is nn.Parameter
-                        and _is_small(x)
-                        and (buffers or not x.requires_grad)
-                    ):
-                        shield(stack, x)
+                for x in filter(can_shield, parameters.values()) if buffers else ():
+                    if _is_small(x):
+                        shield(undo, x)
             if buffers:
                 wanted = {name: stand_ins.get(id(x), x) for name, x in buffers.items()}
-                _rebind(stack, _private.buffers(module), wanted, always=True)
+                _rebind(undo, _private.buffers(module), wanted)
+        self._attributes.restore()
+
+    def hooks(self) -> list[Any]:
+        """The forward hooks that a replay runs."""
+        tables = [table for own in (self._hooks or {}).values() for table in own[:2]]
+        tables.append(_private.GLOBAL_FORWARD_HOOKS)
+        return [hook for table in tables for hook in table.values()]
+
+    def uncopied(self) -> list[Tensor]:
+        """The weights, the tensor attributes, and the buffers too large to copy."""
+        large = [x for x in self._buffers if not _is_copied(x)]
+        attributes = (x for m, *_ in self.records.values() for x in vars(m).values())
+        return [
+            *self.watched,
+            *large,
+            *(x for x in attributes if isinstance(x, Tensor)),
+        ]
 
     def _changed_hooks(self, module: nn.Module) -> list[tuple[Any, dict[Any, Any]]]:
         """Each of its tables that has changed, with what that held."""
@@ -212,9 +226,7 @@ class ModuleStates:
         then = (self._hooks or {}).get(id(module)) or [{}] * len(tables)
         return [pair for pair in zip(tables, then, strict=True) if pair[0] != pair[1]]
 
-    def _name_of_changed(self) -> str:
-        pairs = zip(self.watched, self._versions, strict=True)
-        changed = next(x for x, version in pairs if _private.version(x) != version)
+    def _name_of(self, changed: Tensor) -> str:
         return next(
             f"`{type(module).__name__}.{name}`"
             for module, _, *tables in self.records.values()
@@ -225,15 +237,6 @@ class ModuleStates:
 
 
 _is_not_none = partial(operator.is_not, None)
-
-
-@functools.lru_cache(maxsize=256)
-def _any_tensor(types: frozenset[type]) -> bool:
-    return any(issubclass(kind, Tensor) for kind in types)
-
-
-def _is_frozen_state(x: Tensor) -> bool:
-    return type(x) is nn.Parameter and is_small_state(x)
 
 
 def _is_written(x: Tensor, copy: Tensor, version: int) -> bool:
@@ -247,34 +250,12 @@ def _is_written(x: Tensor, copy: Tensor, version: int) -> bool:
     )
 
 
-def shield(
-    stack: contextlib.ExitStack, x: Tensor, contents: Tensor | None = None
-) -> None:
-    """Until `stack` closes, `x` stands for a copy. Its own memory is never written."""
-    stack.callback(_private.set_version, x, _private.version(x))
-    stack.callback(setattr, x, "data", own := x.data)
-    x.data = (own if contents is None else contents).clone()
-
-
-def _can_shield(x: Tensor) -> bool:
-    return (
-        type(x) in (Tensor, nn.Parameter)
-        and x.layout == torch.strided
-        and not x.is_inference()
-    )
-
-
-def _refill(table: Any, items: dict[Any, Any]) -> None:
-    table.clear()
-    table.update(items)
-
-
-def isolate_buffers(stack: contextlib.ExitStack, module: nn.Module) -> None:
-    """Undo what happens to a module's own buffers before `stack` closes."""
+def isolate(undo: Undo, module: nn.Module) -> None:
+    """Take back what happens to a module's attributes and buffers before `undo` ends."""
+    protect(undo, module, weights=False)
     buffers = _private.buffers(module)
-    stack.callback(_reset_tensors, module, vars(module).copy())
     copies = {name: x.clone() if _is_copied(x) else x for name, x in buffers.items()}
-    _rebind(stack, buffers, copies, always=True)
+    _rebind(undo, buffers, copies)
 
 
 def is_small_state(x: Tensor) -> bool:
@@ -291,28 +272,8 @@ def _is_copied(x: Tensor | None) -> bool:
     return not (x is None or x.requires_grad or is_lazy(x) or x.numel() > _LARGE)
 
 
-def _rebind(
-    stack: contextlib.ExitStack,
-    table: Any,
-    wanted: dict[str, Any],
-    always: bool = False,
-) -> None:
+def _rebind(undo: Undo, table: Any, wanted: dict[str, Any]) -> None:
     for name, x in wanted.items():
-        if name in table and (always or table[name] is not x):
-            stack.callback(table.__setitem__, name, table[name])
+        if name in table:
+            undo.callback(table.__setitem__, name, table[name])
             table[name] = x
-
-
-def _reset_tensors(module: nn.Module, found: dict[str, Any]) -> None:
-    """Take back the tensors that a replay left on a module, such as a stashed loss."""
-    attributes = vars(module)
-    if len(attributes) == len(found) and all(
-        map(operator.is_, attributes.values(), found.values())
-    ):
-        return  # The usual case, found without a loop in Python.
-    for name in [name for name, x in attributes.items() if x is not found.get(name)]:
-        if isinstance(attributes[name], Tensor):
-            if name in found:
-                attributes[name] = found[name]
-            else:
-                del attributes[name]

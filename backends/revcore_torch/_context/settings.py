@@ -5,7 +5,6 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple, final
 
 import torch
@@ -14,7 +13,10 @@ from torch import Tensor
 from revcore._base.types import Function
 
 from .. import _private
-from .._arrays import has_autocast, is_captured, own_device
+from .._arrays import has_autocast, is_captured
+from .draws import default_generator
+from .undo import Undo
+from .watch import Watch
 
 _CPU = torch.device("cpu")
 _NARROW = {"tf32": [torch.float16], "bf16": [torch.bfloat16]}  # Which round alike.
@@ -32,7 +34,7 @@ class Autocast:
         self.dtypes = {kind: torch.get_autocast_dtype(kind) for kind in enabled}
 
     def restore(
-        self, stack: contextlib.ExitStack, *, cache: bool | None = None
+        self, stack: contextlib.ExitStack | Undo, *, cache: bool | None = None
     ) -> None:
         for kind in self.kinds:
             if (dtype := self.dtypes.get(kind)) or torch.is_autocast_enabled(kind):
@@ -62,7 +64,7 @@ class Switches(NamedTuple):
             [read() for read in _private.switch_readers], _private.older_switches()
         )
 
-    def restore(self, stack: contextlib.ExitStack) -> None:
+    def restore(self, stack: contextlib.ExitStack | Undo) -> None:
         """Bring these back until `stack` closes."""
         if list(map(operator.call, _private.switch_readers)) != self.values:
             stack.callback(Switches.now().set)
@@ -83,9 +85,12 @@ class Settings:
 
     Attributes:
         devices: The CPU, and those of the streams.
-        generators: Those, and the other cards that a step may reach.
+        generators: The default ones of those, and of other cards that a step may reach.
         lock: Keeps other threads' steps off this device's generator and modules.
+        is_compiled: Whether the step is known to run compiled code.
     """
+
+    is_compiled = False
 
     def __init__(
         self, streams: Sequence[Tensor], context: Function | None = None
@@ -93,18 +98,16 @@ class Settings:
         devices = dict.fromkeys(x.device for x in streams)
         self.devices = [_CPU, *(d for d in devices if d.type not in ("cpu", "meta"))]
         cards = _private.cuda_devices_in_use()
-        self.generators = list(dict.fromkeys([*self.devices, *cards]))
+        reached = dict.fromkeys([*self.devices, *cards])
+        self.generators = list(map(default_generator, reached))
         # Generators live on the host, so reading one never waits for a device.
-        self.rng_readers: list[Callable[[], Tensor]] = [
-            torch.default_generator.get_state,
-            *(partial(_get_state, d) for d in self.generators[1:]),
-        ]
+        self.rng_readers = [generator.get_state for generator in self.generators]
         self.lock = _LOCKS.setdefault(self.devices[-1], threading.RLock())
         self.autocast = Autocast(streams)
-        self._context, self._modes = context, _private.function_modes()
-        self._switches = [
-            Switches([], [])
-        ]  # All stay alive, so that ids tell them apart.
+        self._context = context
+        self._modes = [m for m in _private.function_modes() if not isinstance(m, Watch)]
+        # All stay alive, so that ids tell them apart.
+        self._switches = [Switches([], [])]
         self._reseeded = [
             self.devices.index(device)
             for device in {
@@ -120,7 +123,7 @@ class Settings:
         """
         states = [read() for read in self.rng_readers]
         for i in self._reseeded:
-            _set_state(self.devices[i], states[i])
+            self.generators[i].set_state(states[i])
         return states
 
     def switches(self) -> Switches:
@@ -161,8 +164,8 @@ class Settings:
             )
         )
 
-    def restore(self, stack: contextlib.ExitStack, switches: Switches) -> None:
-        """Bring the settings back until `stack` closes."""
+    def restore(self, stack: Undo, switches: Switches) -> None:
+        """Bring the settings back until `stack` ends."""
         # A cached cast would outlive the replay, and serve a later forward.
         self.autocast.restore(stack, cache=False)
         switches.restore(stack)
@@ -176,59 +179,3 @@ class Settings:
         """Autocast would keep a half-precision copy of every step's weights."""
         if self.autocast.dtypes:
             torch.clear_autocast_cache()
-
-
-@final
-class RngState:
-    """The default generators' states before a step."""
-
-    __slots__ = ("_states",)
-
-    def __init__(
-        self,
-        settings: Settings,
-        before: Sequence[Tensor] | None = None,
-        weights: Sequence[Tensor] = (),
-        forked: bool = False,
-    ) -> None:
-        """The states now; or those from `before`, of the generators that were used.
-
-        Another thread may have moved that of a card with no stream and none of `weights`.
-        """
-        own = {*settings.devices, *map(own_device, weights)}
-        now = [read() for read in settings.rng_readers]
-        self._states = {
-            device: _compact(device, old)
-            for device, old, new in zip(
-                settings.generators, before or now, now, strict=True
-            )
-            if before is None or (device in own and (forked or not old.equal(new)))
-        }
-
-    def restore(self, stack: contextlib.ExitStack) -> None:
-        """Wind the generators back until `stack` closes."""
-        stack.enter_context(_private.allowing_draws())
-        for device, state in self._states.items():
-            stack.callback(_set_state, device, _get_state(device))
-            _set_state(
-                device, state if isinstance(state, Tensor) else state.get_state()
-            )
-
-
-def _compact(device: torch.device, state: Tensor) -> Tensor | torch.Generator:
-    """The CPU's state takes half the memory as a generator."""
-    return torch.Generator(_CPU).set_state(state) if device is _CPU else state
-
-
-def _get_state(device: torch.device) -> Tensor:
-    if device is _CPU:
-        return torch.default_generator.get_state()
-    state: Tensor = torch.get_device_module(device).get_rng_state(device)
-    return state
-
-
-def _set_state(device: torch.device, state: Tensor) -> None:
-    if device is _CPU:
-        torch.default_generator.set_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)

@@ -6,7 +6,9 @@ But many steps may refer to one model, and each call a small part. Once a step h
 that of a module or a list, it is recorded once for all later steps, as a `SharedModel`.
 """
 
+import itertools
 from collections.abc import Iterable
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, final
 
@@ -16,7 +18,8 @@ from torch import nn
 from revcore._base.callables import find
 
 from .. import _private
-from .discovery import behind_compiled_function
+from .discovery import behind_compiled_function, named_by
+from .journal import Journal
 from .modules import ModuleStates
 
 _FEW = 8
@@ -49,7 +52,7 @@ class SharedModel:
         self.root, self.states = root, ModuleStates()
         self.buffered = [m for m in modules if len(_private.buffers(m))]
         self.states.add(m for m in modules if not len(_private.buffers(m)))
-        self.states.settle()
+        self.states.settle(set(), attributes=False)
         self._checked_in: int | None = None
 
     def has_changed(self) -> bool:
@@ -62,20 +65,26 @@ class SharedModel:
 
 @final
 class ModuleTracker:
-    """Follows the steps of one call. `notice` must hear of each module that is used."""
+    """Follows the steps of one call. `notice` must hear of each module that is used.
+
+    Attributes:
+        is_blind: Whether the running step has compiled or scripted code in sight.
+    """
 
     def __init__(self) -> None:
+        self.journal, self.is_blind = Journal(), False
         self._states: ModuleStates | None = None
         self._called: set[int] = set()
         self._met: dict[SharedModel, None] = {}
         self._large: list[tuple[object, list[nn.Module], int]] = []  # Of this step.
         self._shared: dict[int, SharedModel] = {}
         # By id, each with the function, so that the id stays its own.
-        self._compiled: dict[int, tuple[object, list[nn.Module]]] = {}
+        self._compiled: dict[int, tuple[object, list[nn.Module] | None]] = {}
 
     def begin(self, holder: object) -> ModuleStates:
         """Start a step whose user's code is in `holder`."""
         self._states = states = ModuleStates()
+        self.is_blind = False
         if isinstance(holder, nn.Module):
             self._add_tree(holder)
         else:
@@ -92,11 +101,11 @@ class ModuleTracker:
             else:
                 self._states.add([module])
 
-    def end(self) -> tuple[SharedModel, ...]:
-        """Finish the step, and give the shared models that it referred to."""
+    def end(self, read: set[int] | None) -> tuple[SharedModel, ...]:
+        """Finish the step, which has `read` these, and give the shared models in it."""
         states, self._states, met = self._states, None, tuple(self._met)
         assert states is not None
-        states.settle()
+        states.settle(None if self.is_blind else read)
         while self._large:
             root, modules, size = self._large.pop()
             # A root with a shared model inside it was not searched to the end.
@@ -120,6 +129,7 @@ class ModuleTracker:
                     modules.append(owner)
             elif isinstance(found, FunctionType):
                 modules += self._add_compiled(found)
+                self._states.add(filter(_is_module, named_by(found)))
             elif id(found) in self._shared:
                 self._meet(found)
             else:
@@ -140,7 +150,8 @@ class ModuleTracker:
         if id(fn) not in self._compiled:
             self._compiled[id(fn)] = fn, behind_compiled_function(fn)
         roots = self._compiled[id(fn)][1]
-        return [m for root in roots for m in self._add_tree(root, whole=True)]
+        self.is_blind |= roots is not None
+        return [m for root in roots or () for m in self._add_tree(root, whole=True)]
 
     def _add_tree(self, root: nn.Module, *, whole: bool = False) -> list[nn.Module]:
         modules, seen = [root], {id(root)}
@@ -154,13 +165,21 @@ class ModuleTracker:
                     modules.append(child)
         assert self._states is not None
         self._states.add(modules)
-        if len(modules) > _FEW and not (whole or any(map(_runs_unseen, modules))):
+        is_unseen = _runs_unseen(modules)
+        self.is_blind |= is_unseen
+        if len(modules) > _FEW and not (whole or is_unseen):
             self._large.append((root, modules, len(modules)))
         return modules
 
 
-def _runs_unseen(module: nn.Module) -> bool:
-    """Whether it is compiled or scripted, so that no hook hears of its children."""
-    override = _private.call_override(module)
-    compiled = _private.compiled_source(override or vars(module).get("forward"))
-    return compiled is not None or isinstance(module, torch.jit.ScriptModule)
+_is_module = partial(type.__instancecheck__, nn.Module)
+
+
+def _runs_unseen(modules: list[nn.Module]) -> bool:
+    """Whether one is compiled or scripted, so that no hook hears of its children."""
+    if any(map(isinstance, modules, itertools.repeat(torch.jit.ScriptModule))):
+        return True
+    return _private.compiler_is_loaded() and any(
+        _private.compiled_source(_private.call_override(m) or vars(m).get("forward"))
+        for m in modules
+    )

@@ -20,6 +20,7 @@ from revcore._strategies import online
 
 from .. import _private
 from .reads import copy_of, end_part
+from .recipe import Operation
 from .recording import Recording
 from .reductions import REDUCTIONS
 from .tensor import Hollow, Real, hollow_among, is_plain, make_real, printed
@@ -61,10 +62,10 @@ _ALONG_ROWS = _names(
     rms_norm dropout kl_div mse_loss"""
 )
 _RECORDED = PRODUCTS | _VIEWS | _COPIES | _LINEAR | _ALONG_ROWS
-_OF_THE_TENSOR_ITSELF = frozenset(
-    """data_ptr const_data_ptr storage untyped_storage numpy is_set_to record_stream
-    backward grad __array__ __dlpack__ __cuda_array_interface__ __set__ __delete__
-    __setitem__ __reduce_ex__ __deepcopy__""".split()
+_EXPORTS = frozenset("numpy __array__ __dlpack__ __reduce_ex__ __deepcopy__".split())
+_OF_THE_TENSOR_ITSELF = _EXPORTS | frozenset(
+    """data_ptr const_data_ptr storage untyped_storage is_set_to record_stream backward
+    grad __cuda_array_interface__ __set__ __delete__""".split()
 )
 _ALIASES = {
     "axis": "dim",
@@ -144,6 +145,7 @@ def _lazily(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any
     if (result := _reduced(func, name, args, kwargs)) is not NotImplemented:
         return result
     is_known = name in _VIEWS or (name in _RECORDED and all(map(_has_rows, lazies)))
+    is_known &= not _is_write(name, kwargs) or bool(hollow_among(args[:1]))
     if is_known and not _changes_device(func, name, args, kwargs):
         return record(lazies[0], func, name, args, kwargs)
     return _with_copies(func, name, lazies, args, kwargs)
@@ -153,7 +155,22 @@ def record(x: Hollow, func: Function, name: str, args: Any, kwargs: Any) -> Any:
     """The call's result, which is lazy if Torch resolves it to operations along rows."""
     weight = args[1] if name == "linear" and len(args) > 1 else None
     with x.contents.source.saving(), Recording(name, weight):
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if not (isinstance(result, Hollow) and result.is_lazy):
+            return result
+        if name in _VIEWS and result.contents is x.contents:
+            return result
+        node, contents = _private.base(result).grad_fn, result.contents
+    if not isinstance(recipe := contents.recipe, Operation):
+        return result
+    if node is not None:
+        for operand in recipe.operands():
+            operand.hand_edge_to(node)
+    elif contents.is_small() and contents.nbytes < sum(
+        y.nbytes for y in recipe.inputs()
+    ):
+        end_part(result)  # It takes less than the hidden states that it would keep.
+    return result
 
 
 def _are_followed(lazies: Sequence[Hollow]) -> bool:
@@ -277,12 +294,9 @@ def _with_copies(
         if x.contents.is_small():
             end_part(x)
     lazies = [x for x in lazies if x.is_lazy]
-    is_write = name.endswith("_") and not name.endswith("__")
-    if not lazies or is_write or kwargs.get("inplace") or name in _OF_THE_TENSOR_ITSELF:
+    if not lazies or _is_about_itself(name, lazies, args, kwargs):
         return NotImplemented
-    if name.startswith("__i") and name in _RECORDED and name != "__invert__":
-        return NotImplemented
-    if not all(x.contents.is_small(x.numel()) for x in lazies):
+    if not all(x.contents.is_small(x.numel()) or _is_only_read(x) for x in lazies):
         return NotImplemented
     copies: dict[int, Any] = {id(x): copy_of(x) for x in lazies}
     if any(x is None for x in copies.values()):
@@ -295,3 +309,24 @@ def _with_copies(
     pairs = itertools.product(find(result, Tensor), copies.values())
     is_view = any(itertools.starmap(_private.share_storage, pairs))
     return NotImplemented if is_view and not written else result
+
+
+def _is_about_itself(name: str, lazies: list[Hollow], args: Any, kwargs: Any) -> bool:
+    """Whether the call writes a lazy tensor, or wants its memory or its node."""
+    if name in _OF_THE_TENSOR_ITSELF:
+        return name not in _EXPORTS or not all(map(_is_only_read, lazies))
+    return _is_write(name, kwargs) and bool(hollow_among(args[:1] or kwargs))
+
+
+def _is_write(name: str, kwargs: Any) -> bool:
+    is_operator = name.startswith("__i") and name in _RECORDED and name != "__invert__"
+    is_method = name.endswith("_") and not name.endswith("__")
+    return (
+        is_method or is_operator or name == "__setitem__" or bool(kwargs.get("inplace"))
+    )
+
+
+def _is_only_read(x: Hollow) -> bool:
+    """Whether a replay looks at what its forward did not, as a logger may."""
+    is_tracked = x.requires_grad and torch.is_grad_enabled()
+    return not is_tracked and x.contents.source.must_stay_lazy(x.contents.recipe)

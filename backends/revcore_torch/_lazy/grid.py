@@ -5,7 +5,8 @@ into tiles once, and every row that is derived from one of them stays in the sam
 """
 
 import functools
-from typing import NamedTuple, TypeAlias, final
+import weakref
+from typing import Any, NamedTuple, TypeAlias, final
 
 import numpy as np
 import torch
@@ -23,12 +24,16 @@ class Grid:
     Attributes:
         size: The rows in a tile. The first read sets it.
         wasted: How many rows have been computed only because they share a tile.
-        backwards: How many reads of it have a gradient.
+        backwards: How many reads of it have a gradient, and `reads` are those, weakly.
+        is_spent: Whether a backward has passed the product, and freed its graph.
     """
+
+    is_spent = False
 
     def __init__(self, height: int) -> None:
         self.height = height
         self.size = self.wasted = self.backwards = 0
+        self.reads = weakref.WeakSet[Any]()
 
 
 class Place(NamedTuple):

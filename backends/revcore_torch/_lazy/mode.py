@@ -65,6 +65,7 @@ class LazyProducts(TorchFunctionMode):
         source, like = self.source, _private.hollow(x.shape, None)
         sharing = source.sharing if x.requires_grad else "never"
         operand = Operand(x, -1, sharing, source.edge_to(x))
+        source.started(operand)
         contents = Contents(source, operand, Layout.of(like, -1))
         with Recording():
             return in_place_of(x, lambda: Lazy.of(contents, like))

@@ -7,18 +7,21 @@ again. But if something can observe a gradient on the way, it uses the first.
 
 import contextlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal, TypeAlias, final
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from revcore._base.errors import ReconstructionError
 from revcore._base.types import Function
 from revcore._strategies import online
 
 from .. import _private
 from .._arrays import is_inexact, without_autocast
 from .._context.settings import Autocast
+from .grid import Grid
 from .layout import Window, as_matrix, from_matrix, resized
 from .recipe import (
     Argument,
@@ -52,6 +55,9 @@ class Read:
         operands: Those of the whole recipe that have one, by the `id` of their edges.
     """
 
+    early: "_Early | None" = None
+    is_released = False
+
     def __init__(
         self,
         fn: Function,
@@ -66,10 +72,30 @@ class Read:
         self.direct: dict[int, Tensor] = {}
         reached = self.recipe.differentiated()
         self.operands = {id(x.edge): x for x in reached if isinstance(x, Operand)}
+        self._held = [x.edge for x in self.operands.values()]
+
+    def release(self) -> None:
+        """Let go of all that its backward would need."""
+        if self.early is not None:
+            self.early.totals = {}
+        vars(self).clear()
+        self.is_released = True
+
+    @property
+    def form(self) -> Any:
+        """What decides the order of its `edges`."""
+        operations = self.recipe.operations
+        return [
+            [
+                operations.index(r) if r in operations else None
+                for r in map(recipe_of, x.arguments)
+            ]
+            for x in operations
+        ]
 
     @property
     def edges(self) -> list[Tensor | None]:
-        return [*self.direct.values(), *(x.edge for x in self.operands.values())]
+        return [*self.direct.values(), *self._held]
 
     def shaped(self, matrix: Tensor) -> Tensor:
         """A result, as the user's call would give it."""
@@ -130,11 +156,15 @@ def read(
 
 
 def copy_of(x: Hollow) -> Tensor | None:
-    """A real tensor with the values of `x`; `None` if tiles lose."""
+    """A real tensor with the values of `x` and its order of axes; `None` if tiles lose."""
     if (window := x.window()) is None or (own := _identity(x, window)) is None:
         return None
-    results = _evaluated(x.contents.source, own, [x], 0)
-    return results and results[0]  # type: ignore[return-value]
+    if (results := _evaluated(x.contents.source, own, [x], 0)) is None:
+        return None
+    order = np.argsort([-stride for stride in x.stride()], kind="stable")
+    if x.is_contiguous() or list(order) == sorted(order):
+        return results[0]
+    return results[0].permute(*order).contiguous().permute(*np.argsort(order))
 
 
 def _identity(x: Hollow, window: Window) -> Read | None:
@@ -151,7 +181,7 @@ def _evaluated(
     recipe, early = own.recipe, None
     with source.reading(recipe, copies) as size:
         cut(recipe, size)
-        if not _pays(recipe):
+        if source.lasting and not _pays(recipe):
             return None
         if own.wanted != "sum":
             (matrices,) = evaluate([recipe])
@@ -167,13 +197,40 @@ def _evaluated(
     if not (recipe.requires_grad and any(map(is_inexact, results))):
         return results
     recipe.use_arguments()
-    for grid in {one.tiling.grid for one in recipe.earlier}:
+    grids = {
+        one.tiling.grid for one in recipe.differentiated() if isinstance(one, Operation)
+    }
+    for grid in grids:
         grid.backwards += 1
+        grid.reads.add(own)
+    own.early = early
     with source.saving(), Recording():
         for i, x in enumerate(tensors):
             if isinstance(x, Hollow) and passes_gradient(recipe.arguments[i]):
                 own.direct[i] = edge_to(x)
-        return as_tuple(_Tiled.apply(own, early, results, *own.edges))
+        results = as_tuple(_Tiled.apply(own, results, *own.edges))
+    if any(grid.is_spent for grid in grids):
+        own.release()
+    return results
+
+
+def _spend(recipe: Operation) -> None:
+    """Free what the plain model's backward would, if it passes the products of `recipe`.
+
+    A metric that nobody differentiates would otherwise keep the hidden states and weights.
+    """
+
+    def release(grid: Grid) -> None:
+        grid.is_spent = True
+        for own in list(grid.reads):
+            own.release()
+
+    for one in recipe.operations:
+        edges = [getattr(recipe_of(x), "edge", None) for x in one.arguments]
+        if one.is_root and any(
+            _private.will_run(x.grad_fn) for x in edges if x is not None
+        ):
+            _private.after_backward(partial(release, one.tiling.grid))
 
 
 def _pays(recipe: Operation) -> bool:
@@ -254,7 +311,7 @@ def _rebase(own: Read, base: Hollow, family: Sequence[Hollow]) -> Any:
     version = _private.version(base)
     with torch.enable_grad(), base.contents.source.saving(), Recording():
         own.direct[0] = edge_to(base)
-        _Tiled.apply(own, None, None, base, *own.edges[1:])
+        _Tiled.apply(own, None, base, *own.edges[1:])
         refresh_views()
         _private.set_version(base, version)
         refresh_views()
@@ -299,10 +356,9 @@ class _Tiled(torch.autograd.Function):
     """The node of `results`; or if there are none, the new one of the first input."""
 
     @staticmethod
-    def forward(
-        ctx: Any, own: Read, early: _Early | None, results: Any, *inputs: Tensor
-    ) -> Any:
-        ctx.observers, ctx.early = _observers(own.recipe), early
+    def forward(ctx: Any, own: Read, results: Any, *inputs: Tensor) -> Any:
+        ctx.observers = _observers(own.recipe)
+        ctx.form = own.form
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(Parcel.of(own))
         if results is None:
@@ -313,14 +369,26 @@ class _Tiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        own, early = ctx.saved_tensors[0].read, ctx.early
+        own = ctx.saved_tensors[0].read
+        if own.is_released:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Specify "
+                "retain_graph=True in the first backward through these logits."
+            )
+        early, own.early = own.early, None
+        if own.recipe.tiling.grid.reads and not _private.graph_is_retained():
+            _spend(own.recipe)
+        if own.form != ctx.form:
+            raise ReconstructionError(
+                "A wrapped layer used the inside of a tiled part in another way when it "
+                "was replayed. Make it do the same each time, or wrap only the layers."
+            )
         given = [g for g in cotangents if g is not None]
         is_observed = any(observers.exist() for observers in ctx.observers)
         # Neither a second derivative nor a batch of cotangents can reuse a buffer.
         is_general = torch.is_grad_enabled() or not all(
             map(_private.has_storage, given)
         )
-        ctx.early = None
         if is_observed or is_general:
             early = None
         if not given:
@@ -336,7 +404,7 @@ class _Tiled(torch.autograd.Function):
             backward = Backward(own.recipe, is_direct=is_observed)
             backward.add(list(map(own.flattened, cotangents)))
             found = own.on_edges(backward.totals)
-        return None, None, None, *found
+        return None, None, *found
 
 
 def _whole_gradients(

@@ -47,7 +47,6 @@ class Operand:
 
     Attributes:
         value: A snapshot, which may have been moved to the host since.
-        edge: Takes its gradient, if it needs one.
         saved: For the weight of a product, what the backward multiplies by, if not `value`.
     """
 
@@ -61,6 +60,22 @@ class Operand:
         self.edge = edge_to(x) if self.requires_grad and edge is None else edge
         with torch.no_grad():
             self.value = as_matrix(snapshot(x, sharing), axis).detach()
+
+    @property
+    def edge(self) -> Tensor | None:
+        """Takes its gradient, if it needs one and any tensor could still ask for that."""
+        edge = self._edge
+        return edge() if isinstance(edge, weakref.ref) else edge
+
+    @edge.setter
+    def edge(self, edge: Tensor | None) -> None:
+        self._edge: Tensor | weakref.ref[Tensor] | None = edge
+
+    def hand_edge_to(self, node: Any) -> None:
+        """Let the graph hold it, so that a detached lazy tensor holds no graph."""
+        if isinstance(edge := self._edge, Tensor):
+            node.metadata.setdefault("revcore", []).append(edge)
+            self._edge = weakref.ref(edge)
 
 
 class Rows(NamedTuple):

@@ -264,7 +264,8 @@ def _row_by_row(func: Any, args: Any, kwargs: Any, result: Window | None) -> Any
     fn, tensors = _bound(func, args, kwargs)
     name = func.overloadpacket.__name__
     if (recipe := _operation(fn, tensors, result, name in _SUMS)) is not None:
-        recipe.is_linear = name in _SUMS or (name in _SCALINGS and len(tensors) == 1)
+        is_scaled = name in _SCALINGS and len(tensors) == 1 and tensors[0] is args[0]
+        recipe.is_linear = name in _SUMS or is_scaled
         recipe.is_disposable = name in (*_SUMS, *_SCALINGS)
     return recipe
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, nll_loss
 
 from revcore._base.types import Function
 
@@ -247,12 +247,13 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, logits: Tensor, labels: Tensor, ignored: int, disposable: bool
     ) -> Any:
         counts = labels != ignored
-        labels = torch.where(counts, labels, 0)
         z = logits.detach().to(wide(logits), copy=not disposable)
-        picked = z.sub_(z.amax(-1, keepdim=True)).gather(-1, labels)
+        z.sub_(z.amax(-1, keepdim=True))
+        gap = nll_loss(z, labels[:, 0], reduction="none", ignore_index=ignored)
+        labels = torch.where(counts, labels, 0)
         total = z.exp_().sum(-1, keepdim=True)
         ctx.parts = z, labels, counts, total
-        return torch.where(counts, total.log() - picked, 0).sum()
+        return torch.where(counts, total.log() + gap[:, None], 0).sum()
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:

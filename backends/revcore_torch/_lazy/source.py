@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from .. import _private
-from .recipe import Operation
+from .recipe import Operand, Operation, Recipe
 from .snapshot import Sharing, edge_to
 
 
@@ -58,6 +58,13 @@ class Source:
     def ends_in_tiles(self, recipe: Operation) -> bool:
         """Whether to tile a part that has become narrow again. If so, `cut` its grids."""
         raise NotImplementedError
+
+    def started(self, operand: Operand) -> None:
+        """The product that it has just picked takes its rows from `operand`."""
+
+    def must_stay_lazy(self, recipe: Recipe) -> bool:
+        """Whether this is a replay, whose forward went on to tile `recipe`."""
+        return False
 
     def after_part(self, recipe: Operation, node: Any) -> None:
         """A tiled part has been given its `node` in the graph, and has no data yet."""

@@ -35,6 +35,7 @@ class Contents:
 
     recipe: Any
     storage: torch.UntypedStorage | None = None
+    has_real_tensors = False
 
     def __init__(
         self, source: Source, recipe: Recipe, layout: Layout, is_narrow: bool = False
@@ -206,10 +207,12 @@ class Real(Tensor):
         """
         if self.is_leaf or not torch.is_grad_enabled():
             return getattr(Tensor, f"{name}_")(self, *args, **kwargs)  # type: ignore[no-any-return]
-        view = getattr(self, name)(*args, **kwargs)
         if self.retains_grad:
-            view.retain_grad()
-        _private.swap(self, view)
+            raise RuntimeError(
+                f"`{name}_` cannot reshape a wrapped model's tensor after `retain_grad`. "
+                f"Call `{name}`, or call `retain_grad` afterwards."
+            )
+        _private.swap(self, getattr(self, name)(*args, **kwargs))
         return self
 
     squeeze_ = partialmethod(_reshaped, "squeeze")
@@ -224,16 +227,19 @@ def make_real(cause: str, *trees: Any) -> None:
 
     From then on we do not see what is done with it, so it counts as observed.
     """
-    with _private.without_overrides():
-        while lazies := hollow_among(*trees):
-            contents = lazies[0].contents
+    with _private.without_overrides(), _private.outside_func_transforms():
+        families: dict[Contents, list[Hollow]] = {}
+        for x in hollow_among(*trees):
+            families.setdefault(x.contents, []).append(x)
+        for contents, given in families.items():
             contents.make_whole(cause)
-            contents.observers.are_known |= lazies[0].requires_grad
+            contents.observers.are_known |= any(x.requires_grad for x in given)
             family = contents.observers.tensors
-            for x in [
-                x for x in family.values() if x is lazies[0] or not x.requires_grad
-            ]:
-                del family[id(x)], x.contents
+            if not contents.has_real_tensors:
+                contents.has_real_tensors = True
+                given += [x for x in family.values() if not x.requires_grad]
+            for key, x in {id(x): x for x in given}.items():
+                del family[key], x.contents
                 x.__class__ = Real
                 _private.give_storage(x, contents.storage)
 

@@ -20,17 +20,22 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, final
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.nn import Parameter
 
 from revcore._base.errors import ReconstructionError
 from revcore._base.state import Spec, Streams
 from revcore._base.types import Function, Tree
 from revcore._numerics.grid import Accumulator, read
 from revcore._numerics.guard import coarsest, diverged, overwritten
+from revcore._program.coupling import BoundCoupling
+from revcore._program.spans import Kind
 from revcore._program.steps import BoundStep, Update
 
 from .. import _arrays, _private
 from .._context.forward import ForwardContext
 from .._context.modules import is_small_state
+from .._context.undo import can_shield
 from .inputs import Look, as_it_looked, decoded, is_same
 from .sample import Picks, Role, choose, sample
 
@@ -54,6 +59,7 @@ class Residual:
     __slots__ = (
         "__weakref__",
         "first",
+        "form",
         "index",
         "remake",
         "role",
@@ -67,6 +73,7 @@ class Residual:
     tensor: Any
     remake: Callable[[], Tensor] | None
     role: Role
+    form: _Description
     version: int
     first: int
 
@@ -74,17 +81,21 @@ class Residual:
 class _Residuals(list[Residual]):
     """Those of one run of a step. The graph holds this list, so clear it (rule 3)."""
 
-    __slots__ = ()
+    has_custom_weights = False
 
     @_private.never_traced
     def pack(self, tensor: Tensor) -> Residual:
         self.append(residual := Residual())
         residual.runner = residual.remake = None
-        residual.role = (
-            "activation"
-            if tensor.requires_grad
-            else _private.saver(_private.references(tensor))
-        )
+        if not tensor.requires_grad:
+            residual.role = _private.saver(_private.references(tensor))
+        else:
+            residual.role = "activation"
+            if tensor.is_leaf and _private.is_custom_save():
+                self.has_custom_weights = True
+        # ZeRO empties a weight as soon as its module has run.
+        is_ragged = tensor.is_nested and tensor.layout == torch.strided
+        residual.form = () if is_ragged else tensor.shape, tensor.dtype, tensor.device
         residual.tensor = tensor
         residual.version = residual.first = _private.counter(tensor)
         return residual
@@ -132,7 +143,9 @@ def count_residuals() -> int:
     )
 
 
-_tensor_of, _weakref = operator.attrgetter("tensor"), weakref.ref
+_tensor_of = operator.attrgetter("tensor")
+_form_of = operator.attrgetter("form")
+_weakref = weakref.ref
 
 
 class Pattern(NamedTuple):
@@ -199,9 +212,17 @@ class Frame:
         looks = [(x.shape, x.dtype, x.requires_grad, x.stride()) for x in own]
         _private.push_hooks(residuals.pack, _unpack)
         try:
-            update, value, aux = self.context.capture(
-                runner.settings, options.tracker, step.holder, step.apply, state, sketch
-            )
+            where = runner.settings, options.tracker, step.holder, own
+            if type(step) is BoundCoupling and step.kind is Kind.ADDS:
+                inputs = map(own.__getitem__, step.inputs(state))
+                value, aux = self.context.capture(
+                    *where, step.evaluate, state.structure, inputs
+                )
+                update = step.update(state, value, sketch)  # It is none of the user's.
+            else:
+                update, value, aux = self.context.capture(
+                    *where, step.apply, state, sketch
+                )
             saved, context = list(map(_tensor_of, residuals)), self.context
             described = self._survey(residuals, own, value)
             key = id(state.structure), id(context.switches), *looks, *described
@@ -216,6 +237,8 @@ class Frame:
                 update = update._replace(aux=aux)
             if context.modules.stashes:
                 update = _with_stashes(update, context.modules.stashes)
+            if residuals.has_custom_weights:
+                _hand_back_weights((value, tuple(update.state), update.aux), context)
             self._residuals = tuple(map(_weakref, residuals))
         finally:
             _private.pop_hooks()
@@ -243,8 +266,7 @@ class Frame:
                 or (root.is_leaf and role == "activation")
             ):
                 role = None
-            shape = () if x.is_nested and x.layout == torch.strided else x.shape
-            described.append((shape, x.dtype, x.device, type(x), x.layout, role))
+            described.append((*residual.form, type(x), x.layout, role))
             if id(root) not in watched:
                 watched.add(id(root))
                 outside.append((_weakref(root), _private.counter(root)))
@@ -262,7 +284,7 @@ class Frame:
                     )
                 # It may be the running statistics that `F.batch_norm` was given.
                 if x.ndim == 1 and x.is_floating_point() and is_small_state(x):
-                    protect.append(x)
+                    protect += filter(can_shield, [x])
         return self.context.replay(self.step.label, protect, fn, *args)
 
     def refill(
@@ -273,14 +295,7 @@ class Frame:
         _private.push_hooks(residuals.pack, _unpack)
         try:
             update, value, saved = self.replay(residuals.replay, stashes, fn, *args)
-            got = [
-                (
-                    () if x.is_nested and x.layout == torch.strided else x.shape,
-                    x.dtype,
-                    x.device,
-                )
-                for x in saved
-            ]
+            got = list(map(_form_of, residuals))
             if got != self.pattern.saved:
                 raise Diverged(
                     diverged(self.step.label, _differ(got, self.pattern.saved))
@@ -290,7 +305,8 @@ class Frame:
             ):
                 if (residual := reference()) is not None:
                     version = _private.counter(x)
-                    if new.role != "activation" and version == residual.first:
+                    is_older = new.role != "activation" or type(new.tensor) is Parameter
+                    if is_older and version == residual.first:
                         x = _itself(new.tensor)
                     residual.tensor, residual.version = (
                         x,
@@ -384,6 +400,13 @@ def _pattern(
         {id(_private.base(x)): x.numel() * x.element_size() for x in made}.values()
     )
     return Pattern(like, [one[:3] for one in described], picks, constants, eps, nbytes)
+
+
+def _hand_back_weights(outputs: Tree, context: ForwardContext) -> None:
+    tensors = [x for x in _arrays.flatten(outputs)[0] if isinstance(x, Tensor)]
+    for node in _arrays.nodes_since(context.modules.start, tensors):
+        if isinstance(node, BackwardCFunction):
+            node.__class__ = _private.with_own_weights(type(node))
 
 
 def _with_stashes(update: Update, stashes: Sequence[tuple[Any, str]]) -> Update:

@@ -28,7 +28,7 @@ from revcore._numerics.sketch import (
     sketcher,
 )
 
-from .. import _arrays
+from .. import _arrays, _private
 from .._fused import as_sketch, kernels_for
 
 # A small tensor takes 500 bytes of the host's memory, and an operation on it is all
@@ -162,6 +162,7 @@ class SpanGuard:
 
     def sketch(self, x: Tensor, sums: Tensor | None = None) -> Sketch:
         """Of a detached array, or from the `sums` that a kernel has made of it."""
+        x = x if type(x) is Tensor else _private.local(x)
         project = self._sketchers.get(key := (x.shape, x.dtype, x.device))
         if project is None:
             project = self._sketchers[key] = self._meet(x)
@@ -176,6 +177,7 @@ class SpanGuard:
 
     def project(self, x: Tensor, sums: Tensor | None = None) -> Tensor:
         """The projections of `sketch`."""
+        x = x if type(x) is Tensor else _private.local(x)
         if not x.is_cpu and (kernels := kernels_for(x)):
             return (kernels.sums(x) if sums is None else sums)[:-1]
         if self._all_finite and (

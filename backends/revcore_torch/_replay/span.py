@@ -28,7 +28,7 @@ from revcore._numerics.sketch import Sketch
 from revcore._program.steps import BoundLayer, BoundStep, Update
 
 from .. import _arrays, _private
-from .._arrays import can_read, flatten
+from .._arrays import can_read, flatten, nodes_since
 from .checkpoint import detached
 from .frame import Diverged, Frame, Residual
 from .guard import PendingChecks, checked_later
@@ -67,7 +67,7 @@ class SpanRunner(abc.ABC):
         """The first step is about to take `state`."""
 
     def apply(self, step: BoundStep, state: Streams) -> tuple[Update, Tree, Tree]:
-        """Run the next step of the forward. `options.tracker` must be listening."""
+        """Run the next step of the forward."""
         frame = Frame()
         update, value, aux, samples = self._record(
             frame, step, state, self, self._sketch
@@ -294,13 +294,8 @@ _KINKED = re.compile("Relu|Threshold|Hard|Clamp|Abs|Max|Min|Where|Sort|Topk")
 
 def _has_kinks(outputs: Sequence[Any], start: int) -> bool:
     """Whether the graph since node `start` has one, or a `Function` that may hide one."""
-    nodes = [x.grad_fn for x in outputs if isinstance(x, Tensor)]
-    for node in nodes:
-        if node is not None and _private.node_number(node) >= start:
-            if _KINKED.search(node.name()) or isinstance(node, FunctionCtx):
-                return True
-            nodes += [child for child, _ in node.next_functions if child not in nodes]
-    return False
+    nodes = nodes_since(start, [x for x in outputs if isinstance(x, Tensor)])
+    return any(_KINKED.search(x.name()) or isinstance(x, FunctionCtx) for x in nodes)
 
 
 def _sides(update: Update) -> list[Tensor]:

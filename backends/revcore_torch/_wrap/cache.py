@@ -98,4 +98,10 @@ def marked(model: Any, output: Any) -> Any:
     name = next((f.name for f in fields(output) if f.name in _NAMES), None)
     if name is None or getattr(output, name) is not None:
         return output
-    return replace(output, **{name: _NO_CACHE})  # Its items keep their order.
+    new = replace(output, **{name: _NO_CACHE})  # Its items keep their order.
+    for key in (
+        [key for key in output if key not in new] if isinstance(new, dict) else ()
+    ):
+        new[key] = output[key]
+    vars(new).update(vars(output) | vars(new))
+    return new

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from revcore._base.errors import warn
 from revcore._base.types import Function
@@ -23,6 +22,7 @@ from .. import _private
 from . import cache
 from .forward import call_layer, call_model
 from .setup import LayerRole, ModelRole
+from .traced import checkpointed
 
 _ROLE, _COMPILED, _ORIGINAL = "_revcore_role", "_revcore_compiled", "_revcore_original"
 
@@ -107,7 +107,7 @@ def _taking(own: Function, kind: type, is_call: bool) -> Function:
                 inner = functools.partial(
                     _private.with_side_effects, traceable, self, **kwargs
                 )
-                return checkpoint(inner, *args, use_reentrant=False)
+                return checkpointed(inner, args)
         return _take(self, traceable, is_call, args, kwargs)
 
     return method

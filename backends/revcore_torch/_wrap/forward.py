@@ -19,6 +19,7 @@ from revcore._strategies.strategies import Budget, Checkpoint
 from .. import _private
 from .._budget.meter import Meter
 from .._budget.profiling import state_bytes
+from .._context.forward import interruptible
 from .._context.settings import Settings
 from .._execute import can_replay, warn_of_duals
 from .._lazy.mode import LazyProducts
@@ -32,6 +33,7 @@ from .setup import UNSEEN, LayerRole, ModelRole, Setup
 _MOST_KINDS = 1024
 
 
+@interruptible
 def call_model(
     role: ModelRole,
     model: nn.Module,
@@ -54,6 +56,7 @@ def call_model(
         local.forward = None
 
 
+@interruptible
 def call_layer(
     role: LayerRole,
     layer: nn.Module,
@@ -185,6 +188,7 @@ class _Forward:
         self.position, state, memory = role.position, call.state, self._memory
         run = self._run_for(call)
         run.settings = Settings(state, memory.replay_context)
+        run.settings.is_compiled = is_compiled
         self._warn_of_jagged(call)
         shapes = tuple(
             (x.shape, x.dtype) for x in (*state, *call.others) if is_stream(x)

@@ -63,9 +63,11 @@ class Head(Source):
             x.device.type
         )
         is_copied = is_costly(weight, self.sharing)
-        if not online.head_pays(
-            rows, hidden, is_copied + (weight.requires_grad and is_narrow)
-        ):
+        # A second loss has a gradient of its own, and an update leaves the old weight.
+        copies = max(
+            is_copied + (weight.requires_grad and is_narrow), weight.requires_grad
+        )
+        if not online.head_pays(rows, hidden, copies):
             self._note(f"whole: {rows} rows are too few to gain from tiles")
             return False
         note = f"{words:,} scores for each token, never made whole"

@@ -5,13 +5,14 @@ by operations along rows alone, that proves the part token-wise, and it runs in 
 """
 
 import contextlib
+import weakref
 from typing import Any, NamedTuple, final
 
 from torch import Tensor
 
 from revcore._strategies import online
 
-from .._lazy.recipe import Operation
+from .._lazy.recipe import Operand, Operation, Recipe, Rows
 from .._lazy.snapshot import is_costly
 from .._lazy.source import Source
 from .._lazy.tiles import cut
@@ -37,10 +38,12 @@ class Choices(NamedTuple):
     Attributes:
         lazy: Those products that were.
         tiled: For each part that was, the latest product before its end.
+        inside: The products in those parts.
     """
 
     lazy: list[int]
     tiled: list[int]
+    inside: set[int]
 
 
 @final
@@ -64,7 +67,8 @@ class Parts(Source):
         super().__init__()
         self._width, self._before, self._stop = width, before, stop
         self._products = self.spared = self.work = 0
-        self.choices = Choices([], [])
+        self.choices = Choices([], [], set())
+        self._numbers = weakref.WeakKeyDictionary[Operand, int]()
         self.last: Tiled | None = None
         self.obstacle: str | None = None
 
@@ -81,6 +85,17 @@ class Parts(Source):
             return False
         self.choices.lazy.append(self._products)
         return True
+
+    def started(self, operand: Operand) -> None:
+        self._numbers[operand] = self._products
+
+    def _products_in(self, recipe: Recipe) -> set[int]:
+        operands = recipe.operands() if isinstance(recipe, Operation) else ()
+        return {self._numbers[x] for x in operands if x in self._numbers}
+
+    def must_stay_lazy(self, recipe: Recipe) -> bool:
+        inside = self._before.inside if self._before else ()
+        return not self._products_in(recipe).isdisjoint(inside)
 
     def reading(self, read: Operation, copies: int) -> contextlib.nullcontext[int]:
         return contextlib.nullcontext(read.tiling.grid.height)
@@ -100,7 +115,11 @@ class Parts(Source):
         outer = recipe.example.shape[-1] * recipe.example.element_size()
         tiles = online.part_tiles(rows, inner, outer or 1, gradients)
         grids = [one.tiling.grid for one in recipe.operations]
-        if tiles == 1 or any(grid.size >= grid.height for grid in grids):
+        # What has been read once may not be read in the replay, which must tile alike.
+        is_read = any(grid.size >= grid.height for grid in grids) or (
+            self.obstacle is not None and _takes_a_wide_tensor(recipe)
+        )
+        if self._before is None and (tiles == 1 or is_read):
             return False
         cut(recipe, -(-rows // tiles))
         self.spared += rows * inner
@@ -109,9 +128,19 @@ class Parts(Source):
 
     def after_part(self, recipe: Operation, node: Any) -> None:
         self.choices.tiled.append(self._products)
+        self.choices.inside.update(self._products_in(recipe))
         self.last = Tiled(recipe.inputs(), node, count_residuals())
         self.is_coasting = len(self.choices.tiled) == self._stop
 
     def close(self) -> None:
         """What has left the layer by a side door, such as a hook, is evaluated if read."""
         self.is_open, self.last, self.hooks = False, None, None
+
+
+def _takes_a_wide_tensor(recipe: Operation) -> bool:
+    return any(
+        online.widens(recipe.given, x.recipe.value.shape[-1])
+        for one in recipe.operations
+        for x in one.arguments
+        if isinstance(x, Rows) and isinstance(x.recipe, Operand)
+    )

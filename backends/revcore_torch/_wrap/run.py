@@ -24,7 +24,6 @@ from revcore._strategies import online
 from .. import _arrays, _private
 from .._budget.meter import storages
 from .._budget.profiling import state_bytes
-from .._context.discovery import listening
 from .._lazy.reads import held_by
 from .._replay.checkpoint import SavedState
 from .._replay.frame import Frame
@@ -108,8 +107,7 @@ class Run(SpanRunner):
         if is_last or self.options.store or _private.saved_tensor_hooks():
             self.settle(trust=False)
         del aliases, copies
-        with listening(self.options.tracker.notice):
-            update, _, _ = self.apply(BoundCall(call.label, _arrays, call), state)
+        update, _, _ = self.apply(BoundCall(call.label, _arrays, call), state)
         if self._sketch is not None:
             count = 1 if call.stop else len(update.state)
             self._guard.end_with(self._frames[-1].sketches, count)
@@ -212,6 +210,8 @@ class Run(SpanRunner):
             stop = position + online.stride(index - position, free)
             for i in range(position, stop):
                 after = self._step(pending, i, state, fill=at_once)
+                for module, *_ in self._frames[i].context.modules.records.values():
+                    _private.reshard(module)
                 state = self._taken(after, self._call(i + 1).takes)
                 del after
             if (position := stop) < index:

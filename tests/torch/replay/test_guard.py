@@ -10,7 +10,17 @@ from torch import nn
 
 import revcore as rc
 from tests.conformance.models import plain_couplings
-from tests.torch.models import WIDTH, couple, data, every_run, grads, mlp, score, stack
+from tests.torch.models import (
+    WIDTH,
+    couple,
+    data,
+    every_run,
+    grads,
+    mlp,
+    score,
+    stack,
+    unrepeatable,
+)
 
 
 def loss_with(run, second, fs=None):
@@ -19,28 +29,23 @@ def loss_with(run, second, fs=None):
 
 
 @every_run
-@pytest.mark.parametrize("source", ["generator", "numpy", "random"])
+@pytest.mark.parametrize("source", ["numpy", "random"])
 def test_randomness_that_cannot_be_replayed(run, source):
-    generator = torch.Generator(torch.get_default_device())
     noise = {
-        "generator": lambda: torch.rand(WIDTH, generator=generator),
         "numpy": lambda: torch.as_tensor(np.random.rand(WIDTH)),
         "random": random.random,
     }[source]
     f = mlp()
-    with pytest.raises(rc.ReconstructionError, match=r"Step 1 .*private generator"):
+    with pytest.raises(rc.ReconstructionError, match=r"Step 1 .*NumPy or `random`"):
         loss_with(run, lambda x: f(x) * noise()).backward()
 
 
 @every_run
 def test_a_wrong_replay_behind_a_right_value(run):
     """An adapter's second weight starts at zero, so the value is zero for any mask."""
-    up, generator = (
-        nn.Linear(WIDTH, WIDTH).double(),
-        torch.Generator(torch.get_default_device()),
-    )
+    up = nn.Linear(WIDTH, WIDTH).double()
     nn.init.zeros_(up.weight)
-    loss = loss_with(run, lambda x: up(x * torch.rand(x.shape, generator=generator)))
+    loss = loss_with(run, lambda x: up(x * unrepeatable(*x.shape)))
     with pytest.raises(rc.ReconstructionError, match="Step 1 "):
         loss.backward()
 
@@ -164,10 +169,10 @@ def test_a_tensor_from_a_replay_says_where_it_came_from():
 
 @pytest.mark.parametrize("on_drift", ["nan", "ignore"])
 def test_drift_without_an_error(on_drift):
-    fs, generator = stack(), torch.Generator(torch.get_default_device())
+    fs = stack()
 
     def noisy(x):
-        return fs[0](x).masked_fill(torch.rand(x.shape, generator=generator) < 0.5, 0)
+        return fs[0](x).masked_fill(unrepeatable(*x.shape) < 0.5, 0)
 
     score(
         couple([noisy, *fs[1:]], data(), memory=rc.Reverse(on_drift=on_drift))

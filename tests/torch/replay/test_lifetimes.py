@@ -173,8 +173,10 @@ def test_a_step_is_done_before_the_next_is_replayed():
         f[0].weight.register_post_accumulate_grad_hook(
             lambda _, i=i: events.append(f"grad {i}")
         )
-        f.register_forward_hook(lambda *_, i=i: events.append(f"replay {i}"))
-    loss = score(couple(fs, data()))
+    branches = [
+        lambda x, i=i: events.append(f"replay {i}") or fs[i](x) for i in range(3)
+    ]
+    loss = score(couple(branches, data()))
     events.clear()
     loss.backward()
     assert events == [f"{what} {i}" for i in (2, 1, 0) for what in ("replay", "grad")]

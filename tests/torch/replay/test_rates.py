@@ -7,6 +7,7 @@ the error of `torch.utils.checkpoint` under the same noise, against float64.
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -40,9 +41,9 @@ class Product(torch.autograd.Function):
         ctx.save_for_backward(h, w)
         if generator is None:
             return h @ w
-        parts = torch.randperm(len(w), generator=generator).chunk(4)
+        parts = torch.as_tensor(generator.permutation(len(w))).chunk(4)
         y = sum(h[:, part] @ w[part] for part in parts)
-        nudged = torch.rand(y.shape, generator=generator) < 0.1
+        nudged = torch.as_tensor(generator.random(y.shape)) < 0.1
         return torch.where(nudged, y * (1 + torch.finfo(y.dtype).eps), y)
 
     @staticmethod
@@ -98,7 +99,9 @@ class Trial:
 
     def gradient(self, run, dtype, noisy=True, fault=None, **options):
         branches, x = copy.deepcopy(self.branches).to(dtype), self.x.to(dtype)
-        generator = torch.Generator(x.device).manual_seed(self.seed)
+        generator = np.random.default_rng(
+            self.seed
+        )  # A replay would wind back Torch's.
         for f in branches:
             f.generator = generator if noisy else None
         branches[1].fault = fault

@@ -9,7 +9,16 @@ from torch.nn.functional import cross_entropy
 
 import revcore as rc
 from tests.conformance.models import plain_couplings
-from tests.torch.models import OPTIONS, WIDTH, couple, data, every_run, score, stack
+from tests.torch.models import (
+    OPTIONS,
+    WIDTH,
+    couple,
+    data,
+    every_run,
+    score,
+    stack,
+    unrepeatable,
+)
 
 every_option = pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 refused = pytest.raises(rc.ReconstructionError, match="its replay differs")
@@ -42,13 +51,13 @@ def test_a_log_determinant_that_has_changed():
 def test_a_loss_that_a_module_stashes(options):
     class Stashing(nn.Linear):
         def forward(self, x):
-            self.loss = (super().forward(x) - self.target).square().sum()
+            self.loss = (super().forward(x) - target[0]).square().sum()
             return x.sin()
 
     layer = Stashing(WIDTH, WIDTH).double()
-    layer.target = 0.0
+    target = [0.0]
     loss = score(couple([layer, *stack(4)], data(), **options)) + layer.loss
-    layer.target = 1.0
+    target[0] = 1.0
     with refused:
         loss.backward()
 
@@ -64,11 +73,9 @@ class Boxed:
     ids=["dataclass", "complex"],
 )
 def test_an_output_of_another_kind(box, unbox):
-    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
-
     class Dropping(nn.Linear):
         def forward(self, given):
-            rows = torch.randint(1, 200, (4,), generator=generator)
+            rows = (1 + 199 * unrepeatable(4)).long()
             return box(super().forward(unbox(given)).tanh().index_fill(0, rows, 0))
 
     model = nn.Sequential(Dropping(4, 4), Dropping(4, 4))
@@ -113,12 +120,10 @@ def test_a_flow_in_16_bits_is_about_as_good_as_plain_or_refused(seed):
 
 @every_run
 def test_rows_that_a_kernel_leaves_unwritten_are_no_evidence(run):
-    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
-
     class Padded(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            rubbish = torch.randn(x.shape, generator=generator, dtype=x.dtype)
+            rubbish = unrepeatable(*x.shape)
             return torch.cat([x, rubbish])
 
         @staticmethod

@@ -97,10 +97,11 @@ VIEWS = {
     "expand": lambda x, y, n: x[:1].expand_as(x),
     "unflatten": lambda x, y, n: x.unflatten(-1, (2, -1)),
     "detach": lambda x, y, n: x.detach(),
-    "data": lambda x, y, n: x.data,
+    "data": lambda x, y, n: x.data + 0,  # Torch would miss a write to the alias.
 }
 OPERATIONS = {
     "scale": lambda x, y, n: x / (1 + n % 3),
+    "inverse": lambda x, y, n: torch.div(2, x + 99),
     "tanh": lambda x, y, n: x.tanh(),
     "gelu": lambda x, y, n: F.gelu(x),
     "relu": lambda x, y, n: F.relu(x),
@@ -156,7 +157,7 @@ WRITES = {
     "unseen write": unseen(lambda x, y, n: x.add_(1)),
     "dirty": lambda x, y, n: Doubled.apply(x),
     "detach_": lambda x, y, n: x.detach_(),
-    "unsqueeze_": lambda x, y, n: x.unsqueeze_(0),
+    "unsqueeze_": lambda x, y, n: x.retains_grad or x.unsqueeze_(0),
 }
 # Each gives a value that is compared.
 READS = {

@@ -6,6 +6,7 @@ from torch import nn
 
 import revcore as rc
 from revcore.torch import wrap
+from tests.torch.models import count_calls
 from tests.torch.wrap.models import Block, Model, assert_same, gradients, peak, tokens
 
 
@@ -31,12 +32,8 @@ MODELS = {
 }
 
 
-def count_calls(model):
-    calls = []
-    for layer in model.modules():
-        if isinstance(layer, Block):
-            layer.mix.register_forward_hook(lambda *_: calls.append(None))
-    return calls
+def count_layers(model):
+    return count_calls(*(m.mix for m in model.modules() if isinstance(m, Block)))
 
 
 @pytest.mark.parametrize("size", [5, 8, 20])
@@ -58,7 +55,7 @@ def test_gradients(name):
 
 def test_a_new_length_costs_no_more_evaluations_than_a_known_one():
     model, counts = MODELS["decoder"](), []
-    calls = count_calls(model)
+    calls = count_layers(model)
     with wrap(model, memory=rc.Budget("6MiB")):
         for _ in range(2):
             model(ids := tokens(2, 512), ids).backward()
@@ -68,7 +65,7 @@ def test_a_new_length_costs_no_more_evaluations_than_a_known_one():
 
 def test_nothing_is_recomputed_if_all_fits():
     model, ids = MODELS["two stacks"](), tokens(2, 256)
-    calls = count_calls(model)
+    calls = count_layers(model)
     with wrap(model, memory=rc.Budget(2 * peak(model, ids))) as handle:
         calls.clear()
         model(ids, ids).backward()
@@ -85,7 +82,7 @@ def test_two_forwards_share_it():
 
 def test_offloaded_states_are_not_charged(tmp_path):
     model, ids = Model(32, 1024, 24), tokens(2, 512)
-    calls = count_calls(model)
+    calls = count_layers(model)
     with wrap(model, memory=rc.Budget("3.5MiB", offload=tmp_path)):
         model(ids, ids).backward()
     assert len(calls) <= 2 * 24

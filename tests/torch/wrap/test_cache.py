@@ -73,6 +73,20 @@ def test_the_output_has_the_plain_models_items_and_can_be_passed_on():
         assert type(passed) is type(cache)
 
 
+def test_what_a_subclass_adds_to_the_output_stays():
+    plain = llama()
+
+    class Own(type(plain)):
+        def forward(self, input_ids, use_cache=None):
+            output = super().forward(input_ids, use_cache=use_cache)
+            output["aux_loss"], output.note = 1, 2
+            return output
+
+    wrap(model := Own(plain.config))
+    output = model(tokens())
+    assert (output["aux_loss"], output.note) == (1, 2)
+
+
 def test_a_model_whose_config_has_no_cache_gives_none():
     wrap(model := llama())
     model.config.use_cache = False

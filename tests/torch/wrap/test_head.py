@@ -106,6 +106,10 @@ TILED = {
     "some words": lambda z, y: (
         z[..., [1, 2]].cumsum(1).sum() + z[:, 1:, :9].prod(1).sum()
     ),
+    "divisor": lambda z, y: torch.div(1.0, z[:, -1] + 9).cumsum(-1).sum(),
+    "added to a tensor": lambda z, y: (
+        torch.zeros(3, WORDS, dtype=z.dtype).add_(z[:, -1]).sin().sum()
+    ),
     "one word": lambda z, y: z[..., 3].sin().sum(),
     "one row": lambda z, y: z[0, -1].cumsum(0).sum() * z[1, 2].tolist()[5],
     "listed rows": lambda z, y: z[[0, 2]].logsumexp(-1).sum() + z[:, [1]].std(),
@@ -189,7 +193,7 @@ def test_a_label_out_of_range_is_an_error():
     with (
         torch.device("cpu"),
         wrap(model := Model()),
-        pytest.raises(RuntimeError, match="bounds"),
+        pytest.raises(IndexError, match="Target 101 is out of bounds"),
     ):
         model(tokens(), tokens() + WORDS)
 

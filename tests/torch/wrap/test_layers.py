@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import revcore as rc
 from revcore.torch import wrap
 from tests.harness.on_torch import peak_bytes
-from tests.torch.models import WIDTH, data, grads, mlp
+from tests.torch.models import WIDTH, count_calls, data, grads, mlp
 
 STRATEGIES = {
     "Reverse": rc.Reverse(),
@@ -240,10 +240,9 @@ def test_an_impossible_budget_raises_in_the_forward():
 
 
 def calls(model):
-    count = []
-    handle = model.layers[0].f.register_forward_hook(lambda *_: count.append(1))
+    count = count_calls(model.layers[0].f)
     train(model, [5])
-    handle.remove()
+    del model.layers[0].f.forward
     return len(count)
 
 
@@ -540,9 +539,8 @@ def test_a_budget_is_not_charged_for_a_constant_table():
 
 @pytest.mark.parametrize("slots", [1, 2, 3, 5])
 def test_slots_take_nearly_the_fewest_evaluations(slots):
-    model, count = Model(depth=24), []
-    for layer in model.layers:
-        layer.f.register_forward_hook(lambda *_: count.append(None))
+    model = Model(depth=24)
+    count = count_calls(*(layer.f for layer in model.layers))
     with wrap(model.layers, memory=rc.Checkpoint(slots)):
         train(model, [5])
     # Griewank and Walther's optimum, the last layer's forward, and a replay of each.

@@ -3,7 +3,7 @@
 import cProfile
 import gc
 import pstats
-import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -149,26 +149,69 @@ def test_a_small_mlp_that_widens_gives_a_real_state(rows):
         assert peak_bytes(solve) <= plain
 
 
-@pytest.mark.parametrize("use", ["dropped", "backward", "whole"])
-def test_nothing_waits_for_the_collector(use):
-    model, ids, hidden = Model(16), tokens(3, 333), []
-    model.head.register_forward_pre_hook(lambda _, x: hidden.append(weakref.ref(x[0])))
+def normalised_in_place(z):
+    p = z.softmax(-1)
+    p /= p.sum(-1, keepdim=True)
+
+
+def trained(z):
+    z.logsumexp(-1).sum().backward()
+
+
+HABITS = {
+    "dropped": lambda z: None,
+    "written and dropped": normalised_in_place,
+    "trained": trained,
+    "made whole": lambda z: z.cumsum(1).sum().backward(),
+    "a few scores, and no backward": lambda z: z[0, -1, :5].detach().clone(),
+    "a few scores": lambda z: trained(z) or z[0, -1, :5].detach().cpu().clone(),
+    "two columns": lambda z: trained(z) or z.detach()[:, -1, [5, 9]],
+    "a metric after the backward": lambda z: trained(z) or z.max(),
+    "a metric before it": lambda z: (z.amax(-1).amax(), trained(z)),
+}
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_what_a_loop_logs_keeps_no_activation_even_with_no_collector(habit):
+    def train(steps):
+        log = []
+        for _ in range(steps):
+            log.append(HABITS[habit](logits := model(ids)))
+            optimiser.step()
+            optimiser.zero_grad()
+            del logits
+
+    model, ids = Model(64, 1000, 2), tokens(2, 256)
+    optimiser = torch.optim.SGD(model.parameters(), 1e-6)
+    with wrap(model):
+        train(1)
+        gc.disable()
+        try:
+            few, many = (peak_bytes(partial(train, n)) for n in (2, 6))
+        finally:
+            gc.enable()
+    hidden = 4 * 512 * 64
+    assert many - few < hidden / 2
+
+
+@pytest.mark.parametrize("rows", [16, 64, 256])
+def test_two_losses_on_few_tokens_take_no_more_than_the_plain_model(rows):
+    model, ids = Model(256, 2048, 1), tokens(1, rows)
 
     def step():
         logits = model(ids)
-        loss = loss_of(logits.cumsum(1) if use == "whole" else logits / 2, ids)
-        if use != "dropped":
-            loss.backward()
+        (loss_of(logits, ids) + loss_of(logits / 2, ids)).backward()
 
+    step()
+    plain = peak_bytes(step)
     with wrap(model):
-        step()
-        gc.collect()
-        gc.disable()
-        try:
-            once, often = (
-                peak_bytes(lambda n=n: [step() for _ in range(n)]) for n in (1, 4)
-            )
-            assert not any(x() for x in hidden)
-        finally:
-            gc.enable()
-    assert often <= 1.01 * once
+        assert peak_bytes(step) <= plain
+
+
+def test_making_many_views_real_takes_linear_work():
+    def step(length):
+        torch.stack(model(tokens(1, length)).unbind(1))
+
+    wrap(model := Model())
+    short, long = (work(partial(step, n))[0] for n in (200, 800))
+    assert long <= 4.4 * short

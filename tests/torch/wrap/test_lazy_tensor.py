@@ -122,6 +122,8 @@ USES = {
     "other dtype": lambda z: z.detach().view(torch.int64).view(z.dtype),
     "out": lambda z: torch.sin(z.detach(), out=z.detach()),
     "reshaped in place": reshaped_in_place,
+    "func.grad": lambda z: torch.func.grad(lambda y: y.sin().sum())(z.detach()),
+    "random like": lambda z: torch.rand_like(z[0].T),
     "vmap": lambda z: torch.vmap(torch.sin)(z),
     "printed": lambda z: z * (1 + len(repr(z)) % 7 / 7),
 }
@@ -144,6 +146,13 @@ def test_uses_that_need_a_real_tensor(name):
     want = outcome()
     with wrap(model):
         assert_same(outcome(), want)
+
+
+def test_a_reshape_in_place_after_retain_grad_is_refused_by_name():
+    wrap(model := Model())
+    (logits := model(tokens())).retain_grad()
+    with pytest.raises(RuntimeError, match="Call `unsqueeze`"):
+        logits.unsqueeze_(0)
 
 
 def test_a_weight_that_numpy_already_holds_is_copied():

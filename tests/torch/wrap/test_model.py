@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 
 import pytest
 import torch
@@ -305,8 +306,8 @@ def test_check_and_plan_take_a_wrapped_model(labels):
 
 
 def test_check_finds_a_layer_that_does_not_repeat_itself():
-    model, noise = Model(), torch.Generator(tokens().device)
-    model.layers[1].drop.forward = lambda x: x * torch.rand((), generator=noise)
+    model, gains = Model(), itertools.count(1)
+    model.layers[1].drop.forward = lambda x: x * next(gains)
     wrap(model)
     report = rc.check(model, (tokens(), tokens()))
     assert not report.ok

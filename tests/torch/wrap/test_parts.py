@@ -1,6 +1,7 @@
 """Token-wise parts, against the same model unwrapped."""
 
 import copy
+import itertools
 import pickle
 
 import pytest
@@ -174,16 +175,50 @@ def test_a_layer_may_swap_its_weights_and_put_them_back(part, memory):
 
 @pytest.mark.parametrize("memory", [rc.Reverse(), rc.Checkpoint(1)], ids=str)
 def test_a_replay_runs_a_layer_to_its_end(memory):
-    model, ids, depths = Model(32), tokens(2, 512), []
-    for layer in model.layers:
-        for module in layer.mlp, layer.mlp.down:
-            module.register_forward_pre_hook(lambda *_: depths.append(1))
-            module.register_forward_hook(lambda *_: depths.append(-1))
+    class Bracketed(Gated):
+        def forward(self, x):
+            depths.append(1)
+            y = super().forward(x)
+            depths.append(-1)
+            return y
+
+    model, ids, depths = Model(32, part=Bracketed), tokens(2, 512), []
     with wrap(model, memory=memory) as handle:
         model(ids, ids).backward()
         assert "parts tiled" in repr(handle)
-    assert len(depths) >= 2 * 12
+    assert len(depths) >= 2 * 6
     assert sum(depths) == 0
+
+
+LOOKS = {
+    "norm": lambda y: y.detach().norm().item(),
+    "no_grad": torch.no_grad()(lambda y: y.abs().max().item()),
+    "numpy": lambda y: y.detach().cpu().numpy(),
+}
+
+
+@pytest.mark.parametrize("look", LOOKS)
+@pytest.mark.parametrize(
+    "when", [(0, None), (None, 0), (None, 1), (0, 1), (1, 0)], ids=str
+)
+def test_a_replay_may_look_at_other_tensors_than_its_forward(when, look):
+    class Logging(Gated):
+        def forward(self, x):
+            wide = self.gate(x), self.up(x)
+            if (which := when[len(passes)]) is not None:
+                LOOKS[look](wide[which])
+            return self.down(F.silu(wide[0]) * wide[1])
+
+    def loss():
+        passes.clear()
+        value = model(ids, ids)
+        passes.append("forward")
+        return value
+
+    model, ids, passes = Model(16, part=Logging).double(), tokens(3, 333), []
+    want = gradients(model, loss)
+    with wrap(model):
+        assert_same(gradients(model, loss), want)
 
 
 def test_a_tiled_part_that_ends_its_layer_is_evaluated_twice_in_all():
@@ -203,11 +238,11 @@ def test_a_tiled_part_that_ends_its_layer_is_evaluated_twice_in_all():
 
 def test_the_guard_sees_a_layer_whose_replay_stops_early():
     model, ids = Model(32), tokens(2, 512)
-    noise = torch.Generator(ids.device)
+    sizes = itertools.count(9, 9)
 
     def spoil(x):  # One token, far from the elements that are sampled.
         factor = torch.ones_like(x)
-        factor[1, 300, 0] += 9 + 9 * torch.rand((), generator=noise)
+        factor[1, 300, 0] += next(sizes)
         return x + (factor - 1)
 
     model.layers[1].drop = Apply(spoil)

@@ -33,7 +33,7 @@ def program(names, most):
     names = [
         *programs.VIEWS,
         *programs.REDUCTIONS,
-        *list(programs.OPERATIONS)[:21],
+        *list(programs.OPERATIONS)[:22],
         *names,
     ]
     pick = st.sampled_from([0, 0, 0, 1, 1, 2, 3, 5])

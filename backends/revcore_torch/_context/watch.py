@@ -1,0 +1,276 @@
+"""Seeing what a step's code reads, writes and draws.
+
+A function mode belongs to its thread, and costs a fraction of a dispatch mode. It does not
+see inside compiled or scripted code, for which `modules.py` compares copies and versions.
+"""
+
+import enum
+import functools
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from .. import _private
+from .draws import Drawing
+from .journal import Journal, Write
+from .undo import can_shield
+
+# These gather and free weights, and must see their own writes stay.
+MANAGERS = "torch.distributed.", "deepspeed.", "accelerate.", "fairscale."
+
+_ALIASES = frozenset(
+    "data __getitem__ T mT float double half bfloat16 type type_as cpu cuda".split()
+)
+_DESCRIPTIONS = frozenset(
+    """size dim numel stride element_size is_floating_point is_complex is_contiguous
+    __len__ __hash__ requires_grad_ share_memory_ detach_""".split()
+)
+_OPERATORS = re.compile(
+    "__(setitem|i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift))__"
+)
+_JOINS = re.compile("cat|concat|.*stack|einsum|_foreach.*")
+_PASSING = (
+    "revcore",
+    "torch._ops",
+    "torch.overrides",
+    "torch._tensor",
+    "torch.utils._device",
+)
+
+
+class Kind(enum.Flag):
+    """What a function may do, other than read its arguments and make a tensor."""
+
+    DESCRIBES = enum.auto()
+    ALIASES = enum.auto()
+    WRITES = enum.auto()
+    DRAWS = enum.auto()
+    NESTS = enum.auto()
+
+
+@functools.lru_cache(maxsize=4096)
+def kind_of(func: Any) -> Kind | None:
+    name = name_of(func)
+    is_attribute = getattr(func, "__name__", "") in ("__get__", "__set__")
+    overloads = _private.overloads(func, name)
+    if is_attribute and func.__name__ == "__set__":
+        return Kind.WRITES if name == "data" else Kind.DESCRIBES
+    if name in _ALIASES or any(op.is_view for op in overloads):
+        return Kind.ALIASES
+    if is_attribute or name in _DESCRIPTIONS:
+        return Kind.DESCRIBES
+    kind = Kind.NESTS if _JOINS.fullmatch(name) else Kind(0)
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    if is_in_place or _OPERATORS.fullmatch(name) or _private.written_by(func):
+        kind |= Kind.WRITES
+    if _may_draw(func, name):
+        kind |= Kind.DRAWS
+    return kind or None
+
+
+def name_of(func: Any) -> str:
+    """That of a function, a method, an operator or an attribute."""
+    name: str = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        name = getattr(func.__self__, "__name__", name)
+    return name.split(".")[0]
+
+
+def _may_draw(func: Any, name: str) -> bool:
+    """For a function that is written in Python, this looks at the names that it uses."""
+    for own in (name, *getattr(getattr(func, "__code__", None), "co_names", ())):
+        for op in _private.overloads(func if own is name else None, own):
+            is_foreign = op.namespace not in _private.OWN_NAMESPACES
+            if is_foreign or torch.Tag.nondeterministic_seeded in op.tags:
+                return True
+    return False
+
+
+class Watch(TorchFunctionMode):
+    """Watches one step. With no journal, it only stands where a forward's watch did.
+
+    Args:
+        own: The step's own tensors, which it is free to write.
+        readers: Give the default generators' states; none if `Drawing` is to see to it.
+
+    Attributes:
+        read: The ids of what the step has read, and `written` the older tensors by theirs.
+        generators: Those that it has named, each with its state before that.
+        has_drawn: Whether it has moved a default generator, if only for a while.
+    """
+
+    has_drawn = False
+
+    def __init__(
+        self,
+        journal: Journal | None = None,
+        own: Sequence[Tensor] = (),
+        readers: Sequence[Any] = (),
+        is_shared: bool = False,
+    ) -> None:
+        self.journal = journal
+        self.read: set[int] = set()
+        self.written: dict[int, Tensor] = {}
+        self.generators: dict[int, tuple[Generator, Tensor]] = {}
+        self._made = set(map(id, own))
+        self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
+        self._readers, self._is_shared = readers, is_shared
+        self._start = _private.next_node_number()
+
+    @_private.never_traced
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if is_dynamo_compiling() or self.journal is None:
+            return func(*args, **(kwargs or {}))
+        kind = kind_of(func)
+        if kwargs or (
+            kind and (kind is not Kind.ALIASES or id(args[0]) not in self._made)
+        ):
+            return self._closely(func, kind or _NOTHING, args, kwargs or {})
+        result = func(*args)
+        self.read.update(map(id, args))
+        self._made.add(id(result))
+        return result
+
+    def note_unseen(self, x: Tensor, old: Tensor | None) -> None:
+        """The step has written `x` behind its back."""
+        assert self.journal is not None
+        history, step = self.journal.history_of(x), self.journal.step
+        self.written[id(x)] = x
+        history.steps.add(step)
+        history.writes += [] if old is None else [Write(step, old)]
+
+    def close(self) -> None:
+        """End the step."""
+        for key, (_, root) in self._aliases.items():
+            if key in self.read:
+                self.read.add(id(root))
+        assert self.journal is not None
+        self.journal.end_step(self.read, self.written.values())
+        self.journal = None
+        self._aliases.clear()
+
+    def _closely(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
+        if kind is Kind.DESCRIBES:
+            return func(*args, **kwargs)
+        given = [*args, *kwargs.values()]
+        if Kind.NESTS in kind:
+            given = list(_flat(given))
+        if Kind.WRITES in kind or not _WRITING_KEYWORDS.isdisjoint(kwargs):
+            for x in _targets(func, args, kwargs):
+                self._before_write(x, func, args)
+                if "max_norm" not in kwargs:  # An embedding reads its table too.
+                    del given[
+                        next((i for i, y in enumerate(given) if y is x), slice(0))
+                    ]
+        if Kind.DRAWS in kind:
+            result = self._draw(func, args, kwargs, given)
+        else:
+            result = func(*args, **kwargs)
+        if kind is Kind.ALIASES and self._are_aliases(result, given[0]):
+            del given[0]
+        elif not any(result is x for x in (*args, *kwargs.values())):
+            self._made.add(id(result))
+        self.read.update(map(id, given))
+        return result
+
+    def _draw(self, func: Any, args: Any, kwargs: Any, given: list[Any]) -> Any:
+        for x in given:
+            if isinstance(x, Generator) and id(x) not in self.generators:
+                self.generators[id(x)] = x, x.get_state()
+        before = [] if self.has_drawn else [read() for read in self._readers]
+        if self._is_shared:
+            with Drawing():
+                result = func(*args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
+        for state, read in zip(before, self._readers, strict=False):
+            self.has_drawn |= not state.equal(read())
+        return result
+
+    def _older(self, x: Any) -> Tensor | None:
+        """The tensor from before the step whose memory `x` is, if there is one."""
+        if id(x) in self._aliases:
+            return self._aliases[id(x)][1]
+        if not can_shield(x):
+            return None
+        if id(x) in self.written:
+            return self.written[id(x)]
+        base = _private.viewed(x)
+        if id(x) in self._made:
+            return None if base is None else self._older(base)
+        if base is not None and id(base) in self._made:
+            return None
+        node = x.grad_fn
+        return x if node is None or _private.node_number(node) < self._start else None
+
+    def _are_aliases(self, result: Any, x: Any) -> bool:
+        """Note the results that are other names for an older tensor."""
+        if result is x:
+            return True
+        results = result if type(result) is tuple else (result,)
+        if (root := self._older(x)) is None or not all(
+            type(y) is Tensor
+            and not y.requires_grad
+            and _private.share_storage(y, root)
+            for y in results
+        ):
+            return False
+        for y in results:
+            self._aliases[id(y)] = y, root
+            self._made.discard(id(y))  # A dead tensor may have had its id.
+            self.read.discard(id(y))
+        return True
+
+    def _before_write(self, x: Tensor, func: Any, args: Any) -> None:
+        if (root := self._older(x)) is None or _is_managing(sys._getframe(1)):
+            return
+        assert self.journal is not None
+        name = getattr(func, "__name__", "")
+        if name == "__set__" and x is not root:
+            return
+        history = self.journal.history_of(root)
+        self.written[id(root)] = root
+        index = args[1] if name == "__setitem__" else ...
+        with _private.without_overrides():
+            history.note(self.journal.step, root, x, index, is_lost=name == "__set__")
+
+
+_NOTHING = Kind(0)
+_WRITING_KEYWORDS = frozenset("out inplace max_norm".split())
+
+
+def _targets(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """What the call will write."""
+    found = [kwargs.get("out")]
+    if places := _private.written_by(func):
+        found += [args[i] if i < len(args) else kwargs.get(name) for i, name in places]
+    elif kwargs.get("max_norm") is not None:
+        found.append(args[1])
+    elif kwargs.get("inplace") or Kind.WRITES in (kind_of(func) or _NOTHING):
+        found.append(args[0] if args else kwargs.get("tensor"))
+    return [x for x in _flat(found) if isinstance(x, Tensor)]
+
+
+def _flat(items: Sequence[Any]) -> Iterator[Any]:
+    for x in items:
+        yield from x if isinstance(x, list | tuple) else (x,)
+
+
+def _is_managing(frame: FrameType | None) -> bool:
+    while frame is not None:
+        module: str = frame.f_globals.get("__name__", "")
+        if not (
+            module.startswith(_PASSING) or frame.f_code.co_name == "__torch_function__"
+        ):
+            return module.startswith(MANAGERS)
+        frame = frame.f_back
+    return False
