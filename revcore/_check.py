@@ -42,7 +42,7 @@ class Report:
         peak: The bytes of activations alive at once under the strategy.
         stored_peak: The same under `Store()`.
         plain_error: The worst relative error of an output or a gradient against the
-            plain loop, which has no grid. `Store()` shares the grid, and cannot see it.
+            plain loop, which has no grid; `None` if the steps have none either.
         plain_tolerance: What the plain loop's own rounding can explain of that.
         repairs: How many steps `Reverse(slots=k)` recomputed, because an inverse drifted.
             On JAX, a pass of a `Repeat` counts as one.
@@ -118,7 +118,9 @@ class _Errors(dict[tuple[Any, ...], StepError]):
 
     def observe(self, label: Label, error: float, tolerance: float) -> None:
         if (key := (label.path, label.name)) not in self or error > self[key].error:
-            self[key] = StepError(str(replace(label, passes=())), error, tolerance)
+            self[key] = StepError(
+                str(replace(label, passes=(), through=None)), error, tolerance
+            )
 
     def in_order(self) -> tuple[StepError, ...]:
         return tuple(self[key] for key in sorted(self))
@@ -155,9 +157,10 @@ def _check_steps(program: Program, streams: Streams) -> Report:
     guard = Guard("raise", memory.guard.tolerance, worst.observe, repairs.append)
     tried = measure(replace(program, guard=guard), streams)
     tolerance = plain_tolerance = _tolerance(coarsest(backend, streams))
-    plain = measure(replace(storing, exact=False), streams) if exact else stored
-    plain_error = _distance(backend, stored, plain)
-    if plain_error > tolerance:
+    # With no grid, `Store()` is the plain loop, and there is nothing to compare.
+    plain = measure(replace(storing, exact=False), streams) if exact else None
+    plain_error = plain and _distance(backend, stored, plain)
+    if plain and plain_error and plain_error > tolerance:
         # Chaos, or 16 bits, can make the plain loop itself that uncertain.
         nudged = measure(
             replace(storing, exact=False), streams.map(partial(_nudged, backend))

@@ -11,7 +11,7 @@ from ._loops import (
     as_outputs,
     rehearse,
     unless_stopped,
-    until_stopped,
+    without_effects,
     zero_after,
 )
 from ._plan import profile_steps

@@ -12,7 +12,6 @@ from jax import Array
 from revcore._base.errors import Label
 from revcore._base.state import Streams
 from revcore._base.types import Function, Tree
-from revcore._program.spans import Strategy
 
 from . import _private
 from ._arrays import dense, is_inexact
@@ -43,8 +42,8 @@ def as_outputs(leaves: Sequence[Any], state: Sequence[Array]) -> list[Array]:
     return [x if isinstance(x, Array) else jnp.asarray(x) for x in leaves]
 
 
-def until_stopped(step: Function, state: Streams, most: int, memory: Strategy) -> None:
-    """The loop is compiled, as a program."""
+def without_effects(fn: Function, state: Streams) -> Any:
+    return fn()
 
 
 def rehearse(fn: Function, state: Streams) -> None:

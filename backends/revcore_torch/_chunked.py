@@ -10,13 +10,14 @@ from revcore._base.types import Tree
 from revcore._chunked import Chunked
 from revcore._program.slices import SlicedCall
 from revcore._run import REVERSE
+from revcore._strategies.keeping import Keeping
 
 from . import _private
 from ._context.forward import interruptible
 from ._execute import can_replay
 from ._replay.options import CallOptions
 from ._wrap.layer_call import LayerCall
-from ._wrap.run import Keeping, Run
+from ._wrap.run import LayerRun
 
 # The modules that have a twin, by the identity of the attributes that the two share.
 _ORIGINALS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -33,7 +34,7 @@ def over_slices(call: SlicedCall) -> Tree:
         one = LayerCall(
             Label((i,), call.piece.title), call.piece, call.piece, (i, own), {}
         )
-        results.append(Run(options, Keeping()).extend(one))
+        results.append(LayerRun(options, Keeping()).extend(one))
     return call.join(results)
 
 

@@ -56,7 +56,7 @@ def _slices_with_replays(callback: Any, call: SlicedCall) -> Tree:
 
 def execute(program: Program, state: Streams) -> Outcome:
     replays = may_have_backward() and not isinstance(program.memory, Store)
-    if torch.compiler.is_compiling() and not replays:
+    if torch.compiler.is_compiling() and not (replays or program.loop.stops):
         return _plainly(program, state)
     return cast(Outcome, _with_replays(program, state))
 
@@ -73,8 +73,9 @@ def _plainly(program: Program, state: Streams) -> Outcome:
 
 @_private.outside_graph
 def _with_replays(callback: Any, program: Program, state: Streams) -> Outcome:
-    if callback is not None:
-        program = replace(program, steps=_compiled_steps(callback, program.steps))
+    if callback is not None and not program.loop.stops:
+        steps = _compiled_steps(callback, program.steps)
+        program = replace(program, steps=steps[0] if program.loop.is_passing else steps)
     return _execute.execute(program, state)
 
 

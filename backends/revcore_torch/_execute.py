@@ -1,7 +1,6 @@
 """The forward: run the steps in spans."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import cast
 
 import torch
@@ -13,61 +12,57 @@ from revcore._base.state import Streams
 from revcore._base.types import Function, Tree
 from revcore._numerics.grid import is_exact, read
 from revcore._program.program import Outcome, Program, count_passes
-from revcore._program.spans import Schedule, Span, Strategy
+from revcore._program.spans import Kind, Span, Strategy
 from revcore._program.steps import BoundLayer, BoundStep, Node
 from revcore._steps.steps import Repeat
-from revcore._strategies.strategies import Budget, Checkpoint, Store
+from revcore._strategies.keeping import Keeping, keeping_for, runs_of
+from revcore._strategies.strategies import Budget, Store
 
 from . import _private
 from ._arrays import can_read, flatten, is_inexact
-from ._budget import cache
-from ._budget.profiling import Profiler, state_bytes
+from ._budget.ledger import Ledger, ledger_for
 from ._context.forward import interruptible
+from ._passes.loop import run_loop
 from ._replay.guard import report_checks
-from ._replay.modes import Recomputed, new_runner
+from ._replay.modes import Inverted, Repaired
 from ._replay.options import CallOptions
+from ._replay.run import Run
 from ._replay.span import SpanRunner, protected
 
 
 @_private.never_compiled
 @interruptible
-def execute(program: Program, state: Streams) -> Outcome:
-    steps = cast(list[BoundStep], program.nodes(unroll))
-    memory = program.memory if steps and can_replay(program.memory) else Store()
+def execute(
+    program: Program, state: Streams, runners: list[SpanRunner] | None = None
+) -> Outcome:
+    """Each runner is added to `runners`, if that is given, and measures its steps."""
+    memory = program.memory if can_replay(program.memory) else Store()
     options = CallOptions(program.guard, program.memory, state)
-    outcome = Outcome(state)
-    if isinstance(memory, Budget):
-        outcome.state = state.map(torch.clone)
-        key = cache.cache_key(options, [*state, len(state), program.batch_dims], *steps)
-        if profiles := cache.recall(key):
-            _run(steps, memory.spans(profiles), options, outcome)
-        else:
-            profiler = Profiler(options, memory, partial(cache.remember, key))
-            profiler.start(outcome.state)
-            run_span(profiler, steps, outcome)
-            profiler.conclude()
-    elif isinstance(memory, Checkpoint) and memory.slots is None:
-        outcome.state = state.map(torch.clone)
-        _run_in_groups(steps, memory, options, outcome)
+    options.runners = runners
+    keeping = (
+        None if isinstance(memory, Store) else open_keeping(memory, ends_kept=True)
+    )
+    if isinstance(keeping, Ledger):
+        keeping.least = 0
+    if program.loop.is_passing:
+        outcome = run_loop(program, state, options, keeping)
     else:
-        spans = cast(Schedule, memory).spans([step.outline for step in steps])
-        # The caller's tensors must not be written, nor kept where it can write them.
-        enters = steps and steps[0].enters and spans[0].mode != "recompute"
-        outcome.state = state.map(
-            lambda x: x if enters and is_inexact(x) else x.clone()
-        )
-        _run(steps, spans, options, outcome)
-    # What the caller may write must not be what a span has kept.
-    if not isinstance(memory, Store):
-        outcome.state = outcome.state.map(
-            lambda x: x if _is_copy(steps[-1], x) else x.clone()
-        )
+        steps = cast(list[BoundStep], program.nodes(unroll))
+        outcome = _run(steps, memory, options, keeping, state)
+    if isinstance(keeping, Ledger):
+        keeping.conclude()
     _spoil_if_lossy(outcome, options.losses)
     options.table.gather()
     options.settle()
     warn_of_duals(program.memory, tuple(outcome.state))
     report_checks(outcome.checks, may_wait=program.guard.on_drift == "raise")
     return outcome
+
+
+def open_keeping(memory: Strategy, *, ends_kept: bool) -> Keeping:
+    if isinstance(memory, Budget):
+        return ledger_for(memory)
+    return keeping_for(memory, ends_kept=ends_kept)
 
 
 def _spoil_if_lossy(outcome: Outcome, losses: Sequence[Tensor]) -> None:
@@ -85,47 +80,48 @@ def _spoil_if_lossy(outcome: Outcome, losses: Sequence[Tensor]) -> None:
 
 def _run(
     steps: Sequence[BoundStep],
-    spans: Sequence[Span],
+    memory: Strategy,
     options: CallOptions,
-    outcome: Outcome,
-    shared: bool = False,  # Whether a span has kept the current state, or a view of it.
-) -> None:
+    keeping: Keeping | None,
+    state: Streams,
+) -> Outcome:
+    spans = runs_of(memory, [step.outline for step in steps])
+    # The caller's tensors must not be written, nor kept where it can write them.
+    enters = steps and steps[0].enters and spans[0].mode != "recompute"
+    outcome = Outcome(state.map(lambda x: x if enters and is_inexact(x) else x.clone()))
     for span in spans:
         own = steps[span.start : span.stop]
-        if span.mode != "keep":
-            run_span(new_runner(options, span, outcome.state), own, outcome)
-            shared = not all(_is_copy(own[-1], x) for x in outcome.state)
-            continue
-        for step in own:
-            outcome.enter(step)
-            _advance(outcome, step, type(step).apply, options, copy=shared)
-            outcome.leave(step)
-            shared = shared and not all(_is_copy(step, x) for x in outcome.state)
-
-
-def _run_in_groups(
-    steps: Sequence[BoundStep],
-    memory: Checkpoint,
-    options: CallOptions,
-    outcome: Outcome,
-) -> None:
-    """The first step of each group shows how long the group should be."""
-    runners: list[SpanRunner] = []
-
-    def measure(index: int) -> tuple[int, int]:
-        runners.append(Recomputed(options, outcome.state))
-        run_span(runners[0], [steps[index]], outcome)
-        return state_bytes(outcome.state), runners[0].saved_bytes
-
-    for span in memory.sized_spans(len(steps), measure):
-        if span.mode == "keep":
-            last = steps[span.start - 1]
-            shared = span.start > 0 and not all(
-                _is_copy(last, x) for x in outcome.state
-            )
-            _run(steps, [span], options, outcome, shared)
+        if keeping is None:
+            _run_plainly(own, options, outcome)
+        elif span.mode == "recompute":
+            _run_span(Run(options, keeping), own, outcome)
         else:
-            run_span(runners.pop(), steps[span.start + 1 : span.stop], outcome)
+            _run_span(_inverting(span, own, options, keeping), own, outcome)
+    # What the caller may write must not be what a span has kept.
+    if keeping is not None and steps:
+        outcome.state = outcome.state.map(
+            lambda x: x if _is_copy(steps[-1], x) else x.clone()
+        )
+    return outcome
+
+
+def _run_plainly(
+    steps: Sequence[BoundStep], options: CallOptions, outcome: Outcome
+) -> None:
+    for step in steps:
+        outcome.enter(step)
+        _advance(outcome, step, type(step).apply, options, copy=False)
+        outcome.leave(step)
+
+
+def _inverting(
+    span: Span, steps: Sequence[BoundStep], options: CallOptions, keeping: Keeping
+) -> SpanRunner:
+    own = keeping if keeping.measures or options.runners is not None else None
+    rounds = not steps[0].enters and any(step.kind is not Kind.MOVES for step in steps)
+    if span.slots or (keeping.measures and rounds):
+        return Repaired(options, own, span.slots)
+    return Inverted(options, own)
 
 
 def _is_copy(step: BoundStep, x: Tensor) -> bool:
@@ -133,15 +129,20 @@ def _is_copy(step: BoundStep, x: Tensor) -> bool:
     return isinstance(step, BoundLayer) or (step.leaves and is_inexact(x))
 
 
-def run_span(runner: SpanRunner, steps: Sequence[BoundStep], outcome: Outcome) -> None:
-    for step in steps:
+def _run_span(runner: SpanRunner, steps: Sequence[BoundStep], outcome: Outcome) -> None:
+    recomputes, keeping, last = isinstance(runner, Run), runner.keeping, len(steps) - 1
+    for i, step in enumerate(steps):
+        if recomputes and cast(Run, runner).arrive(last - i):
+            cast(Run, runner).keep(i, outcome.state)
         if step.enters:
             outcome.enter(step)
-        if step is steps[0]:
+        if not i:
             runner.begin(outcome.state)
         _advance(outcome, step, runner.apply, runner.options, copy=True)
-        if step is steps[-1]:
+        if i == last:
             runner.finish(outcome.state)
+        if keeping is not None:
+            keeping.thin(runner)
         if step.leaves:
             outcome.leave(step)
 

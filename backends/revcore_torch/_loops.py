@@ -1,5 +1,6 @@
 """The part of the `Engine` that serves `scan` and `while_loop`."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -11,13 +12,10 @@ from torch import Tensor, nn
 from revcore._base.callables import find, reachable
 from revcore._base.state import Streams
 from revcore._base.types import Function
-from revcore._program.spans import Strategy
-from revcore._strategies.strategies import Store
 
 from . import _private
 from ._context.discovery import named_by
 from ._context.sandbox import sandbox
-from ._wrap.wrap import wrap
 
 
 def as_carry(
@@ -35,7 +33,8 @@ def as_carry(
 
 def as_outputs(leaves: Sequence[Any], state: Sequence[Tensor]) -> list[Tensor]:
     """Copies, since a view would keep a whole carry alive, and see a later write to it."""
-    return [x.clone() for x in _tensors(leaves, state)]
+    are_tensors = {*map(type, leaves)} == {Tensor}
+    return list(map(Tensor.clone, leaves if are_tensors else _tensors(leaves, state)))
 
 
 def _tensors(leaves: Sequence[Any], beside: Sequence[Any]) -> list[Tensor]:
@@ -68,26 +67,12 @@ def rehearse(fn: Function, state: Streams) -> Any:
         )
 
 
-@_private.never_compiled
-def until_stopped(step: Function, state: Streams, most: int, memory: Strategy) -> Any:
-    """It is a model whose own loop calls one layer."""
-    layer, streams = _Layer(step), tuple(state.map(torch.clone))
-    if not isinstance(memory, Store):
-        wrap([layer], memory=memory)
-    for _ in range(most):
-        if not streams[-1]:
-            break
-        streams = layer(*streams)
-    return streams
-
-
-class _Layer(nn.Module):
-    def __init__(self, step: Function) -> None:
-        super().__init__()
-        self.step = step
-
-    def forward(self, *state: Tensor) -> Any:
-        return self.step(state)
+def without_effects(fn: Function, state: Streams) -> Any:
+    if torch.compiler.is_compiling():
+        return fn()
+    with contextlib.suppress(Exception), sandbox(fn, state), torch.no_grad():
+        return fn()
+    return None
 
 
 def zero_after(act: Callable[[], None]) -> int:

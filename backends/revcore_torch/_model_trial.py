@@ -23,7 +23,7 @@ from ._context.settings import Autocast
 from ._wrap.arguments import Template, tensors_in
 from ._wrap.classes import role_of
 from ._wrap.layer_call import LayerCall, streams
-from ._wrap.run import Run
+from ._wrap.run import LayerRun
 from ._wrap.setup import Setup
 
 
@@ -67,10 +67,10 @@ class Trial:
         return Measurement(gradients, meter.peak_of_what_was_freed(), outputs, eps)
 
     def rehearse(self) -> Rehearsal:
-        calls: list[tuple[LayerCall, Run, int]] = []
+        calls: list[tuple[LayerCall, LayerRun, int]] = []
         costs: list[int] = []
 
-        def log(call: LayerCall, run: Run) -> None:
+        def log(call: LayerCall, run: LayerRun) -> None:
             calls.append((call, run, len(run.sizes) - 1))
             costs.append(meter.cost - sum(costs))
 
@@ -99,7 +99,7 @@ class Trial:
                     else memory
                 )
                 setup.local.trial, setup.local.log = (own, guard), log
-                setup.local.forward = setup.local.ledger = None
+                setup.local.forward = None
             with sandbox(
                 self._model, streams([*self._tensors, *self._model.parameters()])
             ):
@@ -107,7 +107,7 @@ class Trial:
         finally:
             for setup in self._setups:
                 local = setup.local
-                local.trial = local.log = local.forward = local.ledger = None
+                local.trial = local.log = local.forward = None
 
     def _forward(self) -> list[Tensor]:
         """The losses; or with none, each output's rows times a vector, as a head allows."""
@@ -131,8 +131,8 @@ class Trial:
         return list(torch.autograd.grad(total, leaves, materialize_grads=True))
 
 
-def _row(call: LayerCall, run: Run, index: int) -> tuple[Label, str, int]:
-    back, sizes = index - max(i for i in run.kept if i <= index), run.sizes[index]
+def _row(call: LayerCall, run: LayerRun, index: int) -> tuple[Label, str, int]:
+    back, sizes = index - run.start_of(index), run.sizes[index]
     kept = 0 if back or run.is_offloaded else sizes.state
     if index in run.retained:
         how, kept = "stored", kept + sizes.saved

@@ -1,42 +1,48 @@
-"""Sizing up steps for `revcore.plan`."""
+"""Sizing up steps for `revcore.plan`, by running their forward under its strategy."""
 
-from typing import cast
-
-import torch
+from dataclasses import replace
 
 from revcore._base.state import Streams
 from revcore._engine import StepProfiles
-from revcore._program.program import Outcome, Program
-from revcore._program.spans import Schedule
-from revcore._program.steps import BoundStep
-from revcore._strategies.costs import peak
-from revcore._strategies.strategies import Budget, Checkpoint
+from revcore._program.program import Program
+from revcore._program.spans import Span
+from revcore._strategies.costs import Profile, peak, undo_cost
+from revcore._strategies.strategies import Budget, Checkpoint, Store
 
 from ._arrays import trainable
-from ._budget.profiling import Profiler, state_bytes
 from ._context.sandbox import sandbox
-from ._execute import run_span, unroll
-from ._replay.options import CallOptions
+from ._execute import execute
+from ._replay.span import SpanRunner
 
 
 def profile_steps(program: Program, state: Streams) -> StepProfiles:
     state, memory = state.map(trainable), program.memory
+    runners: list[SpanRunner] = []
+    if isinstance(memory, Store):  # What that would keep may not fit.
+        program = replace(program, memory=Checkpoint(1))
+    elif isinstance(memory, Budget):  # It must not share with a forward that waits.
+        program = replace(program, memory=replace(memory))
     with sandbox(program.steps, state):
-        steps = cast(list[BoundStep], program.nodes(unroll))
-        options = CallOptions(program.guard, memory, state)
-        profiler = Profiler(options, Budget(1), lambda _: None)  # It keeps nothing.
-        outcome, sizes = Outcome(state.map(torch.clone)), []
-        for step in steps:
-            before = profiler.saved_bytes
-            run_span(profiler, [step], outcome)
-            sizes.append((state_bytes(outcome.state), profiler.saved_bytes - before))
-    profiles = profiler.profiles()
-    if isinstance(memory, Budget):
-        spans = memory.spans(profiles)
-    elif isinstance(memory, Checkpoint) and memory.slots is None:
-        spans = list(memory.sized_spans(len(steps), sizes.__getitem__))
-    else:
-        spans = cast(Schedule, memory).spans([step.outline for step in steps])
-    return StepProfiles(
-        [s.label for s in steps], profiles, spans, peak(profiles, spans)
-    )
+        outcome = execute(program, state, runners)
+    labels, profiles, spans = [], list[Profile](), []
+    for runner in runners:
+        start = len(profiles)
+        for span in runner.spans():
+            spans.append(
+                span._replace(start=start + span.start, stop=start + span.stop)
+            )
+        for step, sizes in zip(runner.steps(), runner.sizes, strict=True):
+            kept = 0 if runner.is_offloaded else sizes.state
+            undo = undo_cost(step.kind, sizes.cost)
+            labels.append(step.label)
+            profiles.append(
+                Profile(kept, kept, sizes.held, sizes.work, sizes.cost, undo)
+            )
+    del outcome
+    runners.clear()
+    if isinstance(memory, Store) and profiles:
+        spans = [Span("keep", 0, len(profiles))]
+    most = peak(profiles, spans)
+    if isinstance(memory, Budget):  # Its backward takes no more than is left.
+        most = min(most, memory.nbytes)
+    return StepProfiles(labels, profiles, spans, most)

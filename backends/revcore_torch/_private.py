@@ -160,6 +160,11 @@ hook_tables = operator.attrgetter(
 )
 """A module's forward hooks by their handles' ids, and then the options of those."""
 children = operator.attrgetter("_modules")
+is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+"""Whether a tensor is one of a `torch.func` transform, around the `unwrapped` one."""
+unwrapped = torch._C._functorch.get_unwrapped
+tensor_hooks = operator.attrgetter("_backward_hooks")
+"""Those of `register_hook`, if any."""
 grad_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
 """Those of `register_post_accumulate_grad_hook`, if any."""
 set_grad_enabled = torch._C._set_grad_enabled
@@ -236,6 +241,16 @@ def set_function_modes(modes: Sequence[Any]) -> None:
         push_function_mode(mode)
 
 
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+push_dispatch_mode = torch._C._push_on_torch_dispatch_stack
+"""Unlike entering the mode, this sets no flag for the whole process."""
+
+
+def pop_dispatch_modes(left: int) -> None:
+    while count_dispatch_modes() > left:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
 def thread_state() -> Callable[[], None]:
     """What puts back this thread's modes, saved-tensor hooks and switches of autograd."""
     dispatch = torch.utils._python_dispatch
@@ -248,8 +263,11 @@ def thread_state() -> Callable[[], None]:
     def restore() -> None:
         set_function_modes(functions)
         while (top := dispatch._get_current_dispatch_mode()) not in (*modes, None):
-            top.__exit__(None, None, None)
-        for mode in modes[torch._C._len_torch_dispatch_stack() :]:
+            try:
+                top.__exit__(None, None, None)
+            except IndexError:  # It was half entered, or half left.
+                pop_dispatch_modes(count_dispatch_modes() - 1)
+        for mode in modes[count_dispatch_modes() :]:
             dispatch._push_mode(mode)
         while saved_tensor_hooks() not in (hooks, None):
             pop_hooks()
@@ -393,6 +411,14 @@ def node_kind(node: Any) -> Any:
 def owners(x: Tensor) -> int:
     """How many C++ references there are to `x`: the engine's, `.grad`, its views."""
     return int(x._use_count())  # type: ignore[attr-defined]
+
+
+def is_held(x: Tensor, references: int) -> bool:
+    """Whether Python holds `x`, which has so many `references` besides the caller's.
+
+    While C++ has a tensor too, as a graph does, that holds one reference to its object.
+    """
+    return references > (owners(x) > 1)
 
 
 def storage_owners(storage: UntypedStorage) -> int:

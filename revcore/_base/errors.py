@@ -27,17 +27,21 @@ class Label:
             hold it, outermost first.
         name: What the user would call it.
         passes: The slice of each of those `Repeat`s, where known.
+        through: For a group of the innermost one's passes, the last of them.
     """
 
     path: tuple[int, ...]
     name: str
     passes: tuple[int, ...] = ()
+    through: int | None = None
 
     def __str__(self) -> str:
         *outer, position = self.path
         text = f"Step {position} ({self.name})"
         for depth, repeat in reversed(list(enumerate(outer))):
-            if depth < len(self.passes):
+            if depth == len(self.passes) - 1 and self.through is not None:
+                text += f" in passes {self.passes[depth]} to {self.through} of"
+            elif depth < len(self.passes):
                 text += f" in pass {self.passes[depth]} of"
             else:
                 text += " in"

@@ -52,6 +52,28 @@ class Structure:
             return next(streams)
         return self.rebuild([child.build(streams) for child in self.children])
 
+    def take(self, node: Tree, leaves: list[Any]) -> bool:
+        """Add the leaves of `node`, if it is plainly of this structure. This is fast."""
+        if self.rebuild is None:
+            leaves.append(node)
+            return True
+        if not self.children:
+            return node is None and self is _NONE
+        if self.ordered and isinstance(node, tuple | list):
+            parts: Any = node
+        elif type(node) is dict and node.keys() == set(self.keys):
+            parts = list(map(node.__getitem__, self.keys))
+        else:
+            return False
+        if len(parts) != len(self.children):
+            return False
+        for child, part in zip(self.children, parts, strict=True):
+            if child.rebuild is None:
+                leaves.append(part)
+            elif not child.take(part, leaves):
+                return False
+        return True
+
     def position(self, key: Hashable) -> int | None:
         """Which child `key` names, if any."""
         if key in self.keys:

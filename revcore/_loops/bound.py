@@ -24,5 +24,4 @@ def program_of(
     )
     if subject.func is scan:
         return bind_scan(*subject.args, **options)[:2]
-    call = bind_while_loop(*subject.args, **options)
-    return call.counted(), call.state
+    return bind_while_loop(*subject.args, **options)[:2]

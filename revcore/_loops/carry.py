@@ -1,5 +1,6 @@
 """A loop's carry: the user's pytree outside, and a flat tuple of arrays inside."""
 
+import operator
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,9 +20,12 @@ from .._base.callables import reachable
 from .._base.state import Streams, Structure, streams_of
 from .._base.types import Array, Function, Tree
 from .._engine import engine_of
-from .._program.spans import Strategy
 
 _NUMBERS = bool, int, float, complex
+_form = operator.attrgetter("shape", "dtype")
+
+MOST_STEPS = 2**29
+"""Steps are counted in 32 bits, with room for the arithmetic of a schedule."""
 
 
 class Loops(Protocol):
@@ -35,13 +39,11 @@ class Loops(Protocol):
     def as_outputs(self, leaves: Sequence[Any], state: Sequence[Array]) -> list[Array]:
         """As arrays that hold nothing but their own elements, for a step's `y`."""
 
-    def until_stopped(
-        self, step: Function, state: Streams, most: int, memory: Strategy
-    ) -> Any:
-        """Apply `step` until the last stream is false. `None` if loops are compiled."""
-
     def rehearse(self, fn: Function, state: Streams) -> Any:
         """`fn(state)`, leaving no trace. `None` if it is traced, or has no backward."""
+
+    def without_effects(self, fn: Function, state: Streams) -> Any:
+        """`fn()`, which only shows shapes. `None` if it fails on its made-up values."""
 
     def zero_after(self, act: Function) -> Any:
         """The integer 0, which a running program has only after calling `act`."""
@@ -132,6 +134,15 @@ class Carry:
                 )
         return streams
 
+    def quickly(
+        self, origin: str, tree: Tree, before: Sequence[Array]
+    ) -> Sequence[Array]:
+        """`streams`, in a few calls if all is as it should be."""
+        new: list[Array] = []
+        if self.structure.take(tree, new) and are_alike(new, before):
+            return new
+        return self.streams(origin, tree, before)
+
     def _as_array(self, x: Any, like: Array) -> Array:
         if framework_of(x):
             return x
@@ -139,6 +150,13 @@ class Carry:
         fits = type(x) in _NUMBERS and (isinstance(x, int) or backend.is_inexact(like))
         dtype = like.dtype if fits else None
         return backend.xp.asarray(x, dtype=dtype, device=backend.device_of(like))
+
+
+def are_alike(new: Sequence[Any], old: Sequence[Any]) -> bool:
+    """Whether each of `new` is an array of the class, shape and dtype of its like."""
+    return all(map(operator.is_, map(type, new), map(type, old))) and all(
+        map(operator.eq, map(_form, new), map(_form, old))
+    )
 
 
 def _name(what: str, structure: Structure, index: int) -> str:

@@ -1,5 +1,6 @@
 """`scan`: `jax.lax.scan`'s contract, on either framework, in little memory."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,10 +18,12 @@ from .._run import prepare
 from .._steps.loop import Loop, Transition
 from .._steps.steps import Layer, Repeat
 from .._strategies.strategies import Checkpoint, Reverse
-from .carry import Carry, backend_for, leaves_of, loops_of
+from .carry import MOST_STEPS, Carry, backend_for, leaves_of, loops_of
 from .progress import Progress, Reporter
 
-CHECKPOINT, REPAIR = Checkpoint(), Reverse(slots=8)
+CHECKPOINT = Checkpoint()
+REPAIR = Reverse(slots=8)
+_shape = operator.attrgetter("shape")
 
 
 def scan(
@@ -68,11 +71,15 @@ def scan(
         progress=progress,
     )
     backend = call.program.backend
-    outcome = engine_of(backend).execute(call.program, call.state)
-    (ys,), state = outcome.stacked_aux(backend), outcome.state
-    if call.is_empty:
-        state, ys = call.state, [backend.detach(y[:0]) for y in ys]
-    return call.body.carry.tree(state), call.body.outputs.tree(ys)
+    run = partial(engine_of(backend).execute, call.program, call.state)
+    carry, outputs = call.body.carry, call.body.outputs
+    if not call.is_empty:
+        outcome = run()
+        return carry.tree(outcome.state), outputs.tree(*outcome.stacked_aux(backend))
+    if (outcome := loops_of(backend).without_effects(run, call.state)) is None:
+        return carry.tree(call.state), None
+    (ys,) = outcome.stacked_aux(backend)
+    return carry.tree(call.state), outputs.tree([backend.detach(y[:0]) for y in ys])
 
 
 @final
@@ -82,6 +89,7 @@ class Outputs:
     def __init__(self, owner: str, backend: Backend) -> None:
         self._owner, self._backend = owner, backend
         self._first: Streams | None = None
+        self._copies = loops_of(backend).as_outputs
 
     @property
     def is_known(self) -> bool:
@@ -103,6 +111,17 @@ class Outputs:
             )
         return tuple(arranged)
 
+    def quickly(self, y: Tree, state: Sequence[Array]) -> Sequence[Array]:
+        """`streams`, in a few calls if all is as it should be."""
+        new: list[Array] = []
+        first, kind = self._first, self._backend.array_type
+        if first is not None and first.structure.take(y, new):
+            if not new:
+                return new
+            if {*map(type, new)} == {kind} and tuple(map(_shape, new)) == first:
+                return self._copies(new, state)
+        return self.streams(y, state)
+
     def tree(self, streams: Sequence[Array]) -> Tree:
         assert self._first is not None
         return self._first.structure.build(iter(streams))
@@ -111,7 +130,7 @@ class Outputs:
 @final
 @dataclass(frozen=True)
 class Body(Transparent):
-    """Makes the step of each pass. Each slice is the step's number, if needed, and `x`."""
+    """Makes the step of each pass. Each slice is `x`, and the step's number if needed."""
 
     f: Function
     inverse: Function | None
@@ -124,31 +143,55 @@ class Body(Transparent):
     def __name__(self) -> str:
         return "scan"
 
-    def __call__(self, own: tuple[Array | None, list[Array]]) -> Any:
+    @property
+    def name(self) -> str:
+        return name_of(self.f)
+
+    def advance(
+        self, x: Sequence[Array], state: Sequence[Array], call: Function
+    ) -> tuple[Sequence[Array], Sequence[Array]]:
+        tree, y = self._call(x, state, call)
+        new = self.carry.quickly("`f`", tree, state) or state
+        outputs = self.outputs.quickly(y, state)
+        if self.tell is not None:
+            loops_of(self.carry.backend).announce(self.tell, x[-1], (*new, *outputs))
+        return new, outputs
+
+    def __call__(self, own: tuple[list[Array], Array | None]) -> Any:
         forward = _Forward(self, *own)
         if self.inverse is None:
             return Layer(forward, has_aux=True)
-        return Transition(forward, partial(_backward, self, own[1]))
+        return Transition(forward, partial(_backward, self, own[0]))
 
     def step(
         self, x: Sequence[Array], state: Sequence[Array], strict: bool = True
     ) -> Any:
+        tree, y = self._call(x, state, _directly)
+        return self.carry.streams("`f`", tree, state, strict=strict), y
+
+    def _call(self, x: Sequence[Array], state: Sequence[Array], call: Function) -> Any:
         carry = self.carry
-        result = self.f(carry.tree(state), self.inputs.build(iter(x)))
+        result = call(
+            self.f, carry.structure.build(iter(state)), self.inputs.build(iter(x))
+        )
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
                 f"{carry.owner}: `f` returned {describe(result)}, but must return a pair "
                 "`(carry, y)`. With no output, return `carry, None`."
             )
-        return carry.streams("`f`", result[0], state, strict=strict), result[1]
+        return result
+
+
+def _directly(fn: Function, *args: Any) -> Any:
+    return fn(*args)
 
 
 @final
 @dataclass(frozen=True)
 class _Forward(Transparent):
     body: Body
-    index: Array | None
     x: list[Array]
+    index: Array | None
 
     @property
     def __name__(self) -> str:
@@ -247,12 +290,12 @@ def bind_scan(
         indices = xp.arange(count - 1, -1, -1) if reverse else xp.arange(count)
         indices += loops.zero_after(tell.restart)
     program, streams = prepare(
-        Repeat(body, (indices, stacked), length=count or 1),
+        Repeat(body, (stacked, indices), length=count or 1),
         tuple(state) or (xp.zeros((), device=device),),  # A state needs a stream.
         (REPAIR if inverse else CHECKPOINT) if memory is None else memory,
         exact=False,
     )
-    loop = Loop(bool(reverse), unroll)
+    loop = Loop(bool(reverse), unroll, is_passing=inverse is None)
     return ScanCall(replace(program, loop=loop), streams, body, is_empty=not count)
 
 
@@ -268,5 +311,10 @@ def _length(owner: str, xs: Streams, length: int | None) -> int:
             f"{owner}: the arrays in `xs` must have first axes of one length, but their "
             f"shapes are {shapes.tree()} and `length` is {length}. Stack a list of inputs "
             "into one array, and close over what all steps share."
+        )
+    if count > MOST_STEPS:
+        raise ValueError(
+            f"{owner}: its length is {count}, but may be at most 2**29. Make each step "
+            "several of the simulation's."
         )
     return int(count)

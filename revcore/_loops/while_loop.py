@@ -4,6 +4,7 @@ Its state is the carry's streams, the number of steps taken, and whether it goes
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, final
@@ -22,7 +23,7 @@ from .._program.spans import Strategy
 from .._run import prepare
 from .._steps.loop import Loop
 from .._steps.steps import Layer, Repeat
-from .carry import Carry, backend_for, leaves_of, loops_of
+from .carry import MOST_STEPS, Carry, are_alike, backend_for, leaves_of, loops_of
 from .progress import Progress, Reporter
 from .scan import CHECKPOINT
 
@@ -63,8 +64,7 @@ def while_loop(
         engine_of(program.backend),
         program.backend.xp,
     )
-    stopped = loops_of(backend).until_stopped(step, state, max_steps, program.memory)
-    *last, _, going = stopped or engine.execute(program, state).state
+    *last, _, going = engine.execute(program, state).state
     if program.guard.on_drift == "nan" and any(map(backend.is_inexact, last)):
         factor = xp.where(going, math.nan, 1.0)
         last = [
@@ -112,7 +112,10 @@ class _Step(Transparent):
         )
 
     def goes_on(self, state: Any, count: Array) -> Array:
-        backend, answer = self.carry.backend, self.cond(self.carry.tree(state))
+        return self.as_flag(self.cond(self.carry.tree(state)), count)
+
+    def as_flag(self, answer: Any, count: Array) -> Array:
+        backend = self.carry.backend
         if isinstance(answer, bool | np.bool):
             answer = backend.xp.asarray(answer, device=backend.device_of(count))
         if not framework_of(answer) or answer.shape or backend.number(answer) != "bool":
@@ -123,28 +126,44 @@ class _Step(Transparent):
         return answer
 
 
-def _count(step: _Step, most: int, state: tuple[Array, ...]) -> int:
-    count = 0
-    while count < most and state[-1]:
-        count, state = count + 1, tuple(map(step.carry.backend.detach, step(state)))
-    return count
+@final
+@dataclass(frozen=True)
+class _Body(Transparent):
+    """Makes the step of each pass."""
+
+    step: _Step
+
+    @property
+    def __name__(self) -> str:
+        return "while_loop"
+
+    @property
+    def name(self) -> str:
+        return name_of(self.step)
+
+    def __call__(self, _: None) -> Layer:
+        return Layer(self.step)
+
+    def advance(
+        self, x: Sequence[Array], state: Sequence[Array], call: Function
+    ) -> tuple[Sequence[Array], Sequence[Array]]:
+        step, count = self.step, state[-2]
+        build = step.carry.structure.build
+        new = step.carry.quickly("`body`", call(step.body, build(iter(state))), state)
+        if step.tell is not None:
+            loops_of(step.carry.backend).announce(step.tell, count, new)
+        going = call(step.cond, build(iter(new)))
+        if not are_alike([going], state[-1:]):
+            going = step.as_flag(going, count)
+        return (*new, count if step.tell is None else count + 1, going), ()
 
 
 class WhileCall(NamedTuple):
-    """One call. Its program is for a backend that compiles loops."""
+    """One call."""
 
     program: Program
     state: Streams
     step: _Step
-
-    def counted(self) -> Program:
-        """A program for any backend, found by a trial."""
-        repeat: Any = self.program.steps
-        count = partial(_count, self.step, repeat.length)
-        length = loops_of(self.program.backend).rehearse(count, self.state)
-        if length is None:
-            return self.program
-        return replace(self.program, steps=replace(repeat, length=length), loop=Loop())
 
 
 def bind_while_loop(
@@ -163,7 +182,7 @@ def bind_while_loop(
         body=body,
         **({"progress": progress} if progress else {}),
     )
-    if (most := natural("while_loop", "max_steps", max_steps)) > 2**29:
+    if (most := natural("while_loop", "max_steps", max_steps)) > MOST_STEPS:
         raise ValueError(
             f"while_loop: `max_steps` is {most}, but may be at most 2**29."
         )
@@ -188,5 +207,5 @@ def bind_while_loop(
         count += loops.zero_after(step.tell.restart)
     memory = CHECKPOINT if memory is None else memory
     program, state = prepare([], (*arrays, count, going), memory, exact=False)
-    steps = Repeat(lambda _: Layer(step), length=most)
-    return WhileCall(replace(program, steps=steps, loop=Loop(stops=True)), state, step)
+    steps, loop = Repeat(_Body(step), length=most), Loop(stops=True, is_passing=True)
+    return WhileCall(replace(program, steps=steps, loop=loop), state, step)

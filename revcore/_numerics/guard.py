@@ -105,7 +105,7 @@ def how_rebuilt(state: Streams) -> Rebuilt:
 
 _REPLAY_ADVICE = (
     "A step must compute the same thing when it is replayed. Look for randomness from "
-    "NumPy or `random`; a plain object, a weight or a closed-over value that changed "
+    "NumPy or `random`; an attribute, a weight or a closed-over value that changed "
     "since the forward; a context that has been left, which "
     "`replay_context=` can enter again; a lazy module's first call; or a kernel "
     "that is not deterministic."

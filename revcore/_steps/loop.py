@@ -1,11 +1,11 @@
 """What `scan` and `while_loop` describe besides a `Repeat`. None of it is public."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, final
+from typing import NamedTuple, Protocol, final
 
 from .._base.callables import Transparent
-from .._base.types import State, Tree
+from .._base.types import Array, Function, State, Tree
 
 
 class Loop(NamedTuple):
@@ -15,11 +15,26 @@ class Loop(NamedTuple):
         reverse: Whether from the last slice to the first.
         unroll: How many passes a compiled loop makes in each round.
         stops: Whether it ends as soon as the state's last stream, a boolean, is false.
+        is_passing: Whether its body is a `Passing`, of which no step is to be inverted.
     """
 
     reverse: bool = False
     unroll: int | bool = 1
     stops: bool = False
+    is_passing: bool = False
+
+
+class Passing(Protocol):
+    """The body of such a `Repeat`, for a backend that runs its passes one by one."""
+
+    @property
+    def name(self) -> str:
+        """What the user would call it."""
+
+    def advance(
+        self, x: Sequence[Array], state: Sequence[Array], call: Function
+    ) -> tuple[Sequence[Array], Sequence[Array]]:
+        """The next state and the outputs. The user's code runs as `call(fn, *args)`."""
 
 
 @final

@@ -51,6 +51,7 @@ def stride(gap: int, free: int) -> int:
     return int(binomial.split(np, binomial.reaches(gap + 1, slots), gap + 1, slots))
 
 
+@functools.lru_cache(maxsize=256)
 def group_size(length: int, state: int, saved: int) -> int:
     """How many of `length` steps to replay at once, for the lowest peak.
 
@@ -64,6 +65,51 @@ def group_size(length: int, state: int, saved: int) -> int:
     return min(
         range(most, 0, -1), key=lambda size: -(-length // size) * state + size * saved
     )
+
+
+def next_group(length: int, remaining: int, state: int, saved: int) -> int:
+    """How many of a loop's `remaining` passes to replay at once.
+
+    Groups shrink as kept states add up, so that the peak is level. Small ones are not worth
+    their own overhead.
+
+    Examples:
+        >>> [next_group(100, n, 2**20, 2**21) for n in (100, 50, 4)]
+        [10, 7, 2]
+    """
+    root = math.isqrt(length - 1) + 1
+    level = math.isqrt(2 * remaining * state // max(saved, 1))
+    least = min(7 * root // 10, _LEAST_BYTES // 4 // max(saved, 1))
+    return max(min(max(level, least), 2 * root, remaining), 1)
+
+
+def open_group(done: int, state: int, saved: int) -> int:
+    """`next_group`, for a loop that may stop at any pass, and has made so many."""
+    return next_group(4 * done, done, state, saved)
+
+
+def folding_pays(passes: int, saved: int, gradients: int) -> bool:
+    """Whether to replace a group's graph with one node, which copies these `gradients`."""
+    return passes > 1 and gradients <= max(_LEAST_BYTES, passes * saved // 4)
+
+
+def steps_in_groups(room: int, state: int, held: int, used: int) -> float:
+    """How many more steps fit in `room`, if each is to be replayed only once.
+
+    Each group keeps a `state`, and has that much less room for the bytes `held` by each of
+    its steps but the last. The current one has `used` some.
+
+    Examples:
+        >>> steps_in_groups(room=4, state=2, held=1, used=5)
+        4.0
+    """
+    if not (state and held):
+        return math.inf
+    groups = room // state
+    later = groups * (room - state * (groups + 1) / 2) / held + groups * (held + 1) / (
+        2 * held
+    )
+    return max((room - used) // held + 1, 0) + later
 
 
 def layer_work(

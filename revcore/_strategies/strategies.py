@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar, final, get_args
@@ -15,7 +15,6 @@ from .._offload.destination import Destination, Offload, destination
 from .._program.spans import Outline, Passes, Schedule, Span, Strategy
 from .binomial import first_sweep
 from .costs import Profile
-from .online import group_size
 from .planner import best_spans, least_budget, too_small
 
 
@@ -200,22 +199,6 @@ class Checkpoint(_Replaying, Schedule):
             else:
                 spans.append(Span("recompute", start, stop, slots))
         return spans
-
-    def sized_spans(
-        self, length: int, measure: Callable[[int], tuple[int, int]]
-    ) -> Iterator[Span]:
-        """Without `slots`, the groups for a backend that learns sizes as it goes.
-
-        Args:
-            measure: Gives the bytes of a step's state and of its activations. It is asked
-                about the first step of each group that is recomputed, just before that.
-        """
-        start, size = 0, 1
-        while length - start > (size if self.destination is None else 0):
-            size = group_size(length, *measure(start))
-            yield Span("recompute", start, start := min(start + size, length))
-        if start < length:
-            yield Span("keep", start, length)
 
     def _shares(self, lengths: list[int]) -> Sequence[int | None]:
         """The slots of each loop, and of each run of steps between loops."""

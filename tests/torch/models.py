@@ -1,7 +1,7 @@
 """Branches, and the ways to run them that must all behave alike."""
 
-import itertools
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,10 +9,7 @@ import torch
 from torch import nn
 
 import revcore as rc
-import revcore_torch._budget.cache
-from revcore._program.spans import Span
-from revcore._strategies.costs import peak
-from revcore._strategies.planner import best_spans, least_budget
+from revcore._strategies.keeping import ByteBudget
 from tests.conformance.models import plain_couplings
 
 WIDTH = 8
@@ -56,42 +53,29 @@ class Shell(nn.Module):
 
 def as_wrapped(branches, state):
     layers = [Shell(f, i % 2) for i, f in enumerate(branches)]
+    state = tuple(x.clone() for x in state)
     with rc.torch.wrap(layers):
         for layer in layers:
             state = layer(*state)
     return state
 
 
-class EveryMode(rc.Budget):
-    """Plans spans of every kind, whatever their sizes."""
+def within_a_budget(retained, branches, state, **options):
+    """One that has room for the residuals of so many steps, whatever their sizes."""
 
-    def spans(self, profiles):
-        modes, count = itertools.cycle(["invert", "keep", "recompute"]), len(profiles)
-        ends = sorted({*range(1, count, 2), 0, count - 1, count})
-        return [Span(next(modes), *pair) for pair in itertools.pairwise(ends)]
+    def thin(budget, run):
+        while len(run.retained) > retained:
+            run.drop_residuals()
 
-
-class Halfway(rc.Budget):
-    """The planner's own choice, between the least memory and the most."""
-
-    def spans(self, profiles):
-        most = peak(profiles, [Span("keep", 0, len(profiles))])
-        return best_spans(profiles, (least_budget(profiles) + most + 1) // 2)
-
-
-def within_a_budget(kind, branches, state, measured=True):
-    """From sizes that were remembered, or that this call has to measure."""
-    if not measured:
-        revcore_torch._budget.cache._KNOWN.clear()
-    return couple(branches, state, memory=kind("1TB"))
+    with mock.patch.object(ByteBudget, "thin", thin):
+        return couple(branches, state, memory=rc.Budget("1TB"), **options)
 
 
 RUNS = {name: partial(couple, **options) for name, options in OPTIONS.items()}
 RUNS["layers"] = as_layers
 RUNS["wrap"] = as_wrapped
-RUNS["budget"] = partial(within_a_budget, EveryMode)
-RUNS["measuring"] = partial(within_a_budget, EveryMode, measured=False)
-RUNS["planned"] = partial(within_a_budget, Halfway, measured=False)
+RUNS["budget"] = partial(within_a_budget, 1)
+RUNS["floating budget"] = partial(within_a_budget, 1, exact=False)
 every_run = pytest.mark.parametrize("run", RUNS.values(), ids=RUNS)
 
 

@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch import nn
 
 import revcore as rc
 from tests.harness import gap
@@ -57,27 +56,6 @@ def test_fullgraph():
     model, state = rc.torch.Sequential(rc.alternate(stack(2))), data()
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     torch.testing.assert_close(compiled(state), model(state))
-
-
-class Widening(nn.Module):
-    copies = 1
-
-    def forward(self, x):
-        return x.expand(self.copies, *x.shape).clone().sin().mean(0)
-
-
-@gap("A plain attribute is not part of a plan's key")
-def test_a_budget_follows_a_plain_attribute():
-    layers, x = [Widening() for _ in range(16)], torch.ones(2**12, requires_grad=True)
-    memory = rc.Budget(64 * x.nbytes)
-
-    def work():
-        rc.forward(list(map(rc.Layer, layers)), x, memory=memory).sum().backward()
-
-    work()
-    for layer in layers:
-        layer.copies = 8
-    assert peak_bytes(work) <= 1.05 * memory.nbytes
 
 
 @gap("The implicit backward builds no graph", NotImplementedError)

@@ -1,1 +1,1 @@
-"""Measuring steps for the planner. Start at `profiling.py`."""
+"""Counting bytes for a `Budget`, whose decisions are in `revcore._strategies.keeping`."""

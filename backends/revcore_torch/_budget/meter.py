@@ -4,6 +4,7 @@ It sees the tensors that operations return, on any device and inside any profile
 not the workspace that a kernel frees before it returns.
 """
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
+from revcore._base.state import Streams
+from revcore._numerics.grid import read
 from revcore._strategies.costs import ELEMENT_COST
 
 from .. import _private
@@ -24,6 +27,17 @@ def storages(*trees: Any) -> Iterator[torch.UntypedStorage]:
     for x in flatten(trees)[0]:
         if type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided:
             yield x.untyped_storage()
+
+
+def planes_of(state: Streams) -> list[Tensor]:
+    """The tensors that keeping `state` keeps."""
+    return [x for stream in state for x in getattr(stream, "planes", [stream])]
+
+
+def state_bytes(state: Streams, *, views: bool = False) -> int:
+    """What keeping `state` takes, or with `views` what a cotangent of it does."""
+    tensors = map(read, state) if views else planes_of(state)
+    return sum(x.numel() * x.element_size() for x in tensors)
 
 
 def allocated(arguments: Any, result: Any) -> list[torch.UntypedStorage]:
@@ -69,7 +83,9 @@ class Meter(_private.TorchDispatchMode):
             if id(storage) not in self.sizes:
                 self._note(storage)
         if count := flop_registry.get(getattr(func, "overloadpacket", None)):
-            self.cost += count(*args, **(kwargs or {}), out_val=result)
+            # Torch's formulas refuse some calls that its kernels take.
+            with contextlib.suppress(AssertionError, TypeError):
+                self.cost += count(*args, **(kwargs or {}), out_val=result)
         elif "scaled_dot_product" in str(func) and "backward" not in str(func):
             self.cost += 4 * args[0].numel() * args[1].shape[-2]
         return result

@@ -7,14 +7,16 @@ is one, the forward notes where each draw starts, and the replay has a generator
 
 import functools
 import threading
-from collections.abc import Sequence
-from typing import Any, final
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, final
 
 import torch
 from torch import Generator, Tensor
 
 from .. import _private
 from .undo import Undo
+
+T = TypeVar("T")
 
 
 class _Local(threading.local):
@@ -57,13 +59,17 @@ class Wound:
     def restore(self, undo: Undo) -> None:
         """Wind them back until `undo` ends."""
         undo.enter_context(_private.allowing_draws())
-        for generator, state in self._states:
+        for generator, _ in self._states:
             undo.callback(generator.set_state, generator.get_state())
+            if generator is torch.default_generator:
+                push(undo, None)
+        self.wind()
+
+    def wind(self) -> None:
+        for generator, state in self._states:
             generator.set_state(
                 state if isinstance(state, Tensor) else state.get_state()
             )
-            if generator is torch.default_generator:
-                push(undo, None)
 
 
 def _compact(state: Tensor) -> Generator:
@@ -116,7 +122,8 @@ class Draws:
         undo.callback(self._unseed, torch.default_generator.get_state())
         undo.enter_context(_private.allowing_draws())
         push(undo, Draws(self.starts))
-        undo.enter_context(Drawing())
+        undo.callback(_private.pop_dispatch_modes, _private.count_dispatch_modes())
+        _private.push_dispatch_mode(_DRAWING)
 
     def _unseed(self, state: Tensor) -> None:
         """Only the step's own `manual_seed` takes the generator back to where it was."""
@@ -149,11 +156,24 @@ class Drawing(_private.LightDispatchMode):
             LOCAL.is_drawing = False
 
 
+_DRAWING = Drawing()
+
+
+def drawing(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """`fn`'s result, under `Drawing`."""
+    depth = _private.count_dispatch_modes()
+    try:
+        _private.push_dispatch_mode(_DRAWING)
+        return fn(*args, **kwargs)
+    finally:
+        _private.pop_dispatch_modes(depth)
+
+
 def _draws_on_cpu(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    is_foreign = getattr(func, "namespace", "aten") not in _private.OWN_NAMESPACES
-    if not (
-        is_foreign or torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
-    ):
+    if not hasattr(func, "tags"):  # It is of a higher order, and calls others.
+        return False
+    is_foreign = func.namespace not in _private.OWN_NAMESPACES
+    if not (is_foreign or torch.Tag.nondeterministic_seeded in func.tags):
         return False
     given = [*args, *kwargs.values()]
     if any(isinstance(x, Generator) for x in given):

@@ -81,19 +81,20 @@ class ForwardContext:
             self.modules = tracker.begin(holder)
             is_blind = settings.is_compiled or tracker.is_blind
             suspects = is_blind and Suspects(self._in_reach(holder))
-            watch = watching(tracker.journal, own, settings.rng_readers, is_shared)
+            kind = Watch if is_blind else watching
+            watch = kind(tracker.journal, own, settings.rng_readers, is_shared)
+            watch.sees_all = not is_blind
             discovery.set_listeners([*listeners, tracker.notice])
             if is_shared:
                 stack.append(drawn := Draws())
+            modes = _private.count_function_modes()
             _private.push_function_mode(watch)
             try:
-                if is_shared and is_blind:
-                    with draws.Drawing():
-                        result = fn(*args)
-                else:
-                    result = fn(*args)
+                is_wide = is_shared and is_blind
+                result = draws.drawing(fn, *args) if is_wide else fn(*args)
             finally:
-                _private.pop_function_mode()
+                while _private.count_function_modes() > modes:
+                    _private.pop_function_mode()
                 if is_shared:
                     stack.pop()
                 discovery.set_listeners(listeners)
@@ -104,7 +105,7 @@ class ForwardContext:
             self.switches = settings.switches()
             after = [read() for read in settings.rng_readers]
             self._wound = self._draws = None
-            has_drawn = is_blind or watch.has_drawn
+            has_drawn = is_blind or watch.has_drawn or bool(drawn and drawn.count)
             if (
                 has_drawn
                 or watch.generators
@@ -178,11 +179,13 @@ class ForwardContext:
                 if not self.modules.records:
                     return fn(*args)
                 # Torch's own modules choose other kernels while there is a mode.
+                modes = _private.count_function_modes()
                 _private.push_function_mode(_IDLE)
                 try:
                     return fn(*args)
                 finally:
-                    _private.pop_function_mode()
+                    while _private.count_function_modes() > modes:
+                        _private.pop_function_mode()
             undo = Undo()
             return undo.after(
                 self._restored, undo, is_current, changed, protect, fn, args
@@ -198,6 +201,15 @@ class ForwardContext:
             _private.set_grad_enabled(grad_enabled)
             if locked:
                 lock.release()
+
+    def take_back(self) -> None:
+        """Put the modules, the tensors and the generators back as the step found them."""
+        self.modules.restore(Undo())
+        self._journal.put_back(self._number)
+        if self._wound is not None:
+            self._wound.wind()
+        if self._draws is not None:
+            torch.default_generator.set_state(self._draws.starts[0].get_state())
 
     def _restored(
         self,
@@ -245,7 +257,7 @@ def _say_that_it_was_a_replay(error: Exception, label: Label) -> None:
 
 
 def _leave_contexts(interrupt: BaseException) -> None:
-    """A context manager whose exit was interrupted would act later, when it is collected."""
+    """A context manager whose exit was interrupted would act when it is collected."""
     for frame, _ in traceback.walk_tb(interrupt.__traceback__):
         if frame.f_globals.get("__name__") == "contextlib":
             frame.clear()

@@ -106,7 +106,10 @@ class Journal:
 
     Attributes:
         step: The number of the running step.
+        keeps_all: Whether to keep old values that nothing has read, for `put_back`.
     """
+
+    keeps_all = False
 
     def __init__(self) -> None:
         self.step = 0
@@ -130,11 +133,29 @@ class Journal:
         first_read.update(dict.fromkeys(read.difference(first_read), self.step))
         for x in written:
             writes = self.histories[id(x)].writes
-            if id(x) not in first_read or not can_shield(x):
+            if not ((self.keeps_all or id(x) in first_read) and can_shield(x)):
                 writes.clear()
             elif writes and _changed_nothing(writes[-1], self.step, x):
                 writes.pop()
         self.step += 1
+
+    def forget_unread(self) -> None:
+        """Stop keeping all."""
+        for key, history in self.histories.items() if self.keeps_all else ():
+            if key not in self._first_read:
+                history.writes.clear()
+        self.keeps_all = False
+
+    def put_back(self, step: int) -> None:
+        """Undo for good all that has been written from `step` on."""
+        for history in list(self.histories.values()):
+            x, writes = history.tensor(), history.writes
+            if x is not None and writes and writes[-1].step >= step and can_shield(x):
+                past = history.before(step, x)
+                if past.shape == x.shape:
+                    x.data.copy_(past)
+                else:
+                    x.data = past
 
     def explains(self, x: Tensor, step: int) -> bool:
         """Whether a replay of `step` is right although `x` has been written since."""
@@ -154,7 +175,7 @@ class Journal:
                 continue
             if is_outdated:
                 past = history.before(step, x)
-            elif is_read or x.numel() <= _SMALL or x.requires_grad:
+            elif is_read or x.numel() <= _SMALL or (x.requires_grad and x.is_leaf):
                 past = x.detach().clone()
             else:
                 past = torch.empty_like(x)

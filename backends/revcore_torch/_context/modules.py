@@ -204,6 +204,10 @@ class ModuleStates:
                 _rebind(undo, _private.buffers(module), wanted)
         self._attributes.restore()
 
+    def reshard(self) -> None:
+        for module, *_ in self.records.values():
+            _private.reshard(module)
+
     def hooks(self) -> list[Any]:
         """The forward hooks that a replay runs."""
         tables = [table for own in (self._hooks or {}).values() for table in own[:2]]

@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from .. import _private
-from .draws import Drawing
+from .draws import drawing
 from .journal import Journal, Write
 from .undo import can_shield
 
@@ -26,7 +26,7 @@ from .undo import can_shield
 MANAGERS = "torch.distributed.", "deepspeed.", "accelerate.", "fairscale."
 
 _ALIASES = frozenset(
-    "data __getitem__ T mT float double half bfloat16 type type_as cpu cuda".split()
+    "data __getitem__ T H float double half bfloat16 type type_as cpu cuda".split()
 )
 _DESCRIPTIONS = frozenset(
     """size dim numel stride element_size is_floating_point is_complex is_contiguous
@@ -35,7 +35,7 @@ _DESCRIPTIONS = frozenset(
 _OPERATORS = re.compile(
     "__(setitem|i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift))__"
 )
-_JOINS = re.compile("cat|concat|.*stack|einsum|_foreach.*")
+_NESTS = frozenset({list, tuple})
 _PASSING = (
     "revcore",
     "torch._ops",
@@ -52,7 +52,6 @@ class Kind(enum.Flag):
     ALIASES = enum.auto()
     WRITES = enum.auto()
     DRAWS = enum.auto()
-    NESTS = enum.auto()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -66,7 +65,7 @@ def kind_of(func: Any) -> Kind | None:
         return Kind.ALIASES
     if is_attribute or name in _DESCRIPTIONS:
         return Kind.DESCRIBES
-    kind = Kind.NESTS if _JOINS.fullmatch(name) else Kind(0)
+    kind = Kind(0)
     is_in_place = name.endswith("_") and not name.endswith("__")
     if is_in_place or _OPERATORS.fullmatch(name) or _private.written_by(func):
         kind |= Kind.WRITES
@@ -98,15 +97,18 @@ class Watch(TorchFunctionMode):
 
     Args:
         own: The step's own tensors, which it is free to write.
-        readers: Give the default generators' states; none if `Drawing` is to see to it.
+        readers: Give the default generators' states.
+        is_shared: Whether another thread may be using that of the CPU.
 
     Attributes:
         read: The ids of what the step has read, and `written` the older tensors by theirs.
         generators: Those that it has named, each with its state before that.
         has_drawn: Whether it has moved a default generator, if only for a while.
+        sees_all: False if the step is known to run compiled or scripted code.
     """
 
     has_drawn = False
+    sees_all = True
 
     def __init__(
         self,
@@ -137,8 +139,18 @@ class Watch(TorchFunctionMode):
             return self._closely(func, kind or _NOTHING, args, kwargs or {})
         result = func(*args)
         self.read.update(map(id, args))
+        if not _NESTS.isdisjoint(map(type, args)):
+            self.read.update(map(id, _flat(args)))
         self._made.add(id(result))
         return result
+
+    def own(self, tensors: Sequence[Tensor]) -> None:
+        """These are the step's own too."""
+        self._made.update(map(id, tensors))
+        self.read.difference_update(map(id, tensors))
+
+    def has_read(self, x: Tensor) -> bool:
+        return id(x) in self.read
 
     def note_unseen(self, x: Tensor, old: Tensor | None) -> None:
         """The step has written `x` behind its back."""
@@ -162,7 +174,7 @@ class Watch(TorchFunctionMode):
         if kind is Kind.DESCRIBES:
             return func(*args, **kwargs)
         given = [*args, *kwargs.values()]
-        if Kind.NESTS in kind:
+        if not _NESTS.isdisjoint(map(type, given)):
             given = list(_flat(given))
         if Kind.WRITES in kind or not _WRITING_KEYWORDS.isdisjoint(kwargs):
             for x in _targets(func, args, kwargs):
@@ -187,11 +199,9 @@ class Watch(TorchFunctionMode):
             if isinstance(x, Generator) and id(x) not in self.generators:
                 self.generators[id(x)] = x, x.get_state()
         before = [] if self.has_drawn else [read() for read in self._readers]
-        if self._is_shared:
-            with Drawing():
-                result = func(*args, **kwargs)
-        else:
-            result = func(*args, **kwargs)
+        result = (
+            drawing(func, *args, **kwargs) if self._is_shared else func(*args, **kwargs)
+        )
         for state, read in zip(before, self._readers, strict=False):
             self.has_drawn |= not state.equal(read())
         return result

@@ -249,11 +249,14 @@ def as_linear(name: str, args: Any, kwargs: Any) -> Product | None:
 
 
 def _observe(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A hook needs the whole gradient, but no data. FSDP's only hears of the backward."""
+    """A hook needs the whole gradient, but no data."""
     x = args[0]
     if name != "grad_fn" and x.contents.is_narrow:
         end_part(x)
-    is_sharding = any(map(_private.is_sharding_hook, args[1:]))
+    # A head has a copy of its weight. A part must wait for FSDP to gather its own.
+    is_sharding = x.contents.source.lasting and any(
+        map(_private.is_sharding_hook, args[1:])
+    )
     if x.requires_grad and not (is_sharding or x.contents.observers.are_known):
         x.contents.observers.are_known = True
         if x.is_lazy:

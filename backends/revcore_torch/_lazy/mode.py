@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _private
+from .._replay.snapshot import in_place_of, snapshot
 from .calls import PRODUCTS, Lazy, as_linear, end_parts, may_be_lazy, record
 from .layout import Layout
 from .optimisers import follow_optimisers
 from .recipe import Operand
 from .recording import Recording
-from .snapshot import in_place_of, snapshot
 from .source import Source
 from .tensor import Contents, hollow_among, is_plain, make_real
 

@@ -21,6 +21,8 @@ from revcore._strategies import online
 from .. import _private
 from .._arrays import is_inexact, without_autocast
 from .._context.settings import Autocast
+from .._replay.parcel import Parcel
+from .._replay.snapshot import edge_to, in_place_of
 from .grid import Grid
 from .layout import Window, as_matrix, from_matrix, resized
 from .recipe import (
@@ -33,7 +35,6 @@ from .recipe import (
     recipe_of,
 )
 from .recording import Recording, arguments_for, rows_of
-from .snapshot import edge_to, in_place_of
 from .source import Source
 from .tensor import Hollow, hollow_among
 from .tiles import Backward, as_tuple, cut, evaluate, gradients, total, waste, wide
@@ -73,6 +74,9 @@ class Read:
         reached = self.recipe.differentiated()
         self.operands = {id(x.edge): x for x in reached if isinstance(x, Operand)}
         self._held = [x.edge for x in self.operands.values()]
+
+    def held(self, _: Tensor) -> list[Tensor]:
+        return self.recipe.inputs()
 
     def release(self) -> None:
         """Let go of all that its backward would need."""
@@ -318,40 +322,6 @@ def _rebase(own: Read, base: Hollow, family: Sequence[Hollow]) -> Any:
         return base.grad_fn
 
 
-@final
-class Parcel(Tensor):
-    """Takes a `read` through autograd's saving, so that a replay supplies its own."""
-
-    __torch_function__ = _private.no_torch_function  # type: ignore[assignment]
-
-    read: Read
-
-    @classmethod
-    def of(cls, read: Read) -> "Parcel":
-        parcel: Parcel = _private.empty_wrapper(cls)
-        parcel.read = read
-        return parcel
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        is_detach = func is torch.ops.aten.detach.default
-        return cls.of(args[0].read) if is_detach else NotImplemented
-
-
-def held_by(x: Tensor) -> list[Tensor]:
-    """The activations that a saved tensor keeps alive."""
-    if isinstance(x, Parcel):
-        return x.read.recipe.inputs()
-    if not isinstance(x, Hollow):
-        return [x]
-    recipe = x.contents.recipe
-    if isinstance(recipe, Operand):
-        return [recipe.value]
-    return [x.detach()] if recipe is None else recipe.inputs()
-
-
 class _Tiled(torch.autograd.Function):
     """The node of `results`; or if there are none, the new one of the first input."""
 
@@ -369,7 +339,7 @@ class _Tiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        own = ctx.saved_tensors[0].read
+        own = ctx.saved_tensors[0].contents
         if own.is_released:
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Specify "

@@ -18,9 +18,9 @@ from revcore._base.types import Function
 
 from .. import _private
 from .._context.settings import Switches
+from .._replay.snapshot import Sharing, edge_to, snapshot
 from .grid import Grid, Tiling
 from .layout import Indices, as_matrix
-from .snapshot import Sharing, edge_to, snapshot
 
 
 @final

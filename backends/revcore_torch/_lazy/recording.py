@@ -18,9 +18,9 @@ from revcore._strategies import online
 
 from .. import _private
 from .._arrays import without_autocast
+from .._replay.snapshot import Sharing, edge_to
 from .layout import Indices, Layout, Window, enlarged_strides, miniature, resized
 from .recipe import Argument, Operand, Operation, Rows, example_of, product
-from .snapshot import Sharing, edge_to
 from .tensor import Contents, Hollow, hollow_among, is_plain, make_real
 
 aten = torch.ops.aten

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from .. import _private
+from .._replay.snapshot import Sharing, edge_to
 from .recipe import Operand, Operation, Recipe
-from .snapshot import Sharing, edge_to
 
 
 class Source:

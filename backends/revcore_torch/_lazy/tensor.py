@@ -63,6 +63,12 @@ class Contents:
     def nbytes(self) -> int:
         return self.layout.height * self.layout.width * self.dtype.itemsize
 
+    def held(self, x: Tensor) -> list[Tensor]:
+        """The activations that `x`, which has these contents, keeps alive."""
+        if isinstance(self.recipe, Operand):
+            return [self.recipe.value]
+        return [x.detach()] if self.recipe is None else self.recipe.inputs()
+
     def is_small(self, elements: int | None = None) -> bool:
         """Whether all of it, or so many elements, are a small part of a head's scores."""
         if not (self.source.lasting and isinstance(self.recipe, Operation)):

@@ -115,10 +115,10 @@ class _Residuals(list[Residual]):
 
 @_private.never_traced
 def _unpack(residual: Residual) -> Tensor:
-    tensor: Tensor | None = None
-    while tensor is None and residual.runner is not None:
-        tensor = residual.runner.fetch(residual)
-    tensor = residual.tensor if tensor is None else tensor
+    runner = residual.runner
+    tensor: Tensor | None = (
+        residual.tensor if runner is None else runner.fetch(residual)
+    )
     if tensor is None:
         raise RuntimeError(
             "This tensor was computed while revcore replayed a step in the backward, "
@@ -130,7 +130,8 @@ def _unpack(residual: Residual) -> Tensor:
         raise RuntimeError(
             "One of the tensors needed for gradient computation, of shape "
             f"{tuple(tensor.shape)}, has been modified by an inplace operation inside "
-            "a step. Use the out-of-place form of that operation."
+            "a step or since. Use the out-of-place form of that operation, or run the "
+            "backward first."
         )
     return tensor
 
@@ -221,7 +222,7 @@ class Frame:
                 update = step.update(state, value, sketch)  # It is none of the user's.
             else:
                 update, value, aux = self.context.capture(
-                    *where, step.apply, state, sketch
+                    *where, step.apply, state, sketch, watching=runner.watching
                 )
             saved, context = list(map(_tensor_of, residuals)), self.context
             described = self._survey(residuals, own, value)
@@ -240,14 +241,23 @@ class Frame:
             if residuals.has_custom_weights:
                 _hand_back_weights((value, tuple(update.state), update.aux), context)
             self._residuals = tuple(map(_weakref, residuals))
+            originals = list(map(_weakref, saved)) if retain else ()
         finally:
             _private.pop_hooks()
             for residual in residuals:
                 residual.tensor = residual.tensor.detach() if retain else None
             residuals.clear()
         del saved  # What only the graph held is now gone, and needs no watching.
+        for reference, original in zip(self._residuals, originals, strict=False):
+            self._hand_back(reference(), original())
         self._outside = tuple([pair for pair in self._outside if pair[0]() is not None])
         return update, value, aux, samples
+
+    @staticmethod
+    def _hand_back(residual: Residual | None, original: Tensor | None) -> None:
+        """Give a retained residual the very weight or buffer, which has no graph."""
+        if residual is not None and original is not None and original.is_leaf:
+            residual.tensor = original
 
     def _survey(
         self, residuals: _Residuals, own: list[Tensor], value: Tree
@@ -345,9 +355,14 @@ class Frame:
         """What the step saved, and something besides the graph holds."""
         return [x for reference, _ in self._outside if (x := reference()) is not None]
 
-    def belong_to(self, runner: object, index: int = 0) -> None:
-        """Say what fills the residuals. With nothing, they must be full and stay so."""
-        self.runner, self.index = weakref.ref(runner) if runner else None, index
+    def weights(self) -> list[Tensor]:
+        """The older tensors with gradients that the step is known to have used."""
+        found = (*self.context.modules.watched, *self.outside())
+        return [x for x in found if x.requires_grad and x.is_leaf]
+
+    def belong_to(self, runner: object, index: int) -> None:
+        """Say what fills the residuals."""
+        self.runner, self.index = weakref.ref(runner), index
         for residual in filter(None, map(operator.call, self._residuals)):
             residual.runner, residual.index = runner, index
 

@@ -1,5 +1,6 @@
-"""The kinds of runner, which differ in where a step's input comes from."""
+"""The runners that invert."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast, final
@@ -17,10 +18,12 @@ from revcore._program.coupling import BoundCoupling
 from revcore._program.spans import Kind, Span
 from revcore._program.steps import BoundStep, Update
 from revcore._strategies.binomial import Snapshots
+from revcore._strategies.keeping import Keeping
 from revcore._strategies.repair import Streak, quantities
 
 from .. import _arrays, _private
 from .._arrays import can_read
+from .._budget.meter import planes_of
 from .checkpoint import SavedState, detached, read_only, writable
 from .frame import Frame
 from .guard import PendingChecks
@@ -35,24 +38,18 @@ _DEFERRED = 2**14
 _MAY_BE_CHUNKED = Chunked, partial
 
 
-def new_runner(options: CallOptions, span: Span, state: Streams) -> SpanRunner:
-    """What will run `span` from `state`."""
-    if span.mode == "invert":
-        return Repaired(options, span.slots) if span.slots else Inverted(options)
-    if span.slots is None:
-        return Recomputed(options, state)
-    return Binomial(options, state, span.slots)
-
-
 class Inverted(SpanRunner):
     """Keeps its last state, and undoes its steps one by one.
 
     A cursor holds the input of step `position`. The kept state and the cursor are
-    never both absent, and either leads to any step.
+    never both absent, and either leads to any step. With a `Keeping`, the first steps keep
+    their residuals while those fit, and need no undoing.
     """
 
-    def __init__(self, options: CallOptions) -> None:
-        super().__init__(options)
+    _slots: int | None = None
+
+    def __init__(self, options: CallOptions, keeping: Keeping | None = None) -> None:
+        super().__init__(options, keeping)
         self._kept: SavedState | None = None
         self._cursor: Any = None
         self._position = 0
@@ -83,9 +80,25 @@ class Inverted(SpanRunner):
 
     def finish(self, state: Streams) -> None:
         super().finish(state)
-        self._kept = self.options.keep(state)
+        self._kept = self._keep(state)
         if self._sketch is not None and self._guard.rebuilt == "by inversion":
             self.options.losses.append(self._guard.ends()[0].lossy)
+
+    def _keep(self, state: Streams) -> SavedState:
+        if self.keeping is not None and not self.is_offloaded:
+            self.keeping.note(planes_of(state))
+        return self.options.keep(state)
+
+    def _may_retain(self, index: int) -> bool:
+        return len(self.retained) == index
+
+    def drop_residuals(self) -> None:
+        self._frames[self.retained.pop()].empty()
+
+    def spans(self) -> list[Span]:
+        stored, count = len(self.retained), len(self._frames)
+        spans = [Span("keep", 0, stored), Span("invert", stored, count, self._slots)]
+        return [span for span in spans if span.start < span.stop]
 
     def release(self) -> None:
         with self._lock:
@@ -94,6 +107,10 @@ class Inverted(SpanRunner):
                 self._cursor = None
 
     def _fill(self, pending: PendingChecks, index: int) -> None:
+        if self.keeping is not None:
+            while self.retained and self.retained[-1] >= index:
+                self.drop_residuals()
+            self.keeping.make_room(lambda: self.sizes[index].work)
         if self._kept is not None:
             if self._cursor is None or self._position < index:
                 self._cursor, self._position = self._kept.load(), len(self._frames)
@@ -208,14 +225,19 @@ class Inverted(SpanRunner):
 class Repaired(Inverted):
     """Also keeps its first state, and recomputes each step whose inverse has drifted."""
 
-    def __init__(self, options: CallOptions, slots: int) -> None:
-        super().__init__(options)
+    drifts = True
+
+    def __init__(
+        self, options: CallOptions, keeping: Keeping | None, slots: int | None
+    ) -> None:
+        """With no `slots`, it has as many as its `keeping` has room for."""
+        super().__init__(options, keeping)
         self._slots, self._streak = slots, Streak()
         self._snapshots: Snapshots[SavedState] | None = None
         self._trial: list[Comparison] | None = None
 
     def begin(self, state: Streams) -> None:
-        self.rebuilt, self._first = how_rebuilt(state), self.options.keep(state)
+        self.rebuilt, self._first = how_rebuilt(state), self._keep(state)
 
     def release(self) -> None:
         with self._lock:
@@ -224,6 +246,7 @@ class Repaired(Inverted):
 
     def _undo(self, pending: PendingChecks, frame: Frame) -> Streams:
         length = len(self._frames)
+        self._slots = self._slots or self._room()
         self._snapshots = self._snapshots or Snapshots(length, self._slots, self._first)
         is_kept = self._snapshots.holds(frame.index)
         if not is_kept and self._streak.tries and can_read(self.options.anchor):
@@ -248,6 +271,16 @@ class Repaired(Inverted):
         if on_repair := self._guard.guard.on_repair:
             on_repair(int(self._streak.repairs - last.repairs))
         return before
+
+    def _room(self) -> int:
+        assert self.keeping is not None
+        length = len(self._frames)
+        free = self.keeping.free_slots(self, 0, length - 1)
+        return min(1 + max(free, 0), 2 * math.isqrt(length) + 2)
+
+    def spans(self) -> list[Span]:
+        self._slots = self._slots or self._room()
+        return super().spans()
 
     def _try_to_undo(self, pending: PendingChecks, frame: Frame) -> Streams | None:
         """The step's input, if the inverse gives that. This waits for the device."""
@@ -291,46 +324,3 @@ class Repaired(Inverted):
                 sketch(update.state[i].detach()) for i in step.targets(update.state)
             )
         return sketches
-
-
-@final
-class Recomputed(SpanRunner):
-    """Keeps its first state, and replays its steps from there."""
-
-    def __init__(self, options: CallOptions, state: Streams) -> None:
-        super().__init__(options)
-        self._kept = options.keep(state)
-
-    def _fill(self, pending: PendingChecks, index: int) -> None:
-        self._empty()
-        state = self._kept.load()
-        for frame in self._frames[: index + 1]:
-            state = self._redo(pending, frame, state, fill=True)
-
-
-@final
-class Binomial(SpanRunner):
-    """Keeps a few states, and replays one step at a time."""
-
-    def __init__(self, options: CallOptions, state: Streams, slots: int) -> None:
-        super().__init__(options)
-        self._kept, self._slots = options.keep(state), slots
-        self._snapshots: Snapshots[SavedState] | None = None
-
-    def release(self) -> None:
-        with self._lock:
-            super().release()
-            self._snapshots = None
-
-    def _fill(self, pending: PendingChecks, index: int) -> None:
-        self._empty()
-
-        def advance(index: int, state: Streams) -> Streams:
-            return self._redo(pending, self._frames[index], state, fill=False)
-
-        if self._snapshots is None:
-            self._snapshots = Snapshots(len(self._frames), self._slots, self._kept)
-        state = self._snapshots.reach(
-            index, advance, self.options.keep, SavedState.load
-        )
-        self._redo(pending, self._frames[index], state, fill=True)

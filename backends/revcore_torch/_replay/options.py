@@ -11,7 +11,9 @@ from torch import Tensor
 from revcore._base.state import Streams
 from revcore._numerics.guard import Guard
 from revcore._program.spans import Strategy
+from revcore._strategies.strategies import Budget
 
+from .. import _private
 from .._arrays import anchor, is_captured
 from .._context.settings import Settings
 from .._context.tracker import ModuleTracker
@@ -27,6 +29,10 @@ class CallOptions:
     Attributes:
         kinds: What frames work out from shapes, by those. A deep model repeats a few.
         losses: For each span that rounds, whether it has lost elements to an overflow.
+        sizes: Those of each kind of step that has been measured.
+        runners: For `plan`, all that have been made.
+        may_retain: Whether steps may keep their residuals. Hooks around the call would not
+            see those, and an offload would not move them.
     """
 
     def __init__(
@@ -46,6 +52,11 @@ class CallOptions:
         self.anchor = anchor(streams[0].device)
         self.kinds: dict[Any, Any] = {}
         self.losses: list[Tensor] = []
+        self.sizes: dict[Any, Any] = {}
+        self.runners: list[Any] | None = None
+        is_moved = memory.destination is not None and not isinstance(memory, Budget)
+        self.is_hooked = _private.saved_tensor_hooks() is not None
+        self.may_retain = not (is_moved or self.is_hooked)
 
     def frees(self, device: torch.device) -> bool:
         """Whether a kept state leaves the memory of `device`."""

@@ -9,6 +9,7 @@ import math
 import re
 import threading
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -25,15 +26,21 @@ from revcore._numerics.drift import evidence, scale_of
 from revcore._numerics.grid import read
 from revcore._numerics.guard import Rebuilt
 from revcore._numerics.sketch import Sketch
+from revcore._offload.queue import SLACK
+from revcore._program.spans import Span
 from revcore._program.steps import BoundLayer, BoundStep, Update
+from revcore._strategies.keeping import Keeping, Sizes
 
 from .. import _arrays, _private
 from .._arrays import can_read, flatten, nodes_since
+from .._budget.meter import state_bytes
+from .._context.watch import Watch
 from .checkpoint import detached
 from .frame import Diverged, Frame, Residual
 from .guard import PendingChecks, checked_later
 from .options import CallOptions
 from .sample import sample
+from .sizes import Subject, measured, subject_of
 from .sketches import Comparison, SpanGuard, errors, stacked
 
 
@@ -42,15 +49,22 @@ class SpanRunner(abc.ABC):
 
     Attributes:
         rebuilt: How its steps come by their inputs, which decides what is sketched.
-        saved_bytes: About what the residuals of all its steps take.
+        keeping: What decides which states and residuals stay, if it has a choice. The other
+            public attributes are those of `revcore._strategies.keeping.Chain`.
     """
 
     rebuilt: Rebuilt = "by recomputation"
-    saved_bytes = 0
+    watching = Watch
+    length = planned = 0
+    stays_whole = drifts = False
     _holes_before: Any = math.inf
-    _record = staticmethod(Frame.record)
 
-    def __init__(self, options: CallOptions) -> None:
+    def __init__(self, options: CallOptions, keeping: Keeping | None = None) -> None:
+        self.keeping, self.may_retain = keeping, options.may_retain
+        self.places: list[int] = []
+        self.retained = deque[int]()
+        self.sizes: list[Sizes] = []
+        self.is_offloaded = options.frees(options.anchor.device)
         self.options, self.settings = options, options.settings  # Of the next step.
         self._guard = SpanGuard(options.guard)
         self._on_drift = options.guard.on_drift
@@ -61,7 +75,10 @@ class SpanRunner(abc.ABC):
         self._filled: list[Frame] = []
         self._lock = threading.RLock()
         self._nan_factor: Tensor | None = None
-        self._nan_factors: list[Tensor] = []  # Hooks hold these after the runner dies.
+        if keeping is not None:
+            keeping.add(self)
+        if options.runners is not None:
+            options.runners.append(self)
 
     def begin(self, state: Streams) -> None:  # noqa: B027
         """The first step is about to take `state`."""
@@ -69,19 +86,64 @@ class SpanRunner(abc.ABC):
     def apply(self, step: BoundStep, state: Streams) -> tuple[Update, Tree, Tree]:
         """Run the next step of the forward."""
         frame = Frame()
-        update, value, aux, samples = self._record(
-            frame, step, state, self, self._sketch
-        )
+        if self.keeping is None:
+            update, value, aux, samples = frame.record(step, state, self, self._sketch)
+        else:
+            update, value, aux, samples = self._sized(self.keeping, frame, step, state)
         self.adopt(frame, state, value, update, samples)
         # A hook that steps a weight may fire before any residual is read, as a bias's does.
         if self._on_drift == "nan" or frame.context.modules.has_stepping_hooks:
             outputs = list(map(read, update.state)) if value is None else value
             for x in flatten((outputs, aux))[0]:
                 if isinstance(x, Tensor) and x.grad_fn is not None:
-                    x.register_hook(
-                        partial(_on_arrival, weakref.ref(frame), self._nan_factors)
-                    )
+                    x.register_hook(partial(_on_arrival, weakref.ref(frame)))
         return update, value, aux
+
+    def _sized(
+        self, keeping: Keeping, frame: Frame, step: BoundStep, state: Streams
+    ) -> tuple[Update, Tree, Tree, list[Tensor]]:
+        """`frame.record`, which also finds its sizes, and may leave its residuals."""
+        index, options = len(self._frames), self.options
+        retains = (
+            self.may_retain and self._may_retain(index) and keeping.retains(self, index)
+        )
+        record = partial(frame.record, step, state, self, self._sketch)
+        if keeping.measures or options.runners is not None:
+            subject = self._subject(step, state)
+            result, sizes = measured(
+                partial(record, True), frame, state, subject, keeping, options.sizes
+            )
+            copies = SLACK * 2 * sizes.state * self.is_offloaded
+            sizes = sizes._replace(work=sizes.work + copies)
+            if not retains:
+                frame.empty()
+        else:
+            result = record(retains)
+            sizes = Sizes(state_bytes(state), frame.pattern.nbytes)
+        self.sizes.append(sizes)
+        if retains:
+            self.retained.append(index)
+        return result
+
+    def _subject(self, step: BoundStep, state: Streams) -> Subject:
+        return subject_of(step, state)
+
+    def _may_retain(self, index: int) -> bool:
+        return True
+
+    def drop_state(self, index: int | None = None) -> bool:
+        return False
+
+    @abc.abstractmethod
+    def drop_residuals(self) -> None:
+        """Empty those of one of the `retained` steps."""
+
+    @abc.abstractmethod
+    def spans(self) -> list[Span]:
+        """What its backward will do, for `plan`."""
+
+    def steps(self) -> list[BoundStep]:
+        return [frame.step for frame in self._frames]
 
     def adopt(
         self,
@@ -94,7 +156,6 @@ class SpanRunner(abc.ABC):
         """Take charge of a step that has just run, given samples of its residuals."""
         frame.belong_to(self, len(self._frames))
         self._frames.append(frame)
-        self.saved_bytes += frame.pattern.nbytes
         if self._sketch is None:
             return
         span, step = self._guard, frame.step
@@ -128,8 +189,8 @@ class SpanRunner(abc.ABC):
     def _sketch_of(self, state: Streams) -> Sketch:
         return stacked([self._guard.sketch(read(x).detach()) for x in state])
 
-    def fetch(self, residual: Residual) -> Tensor | None:
-        """The residual's tensor, or `None` if it now has another runner."""
+    def fetch(self, residual: Residual) -> Tensor:
+        """The residual's tensor."""
         with self._lock:
             if residual.tensor is None and residual.remake is None:
                 checked_later(self._refill, residual.index)
@@ -146,7 +207,10 @@ class SpanRunner(abc.ABC):
     def nan_factor(self, index: int) -> Tensor | None:
         """NaN if step `index`, or one that the backward has passed, drifted; else 1."""
         with self._lock:
-            if self._frames[index] not in self._filled:
+            retained = self.retained
+            is_retained = bool(retained) and retained[0] <= index <= retained[-1]
+            is_full = is_retained and not _private.graph_is_retained()
+            if not is_full and self._frames[index] not in self._filled:
                 checked_later(self._refill, index)
             return self._nan_factor
 
@@ -312,24 +376,13 @@ def _sides(update: Update) -> list[Tensor]:
 
 
 @_private.never_compiled
-def _on_arrival(
-    reference: weakref.ref[Frame], nan_factors: list[Tensor], cotangent: Any
-) -> Any:
+def _on_arrival(reference: weakref.ref[Frame], cotangent: Any) -> Any:
     """Replay a step as its cotangent arrives, and spoil that if the replay drifted."""
-    if cotangent is None:
-        return None
-    nan_factor: Tensor | None = None
-    runner: Any = None
-    # A profiler hands its frames to the planned spans when it is first asked, so ask
-    # until the owner stops changing.
-    while (
-        (frame := reference()) and frame.runner and frame.runner() not in (None, runner)
-    ):
-        runner = frame.runner()
-        nan_factor = runner.nan_factor(frame.index) if runner else None
-    for factor in nan_factors if nan_factor is None else [*nan_factors, nan_factor]:
-        cotangent = cotangent * factor.to(cotangent)
-    return cotangent
+    frame = reference()
+    if cotangent is None or frame is None or (runner := frame.runner()) is None:
+        return cotangent
+    factor = runner.nan_factor(frame.index)
+    return cotangent if factor is None else cotangent * factor.to(cotangent)
 
 
 def protected(step: BoundStep, state: Streams) -> Streams:

@@ -12,25 +12,21 @@ from torch import nn
 from revcore._base.callables import name_of
 from revcore._base.errors import Label, warn
 from revcore._base.types import Function
-from revcore._offload.queue import SLACK
 from revcore._strategies import online
-from revcore._strategies.strategies import Budget, Checkpoint
+from revcore._strategies.keeping import Keeping
 
 from .. import _private
-from .._budget.meter import Meter
-from .._budget.profiling import state_bytes
+from .._budget.ledger import BetweenLayers, Ledger
+from .._budget.meter import state_bytes
 from .._context.forward import interruptible
 from .._context.settings import Settings
-from .._execute import can_replay, warn_of_duals
+from .._execute import can_replay, open_keeping, warn_of_duals
 from .._lazy.mode import LazyProducts
 from .._replay.options import CallOptions
 from .head import Head
-from .keeping import BetweenLayers, Groups, Ledger, Slots
 from .layer_call import LayerCall, is_stream
-from .run import Keeping, Run, Sizes
+from .run import LayerRun
 from .setup import UNSEEN, LayerRole, ModelRole, Setup
-
-_MOST_KINDS = 1024
 
 
 @interruptible
@@ -123,21 +119,10 @@ class _Forward:
         self._run: Any = lambda: None
         self._seen: dict[Any, _Seen] = {}
         self._modes: list[Any] = []
-        self._ledger: Ledger | None = None
         self._table = 0  # The gradient of the largest embedding, and so of a head.
-        self._keeping = Keeping()
-        if isinstance(memory := self._memory, Budget):
-            self._keeping = self._ledger = self._open_ledger(memory.nbytes)
-        elif isinstance(memory, Checkpoint):
-            self._keeping = Slots(memory.slots) if memory.slots else Groups()
-
-    def _open_ledger(self, nbytes: int) -> Ledger:
-        """Forwards that wait for their backward together share the budget."""
-        ledger: Ledger | None = self._setup.local.ledger
-        if ledger is None or ledger.nbytes != nbytes or not ledger.runs():
-            ledger = self._setup.local.ledger = Ledger(nbytes)
-        ledger.earlier = ledger.alive
-        return ledger
+        # The model's head and loss come between its last layer and the backward.
+        self._keeping = open_keeping(self._memory, ends_kept=False)
+        self._ledger = self._keeping if isinstance(self._keeping, Ledger) else None
 
     @property
     def outputs(self) -> Any:
@@ -198,10 +183,11 @@ class _Forward:
             self._setup.notes[role.stack] = "not tiled: left to the compiler"
         elif self._setup.is_whole and state[0].ndim > 1:
             call.tiles = self._tiles(role, run, call, self._seen.get(kind))
-        if self._ledger is None:
-            result = run.extend(call, role.remaining, is_last=not role.remaining)
-        else:
-            result = self._within_budget(self._ledger, run, call, role, kind)
+        if (ledger := self._ledger) is not None:
+            ledger.note([x for x in (*state, *call.others) if x.grad_fn is not None])
+            ledger.note([x.values() for x in call.others if x.layout == torch.jagged])
+        autocast = tuple(run.settings.autocast.dtypes.items())
+        result = run.extend(call, role.remaining, (kind, call.tiles, autocast))
         if (parts := call.parts) is not None:
             self._seen[kind] = _Seen(run.sizes[-1].saved, parts.spared, bool(call.stop))
             self._note(role, call)
@@ -214,23 +200,22 @@ class _Forward:
             run.options.settle()
         return result
 
-    def _run_for(self, call: LayerCall) -> Run:
-        run: Run | None = self._run()
+    def _run_for(self, call: LayerCall) -> LayerRun:
+        run: LayerRun | None = self._run()
         if run is not None:
-            run.settle()
+            run.keep_input()
             if call.takes:
                 return run
         options = self._options() or CallOptions(
             self._setup.guard, self._memory, call.state
         )
-        run = Run(options, self._keeping)
+        options.sizes = self._setup.sizes
+        run = LayerRun(options, self._keeping)
         self._options, self._run = weakref.ref(options), weakref.ref(run)
-        if self._ledger is not None:
-            self._ledger.add(run)
         return run
 
     def _tiles(
-        self, role: LayerRole, run: Run, call: LayerCall, seen: _Seen | None
+        self, role: LayerRole, run: LayerRun, call: LayerCall, seen: _Seen | None
     ) -> bool:
         """Whether tiling its parts would lower the peak, or come for nothing."""
         state = state_bytes(call.state)
@@ -252,39 +237,6 @@ class _Forward:
         weights = [p for p in call.module.parameters() if p.requires_grad]
         growth = state - sum(p.numel() * p.element_size() for p in weights)
         return role.remaining * growth < seen.spared
-
-    def _within_budget(
-        self, ledger: Ledger, run: Run, call: LayerCall, role: LayerRole, kind: Any
-    ) -> Any:
-        """The first call of a kind is watched as it allocates. It runs only once."""
-        ledger.note([x for x in (*call.state, *call.others) if x.grad_fn is not None])
-        ledger.note([x.values() for x in call.others if x.layout == torch.jagged])
-        known, state = self._setup.sizes, state_bytes(call.state)
-        key = kind, call.tiles, tuple(run.settings.autocast.dtypes.items())
-        extend = partial(run.extend, call, role.remaining, is_last=not role.remaining)
-        if (like := known.get(key)) is not None:
-            need = like.work + state
-            ledger.make_room(lambda: need)
-            result = extend()
-        else:
-            with Meter(
-                lambda alive, size: ledger.make_room(lambda: alive + 2 * size)
-            ) as meter:
-                result = extend()
-            trained = [p.nbytes for p in call.module.parameters() if p.requires_grad]
-            saved, tile = run.sizes[-1].saved, call.parts.work if call.parts else 0
-            work = online.layer_work(
-                state, saved, meter.peak, meter.largest, max(trained, default=0), tile
-            )
-            if len(known) >= _MOST_KINDS:
-                known.clear()
-            like = known[key] = Sizes(
-                state, saved, work + SLACK * 2 * state * run.is_offloaded
-            )
-        # What a layer saves may depend on the data, as a routed one's does.
-        sizes = run.sizes[-1]
-        run.sizes[-1] = sizes._replace(work=like.work - like.saved + sizes.saved)
-        return result
 
     def _note(self, role: LayerRole, call: LayerCall) -> None:
         assert call.parts is not None

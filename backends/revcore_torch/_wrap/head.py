@@ -13,11 +13,11 @@ from revcore._base.sizes import format_size
 from revcore._strategies import online
 
 from .. import _private
+from .._budget.ledger import Ledger
 from .._lazy.recipe import Operation
-from .._lazy.snapshot import is_costly
 from .._lazy.source import Source
 from .._lazy.tiles import cut
-from .keeping import Ledger
+from .._replay.snapshot import is_costly
 from .setup import Setup
 
 

@@ -55,7 +55,7 @@ class LayerCall:
         replays: An entry for each so far.
         is_last_replay: Whether the next replay's output is of no use, so that it may be
             left lazy.
-        witnesses: What the guard checks in place of the output of a call that may stop.
+        part_inputs: What the guard checks in place of its output, if it has a `stop`.
     """
 
     def __init__(
@@ -94,7 +94,7 @@ class LayerCall:
         self.tiles = self.is_last_replay = self._writes = False
         self.stop: int | None = None
         self.parts: Parts | None = None
-        self.witnesses: list[Tensor] = []
+        self.part_inputs: list[Tensor] = []
         self.result: Any = None
         self.replays: list[None] = []
         self.choices: Choices | None = None
@@ -119,7 +119,7 @@ class LayerCall:
         last = self.parts and self.parts.last
         self.choices = self.parts.choices if self.parts else None
         if self.parts and last and _ends_with(last, outputs, start):
-            self.stop, self.witnesses = len(self.parts.choices.tiled), last.inputs
+            self.stop, self.part_inputs = len(self.parts.choices.tiled), last.inputs
         return streams(outputs or [state[0].new_zeros(())])
 
     def _again(self, state: Streams) -> Streams:
@@ -135,7 +135,7 @@ class LayerCall:
         result, parts = self._run(state, self._template.fill(tensors), stop)
         self.parts = parts
         if self.stop and parts and parts.last:
-            self.witnesses, parts.last = parts.last.inputs, None
+            self.part_inputs, parts.last = parts.last.inputs, None
         outputs = _outputs(result, tensors, versions)
         return streams(outputs or [state[0].new_zeros(())])
 
@@ -161,7 +161,11 @@ class LayerCall:
         """End a run of the layer, the first or a replay."""
         if self.parts is not None:
             self.parts.close()
-        self.witnesses = []
+        self.part_inputs = []
+
+    def end_replay(self) -> None:
+        self.close()
+        self.parts = None
 
     def finish(self) -> Any:
         """The result, once nothing here holds it or the arguments."""
@@ -255,6 +259,10 @@ class BoundCall(BoundStep):
 
     def __post_init__(self) -> None:
         self._decide(holder=self.call.module, has_log_det=False)
+
+    @property
+    def tile_work(self) -> int:
+        return self.call.parts.work if self.call.parts else 0
 
     def guarded_streams(self, rebuilt: Rebuilt, state: Streams) -> tuple[int, ...]:
         return () if self.call.stop else self.targets(state)

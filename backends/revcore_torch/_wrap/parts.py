@@ -13,10 +13,10 @@ from torch import Tensor
 from revcore._strategies import online
 
 from .._lazy.recipe import Operand, Operation, Recipe, Rows
-from .._lazy.snapshot import is_costly
 from .._lazy.source import Source
 from .._lazy.tiles import cut
 from .._replay.frame import count_residuals
+from .._replay.snapshot import is_costly
 
 
 class Tiled(NamedTuple):

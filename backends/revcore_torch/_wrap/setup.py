@@ -21,7 +21,6 @@ UNSEEN = "tiles are chosen in the first training step"
 
 class _Local(threading.local):
     forward: Any = None
-    ledger: Any = None
     is_in_layer = False
     trial: tuple[Strategy, Guard] | None = None
     log: Callable[..., None] | None = None

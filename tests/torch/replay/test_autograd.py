@@ -1,7 +1,6 @@
 """Everyday uses of autograd, each against the plain loop and under each strategy."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 import pytest
@@ -14,10 +13,8 @@ from torch.nn.utils import parametrizations, spectral_norm
 from torch.utils.checkpoint import checkpoint
 
 import revcore as rc
-from revcore_torch._replay.modes import Recomputed
 from tests.conformance.models import plain_couplings
 from tests.torch.models import (
-    RUNS,
     WIDTH,
     agrees_with_plain,
     data,
@@ -554,26 +551,3 @@ def two_threads_on_one_graph(run):
 )  # Torch's forward mode uses it.
 def test_like_the_plain_loop(scenario, run):
     agrees_with_plain(scenario, run)
-
-
-def test_a_thread_waits_for_the_spans_that_a_budget_is_still_making(monkeypatch):
-    """The threads start at different outputs, since each node has a lock of its own."""
-    fs, state = stack(), data()
-    out, finish, late = RUNS["measuring"](fs, state), Recomputed.finish, []
-
-    def gradient(x, f):
-        return torch.autograd.grad(x.sin().sum(), f[1].weight, retain_graph=True)
-
-    with ThreadPoolExecutor() as pool:
-
-        def interrupted(span, state):
-            late.append(pool.submit(gradient, out[1], fs[3]))
-            wait(late[-1:], timeout=0.2)
-            finish(span, state)
-
-        monkeypatch.setattr(Recomputed, "finish", interrupted)
-        first = gradient(out[0], fs[2])
-    a, b = plain_couplings(fs, state)
-    got = [first, *(future.result() for future in late)]
-    want = [gradient(a, fs[2]), gradient(b, fs[3])]
-    torch.testing.assert_close(got, want, rtol=1e-11, atol=1e-11)

@@ -289,8 +289,13 @@ def test_a_thread_that_a_step_starts_has_its_own_draws():
 def test_a_step_inside_a_step_draws_beside_another_thread():
     def scenario(run):
         fs = stack(extra=lambda: [nn.Dropout()])
-        branches = [lambda x: sum(run(fs[:2], (x, x))), *fs[2:]]
-        score(run(branches, data())).backward()
+
+        def force(x):
+            energy = score(run(fs[:2], (x, x)))
+            return torch.autograd.grad(energy, x, create_graph=True)[0]
+
+        state = [x.requires_grad_() for x in data()]
+        score(run([force, *fs[2:]], tuple(state))).backward()
         return grads(fs), torch.rand(())
 
     with another_thread():
@@ -382,7 +387,7 @@ def test_an_interrupt_at_any_call_leaves_all_as_it_was(run, phase):
             break
         assert torch_as_it_is() == before, at
         if phase == "backward":
-            torch.testing.assert_close(state(), then, msg=str(at))
+            torch.testing.assert_close(state(), then, msg=lambda m, at=at: f"{at}: {m}")
     assert at > 100
     agrees_with_plain(partial(outcome, [["dropout"]] * 2), RUNS[run])
 

@@ -31,3 +31,23 @@ def test_heavy_steps_are_replayed_one_at_a_time():
 def test_light_steps_share_a_state(length):
     steps, x = [rc.Layer(torch.sin)] * length, torch.ones(2**16, requires_grad=True)
     assert peak(steps, x, rc.Checkpoint()) <= (2 * length**0.5 + 7) * x.nbytes
+
+
+class Widening(nn.Module):
+    copies = 1
+
+    def forward(self, x):
+        return x.expand(self.copies, *x.shape).clone().sin().mean(0)
+
+
+def test_a_budget_follows_a_plain_attribute():
+    layers, x = [Widening() for _ in range(16)], torch.ones(2**12, requires_grad=True)
+    memory = rc.Budget(64 * x.nbytes)
+
+    def work():
+        rc.forward(list(map(rc.Layer, layers)), x, memory=memory).sum().backward()
+
+    work()
+    for layer in layers:
+        layer.copies = 8
+    assert peak_bytes(work) <= 1.05 * memory.nbytes

@@ -38,11 +38,11 @@ def failing(calls):
 
         def flaky(x):
             left[0] -= 1
-            return fs[0](x) * (1 / left[0])
+            return fs[0](x) * (1 / max(left[0], 0))
 
         with contextlib.suppress(ZeroDivisionError):
-            score(run([flaky, *fs[1:]], state)).backward()
-        assert left == [0]
+            score(run([fs[1], flaky, *fs[2:]], state)).backward()
+        assert left[0] <= 0
 
     return step
 

@@ -7,7 +7,6 @@ the error of `torch.utils.checkpoint` under the same noise, against float64.
 
 import copy
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -25,25 +24,27 @@ class Noisy(nn.Module):
         super().__init__()
         self.norm, self.up = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH)
         self.down = nn.Parameter(torch.randn(2 * WIDTH, WIDTH) / (WIDTH * depth) ** 0.5)
-        self.generator, self.fault, self.calls = None, None, []
+        self.noise, self.fault, self.calls = None, None, []
 
     def forward(self, x):
         h = nn.functional.gelu(self.up(self.norm(x)))
         if self.fault and self.calls:
             h.data = self.fault(h.data)  # So that only the numbers can give it away.
         self.calls.append(None)
-        return Product.apply(h, self.down, self.generator)
+        return Product.apply(h, self.down, self.noise)
 
 
 class Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, h, w, generator):
+    def forward(ctx, h, w, noise):
         ctx.save_for_backward(h, w)
-        if generator is None:
+        if noise is None:
             return h @ w
-        parts = torch.as_tensor(generator.permutation(len(w))).chunk(4)
+        generator = torch.Generator(h.device).set_state(noise[0])
+        parts = torch.randperm(len(w), generator=generator).chunk(4)
         y = sum(h[:, part] @ w[part] for part in parts)
-        nudged = torch.as_tensor(generator.random(y.shape)) < 0.1
+        nudged = torch.rand(y.shape, generator=generator) < 0.1
+        noise[0] = generator.get_state()
         return torch.where(nudged, y * (1 + torch.finfo(y.dtype).eps), y)
 
     @staticmethod
@@ -99,11 +100,10 @@ class Trial:
 
     def gradient(self, run, dtype, noisy=True, fault=None, **options):
         branches, x = copy.deepcopy(self.branches).to(dtype), self.x.to(dtype)
-        generator = np.random.default_rng(
-            self.seed
-        )  # A replay would wind back Torch's.
+        # A state in a list, since a replay would wind back a generator.
+        noise = [torch.Generator(x.device).manual_seed(self.seed).get_state()]
         for f in branches:
-            f.generator = generator if noisy else None
+            f.noise = noise if noisy else None
         branches[1].fault = fault
         a, b = run(branches, (x, x), **options)
         (a.double() + 2 * b - self.target).square().sum().backward()

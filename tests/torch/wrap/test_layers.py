@@ -538,15 +538,15 @@ def test_a_budget_is_not_charged_for_a_constant_table():
 
 
 @pytest.mark.parametrize("slots", [1, 2, 3, 5])
-def test_slots_take_nearly_the_fewest_evaluations(slots):
+def test_slots_take_the_fewest_evaluations(slots):
     model = Model(depth=24)
     count = count_calls(*(layer.f for layer in model.layers))
     with wrap(model.layers, memory=rc.Checkpoint(slots)):
         train(model, [5])
-    # Griewank and Walther's optimum, the last layer's forward, and a replay of each.
+    # Griewank and Walther's optimum, and then one recording of each layer.
     r = next(r for r in range(24) if math.comb(slots + r, r) >= 24)
-    fewest = r * 24 - math.comb(slots + r, slots + 1) + 1 + 24
-    assert fewest <= len(count) <= 1.1 * fewest + 24 * (slots == 1)
+    fewest = r * 24 - math.comb(slots + r, slots + 1) + 24
+    assert len(count) == fewest
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

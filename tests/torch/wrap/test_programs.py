@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import revcore as rc
 from revcore._strategies import online
-from revcore_torch._lazy import snapshot
+from revcore_torch._replay import snapshot
 from tests.torch.wrap import programs
 
 COUNT = int(os.environ.get("REVCORE_PROGRAMS", "120"))

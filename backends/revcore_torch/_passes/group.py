@@ -1,0 +1,320 @@
+"""Some passes of a loop, as one step from a carry to a carry."""
+
+import contextlib
+import enum
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, final
+
+import torch
+from torch import Tensor
+
+from revcore._base.errors import Label
+from revcore._base.state import Streams
+from revcore._base.types import Function, Tree
+from revcore._numerics.guard import Rebuilt, diverged, overwritten
+from revcore._program.spans import Kind
+from revcore._program.steps import BoundStep, Update
+
+from .. import _private
+from .._context.watch import Watch
+from .._replay.snapshot import snapshot
+from .fold import Closure, Cutting, Graph, Tracing, edges_of, ends_of, fold, needs_cut
+
+
+class Way(enum.Enum):
+    """What becomes of a group's graph."""
+
+    EMPTIED = enum.auto()  # It stays, without its residuals.
+    FOLDED = enum.auto()
+    KEPT = enum.auto()
+
+
+class Body(NamedTuple):
+    """A loop's code.
+
+    Attributes:
+        advance: Makes one pass. See `revcore._steps.loop.Passing`.
+        stops: Whether the loop ends when the carry's last stream is false.
+        writes: The streams that it writes in place, and so gets a copy of in each pass.
+    """
+
+    advance: Function
+    stops: bool
+    writes: Sequence[int] = ()
+
+
+def run_passes(
+    body: Body,
+    state: Sequence[Tensor],
+    xs: Sequence[Tensor],
+    most: int,
+    mode: Any = None,
+) -> tuple[Sequence[Tensor], list[Tensor], int]:
+    """The last carry, the stacked `y`s, and how many passes were made.
+
+    Args:
+        xs: A slice for each pass, in their order.
+        mode: The function mode under which the user's code runs.
+    """
+
+    def watched(fn: Function, *args: Any) -> Any:
+        depth = _private.count_function_modes()
+        _private.push_function_mode(mode)
+        try:
+            return fn(*args)
+        finally:
+            while _private.count_function_modes() > depth:
+                _private.pop_function_mode()
+
+    advance, stops, writes = body
+    call = _plainly if mode is None else watched
+    columns = [x.unbind() if most > 1 else (x.squeeze(0),) for x in xs]
+    if closure := getattr(mode, "closure", None):
+        closure.known.update(map(id, itertools.chain(*columns)))
+    ys: list[Sequence[Tensor]] = []
+    for x in zip(*columns, strict=True) if xs else itertools.repeat((), most):
+        if writes and ys:
+            state = [s.clone() if i in writes else s for i, s in enumerate(state)]
+            _adopt(mode, [state[i] for i in writes])
+        state, y = advance(x, state, call)
+        ys.append(y)
+        if stops and not state[-1]:
+            break
+    return state, list(map(torch.stack, zip(*ys, strict=True))), len(ys)
+
+
+def _plainly(fn: Function, *args: Any) -> Any:
+    return fn(*args)
+
+
+def _adopt(mode: Any, tensors: Sequence[Tensor]) -> None:
+    """Tell `mode` that these are the step's own."""
+    if isinstance(mode, Watch) and mode.journal is not None:
+        mode.own(tensors)
+    if closure := getattr(mode, "closure", None):
+        closure.own(tensors)
+
+
+@final
+class Group:
+    """The passes. Its first call is the forward, which sets the attributes.
+
+    Attributes:
+        way: What is to become of its graph; and after the forward, what did.
+        count: How many passes it may make; and after the forward, how many it did.
+        constant: The streams that it has passed through.
+        written: Those that it has written in place, and `unread` those that it has only
+            written into. No replay needs their old values.
+        could_fold: Whether its graph could have been folded, and `gradients` the bytes
+            of the closed-over tensors' gradients.
+        refusal: The error with which `torch.func` has refused its hooks, if it has.
+    """
+
+    could_fold = has_transforms = False
+    gradients = 0
+    refusal: RuntimeError | None = None
+
+    def __init__(
+        self,
+        label: Label,
+        body: Body,
+        xs: Sequence[Tensor],
+        count: int,
+        way: Way,
+        may_keep: bool = False,
+    ) -> None:
+        self.label, self.body, self.count, self.way = label, body, count, way
+        self._xs, self._may_keep = xs, may_keep
+        self._twins: list[int] | None = None
+        self.constant: list[int] = []
+        self.written: list[int] = []
+        self.unread: list[int] = []
+        self.closure: Closure | None = None
+
+    def __call__(self, state: Streams) -> Update:
+        is_first = self._twins is None
+        if self._twins is None:
+            places = {id(x): i for i, x in reversed(list(enumerate(state)))}
+            self._twins = [places[id(x)] for x in state]
+        modes = _private.function_modes()
+        is_ours = is_first or (modes and getattr(modes[-1], "journal", 0) is None)
+        mode = _private.pop_function_mode() if is_ours else None
+        is_hooked = self.way is Way.EMPTIED
+        try:
+            with (
+                contextlib.nullcontext()
+                if is_hooked
+                else _private.no_saved_tensor_hooks()
+            ):
+                run = self._forward if is_first else self._replay
+                outputs, folding = run(state, mode)
+        finally:
+            _private.set_function_modes(modes)
+        if folding is not None:
+            with _private.without_overrides():
+                outputs = list(fold(outputs, *folding))
+        count = len(state)
+        new = [state[i] if i in self.constant else outputs[i] for i in range(count)]
+        return Update(Streams.of(new, state.structure), aux=tuple(outputs[count:]))
+
+    def _copies(self, state: Sequence[Tensor], mode: Any) -> list[Tensor]:
+        """What the body may write. They share the memory of `state` until it does."""
+        assert self._twins is not None
+        copies = {i: snapshot(state[i], "for a call") for i in set(self._twins)}
+        _adopt(mode, list(copies.values()))
+        return [copies[i] for i in self._twins]
+
+    def _leaving(self, given: list[Tensor], last: Sequence[Tensor]) -> Iterator[Tensor]:
+        """New objects, so that whoever still holds the old ones can be found."""
+        places = {id(x): i for i, x in enumerate(given)}
+        aliases: dict[int, Tensor] = {}
+        for i, x in enumerate(last):
+            if id(x) not in aliases:
+                # One that has moved gets its own memory, which is freed with its state.
+                has_moved = places.get(id(x), i) != i
+                is_dense = x.layout == torch.strided and not x.is_nested
+                aliases[id(x)] = x[...] if is_dense and not has_moved else x.clone()
+            yield x.detach() if i in self.constant else aliases[id(x)]
+
+    def _forward(self, state: Streams, watch: Watch) -> tuple[list[Tensor], Any]:
+        start, given = _private.next_node_number(), self._copies(state, watch)
+        stops = {edge.node for edge in edges_of([*given, *self._xs]) if edge}
+        self._versions = _private.versions(self._xs)
+        versions, most = _private.versions(given), self.count
+        try:
+            last, ys, self.count = run_passes(self.body, given, self._xs, most, watch)
+        except RuntimeError as error:
+            if self.way is not Way.EMPTIED or "saved tensor hooks" not in str(error):
+                raise
+            self.refusal = error
+            return list(state), None
+        self._sort(state, given, versions, last, watch)
+        has_stopped = self.body.stops and not last[-1]
+        outputs = [*self._leaving(given, last), *ys]
+        del given, last
+        if self.way is Way.KEPT or (
+            self.way is Way.FOLDED and has_stopped and self._may_keep
+        ):
+            self.way = Way.KEPT
+            return outputs, None
+        inputs = isinstance(watch, Tracing) and self._closed_over(
+            outputs, stops, start, watch
+        )
+        if self.way is Way.EMPTIED:
+            return outputs, None
+        if inputs is False or inputs is None or not self.could_fold:
+            self.way = Way.KEPT
+            return outputs, None
+        return outputs, ([*state, *self._xs, *inputs], None)
+
+    def _sort(
+        self,
+        state: Streams,
+        given: list[Tensor],
+        versions: list[int],
+        last: Sequence[Tensor],
+        watch: Watch,
+    ) -> None:
+        """Find the streams that are `constant`, `written` or `unread`."""
+        for i, (old, x) in enumerate(zip(state, given, strict=True)):
+            is_written = _private.version(x) != versions[i]
+            is_only_here = [y is x for y in last] == [k == i for k in range(len(last))]
+            if is_written:
+                self.written.append(i)
+            if not is_only_here or type(x) is not Tensor or x.layout != torch.strided:
+                continue
+            if (
+                not is_written
+                and x.numel()
+                and _private.address(x) == _private.address(old)
+            ):
+                self.constant.append(i)
+            elif is_written and watch.sees_all and not watch.has_read(x):
+                self.unread.append(i)
+
+    def _closed_over(
+        self, outputs: list[Tensor], stops: set[Any], start: int, watch: Tracing
+    ) -> list[Tensor] | None:
+        """What the graph leads to besides its carry and its `xs`, if it can be folded."""
+        closure = watch.closure
+        self.has_transforms = closure.has_transforms
+        older = list(closure.older.values())
+        nodes = [edge.node for edge in edges_of(older) if edge]
+        ends = len(nodes) == len(older) and ends_of(outputs, {*stops, *nodes}, start)
+        if (
+            ends is None
+            or ends is False
+            or any(x.grad_fn for x in watch.written.values())
+        ):
+            return None
+        inner = set(map(id, map(operator.call, closure.made)))
+        leaves = [_private.leaf_of(node) for node in ends.difference(stops, nodes)]
+        hidden = [x for x in leaves if x is not None and id(x) not in inner]
+        del leaves
+        if any(map(needs_cut, hidden)):
+            return None
+        self._reached = [i for i, node in enumerate(nodes) if node in ends]
+        inputs = [*(older[i] for i in self._reached), *hidden]
+        self.gradients = sum(x.numel() * x.element_size() for x in inputs)
+        if self.way is Way.EMPTIED:
+            self.could_fold, self.closure = (
+                True,
+                closure,
+            )  # Its residuals still hold some.
+            return None
+        self.could_fold = not closure.has_leaked()
+        self._hidden, self._shapes = hidden, [x.shape for x in older]
+        self._watched = [_private.version_watcher(x) for x in inputs]
+        self._versions += _private.versions(self._watched)
+        return inputs
+
+    def _replay(self, state: Streams, idle: Watch | None) -> tuple[list[Tensor], Any]:
+        is_folded = self.way is Way.FOLDED
+        watched = [*self._xs, *(self._watched if is_folded else ())]
+        for x, version in zip(watched, self._versions, strict=False):
+            if _private.version(x) != version:
+                raise overwritten(self.label, "a tensor that the loop reads")
+        mode = Cutting() if is_folded else idle
+        start, given = _private.next_node_number(), self._copies(state, mode)
+        xs = [x.detach().requires_grad_(x.requires_grad) for x in self._xs]
+        edges = edges_of([*given, *xs]) if is_folded else []
+        last, ys, _ = run_passes(self.body, given, xs, self.count, mode)
+        outputs = [*self._leaving(given, last), *ys]
+        if not isinstance(mode, Cutting):
+            return outputs, None
+        older = mode.inputs()
+        stops = {edge.node for edge in edges if edge}
+        if [x.shape for x in older] != self._shapes or (
+            mode.cuts and ends_of(outputs, stops, start) is None
+        ):
+            raise diverged(
+                self.label, "used other tensors with gradients than its forward"
+            )
+        inputs = [*(older[i] for i in self._reached), *self._hidden]
+        graph = Graph(edges_of(outputs), [*edges, *edges_of(inputs)])
+        return outputs, ([*state, *xs, *inputs], graph)
+
+
+@final
+@dataclass(frozen=True)
+class BoundGroup(BoundStep):
+    """A `Group`, as the runners know steps."""
+
+    group: Group
+    code: object
+    kind = Kind.OPAQUE
+
+    def __post_init__(self) -> None:
+        self._decide(holder=self.code, has_log_det=False)
+
+    def guarded_streams(self, rebuilt: Rebuilt, state: Streams) -> tuple[int, ...]:
+        skipped = *self.group.constant, *self.group.unread
+        return tuple(i for i in range(len(state)) if i not in skipped)
+
+    def update(
+        self, state: Streams, value: Tree, sketch: Function | None = None
+    ) -> Update:
+        return self.group(state)

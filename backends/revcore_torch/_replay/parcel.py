@@ -1,0 +1,36 @@
+"""Having autograd save what is not a tensor, so that a replay supplies its own."""
+
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+from .. import _private
+
+
+@final
+class Parcel(Tensor):
+    """A tensor with no elements, which holds `contents`."""
+
+    __torch_function__ = _private.no_torch_function  # type: ignore[assignment]
+
+    contents: Any
+
+    @classmethod
+    def of(cls, contents: object) -> "Parcel":
+        parcel: Parcel = _private.empty_wrapper(cls)
+        parcel.contents = contents
+        return parcel
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_detach = func is torch.ops.aten.detach.default
+        return cls.of(args[0].contents) if is_detach else NotImplemented
+
+
+def held_by(x: Tensor) -> list[Tensor]:
+    """The activations that a saved tensor keeps alive. A parcel or a lazy one can say."""
+    contents = None if type(x) is Tensor else vars(x).get("contents")
+    return contents.held(x) if hasattr(contents, "held") else [x]
