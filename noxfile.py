@@ -83,7 +83,16 @@ def in_checkout(session, python):
 
 def suite(session, python, *args):
     python(
-        "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal", *args, *session.posargs
+        "-m",
+        "pytest",
+        "-q",
+        "-n",
+        "2",
+        "--dist",
+        "worksteal",
+        "--durations=10",
+        *args,
+        *session.posargs,
     )
 
 
@@ -167,6 +176,13 @@ def pretrained(session):
     python = environment(session, "pretrained", [*TESTING, *TORCH, *FINE_TUNING])
     laws = "tests/torch/pretrained_laws.py"
     python("-m", "pytest", "-q", "--backend", "torch", laws, *session.posargs)
+
+
+@nox.session
+def deepspeed(session):
+    """`wrap` under ZeRO-3, on two processes."""
+    python = both(session, "deepspeed", own="deepspeed")
+    python("-m", "tests.torch.zero_laws")
 
 
 @nox.session

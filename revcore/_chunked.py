@@ -1,6 +1,5 @@
 """`chunked`: a function over slices, with one slice's intermediates alive at a time."""
 
-import importlib
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any, TypeGuard, final
 
 import numpy as np
 
+from ._base import parts
 from ._base.arguments import natural, require_callable
 from ._base.backend import array_types, backend_of, describe, framework_of, load
 from ._base.callables import Transparent, name_of, substitute
@@ -66,9 +66,7 @@ def chunked(
     sliced = Chunked(fn, chunks, axis, whole, tuple(keys))
     if not isinstance(fn, getattr(sys.modules.get("torch.nn"), "Module", ())):
         return sliced
-    module: Function = importlib.import_module("revcore_torch._chunked").as_module(
-        sliced
-    )
+    module: Function = parts.torch_engine.as_module(sliced)
     return module
 
 

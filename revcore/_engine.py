@@ -1,9 +1,9 @@
 """What the entry points ask of a backend, besides its arrays and its rules."""
 
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
+from ._base import parts
 from ._base.backend import Backend
 from ._base.errors import Label
 from ._base.state import Streams
@@ -138,8 +138,4 @@ class Engine(Protocol):
 
 
 def engine_of(backend: Backend) -> Engine:
-    if backend.name == "torch":  # See `load`.
-        import revcore_torch
-
-        return revcore_torch
-    return cast(Engine, importlib.import_module(f"revcore_{backend.name}"))
+    return cast(Engine, getattr(parts, f"{backend.name}_engine"))

@@ -1,10 +1,10 @@
 """What `check` and `plan` take: steps, a container, a loop or a wrapped model."""
 
-import importlib
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ._base import parts
 from ._base.state import Streams
 from ._base.types import Exact, State
 from ._engine import WrappedModel
@@ -48,6 +48,5 @@ def examine(
 def _wrapped(subject: Any, inputs: Any, memory: Strategy | None) -> WrappedModel | None:
     if not isinstance(subject, getattr(sys.modules.get("torch.nn"), "Module", ())):
         return None
-    trials = importlib.import_module("revcore_torch._model_trial")
-    model: WrappedModel | None = trials.trial_of(subject, inputs, memory)
+    model: WrappedModel | None = parts.torch_engine.trial_of(subject, inputs, memory)
     return model

@@ -4,6 +4,7 @@ import revcore_jax
 import revcore_torch
 from revcore._base.backend import Backend
 from revcore._engine import Engine
+from revcore._loops.carry import Loops
 from revcore._rule.call import Rules
 from revcore_jax import _arrays as jax_arrays
 from revcore_jax._rule import lowering as jax_rules
@@ -13,3 +14,4 @@ from revcore_torch._rule import lowering as torch_rules
 arrays: list[Backend] = [torch_arrays, jax_arrays]
 engines: list[Engine] = [revcore_torch, revcore_jax]
 rules: list[Rules] = [torch_rules, jax_rules]
+loops: list[Loops] = [revcore_torch, revcore_jax]

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from ._blocks import freeze, jacobian, report, root, while_loop
 from ._check import measure_gradients
+from ._chunked import as_module
 from ._compile import execute, may_have_backward, over_slices
 from ._loops import (
     announce,
@@ -13,5 +14,6 @@ from ._loops import (
     without_effects,
     zero_after,
 )
+from ._model_trial import trial_of
 from ._plan import profile_steps
 from ._tape.recording import TorchRecording as record

@@ -1,5 +1,6 @@
 """The forward: run the steps in spans."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import cast
 
@@ -21,6 +22,7 @@ from revcore._strategies.strategies import Budget, Store
 from . import _private
 from ._arrays import can_read, flatten, is_inexact
 from ._budget.ledger import Ledger, ledger_for
+from ._context.discovery import listening
 from ._context.forward import interruptible
 from ._passes.loop import run_loop
 from ._replay.guard import report_checks
@@ -44,11 +46,14 @@ def execute(
     )
     if isinstance(keeping, Ledger):
         keeping.least = 0
-    if program.loop.is_passing:
-        outcome = run_loop(program, state, options, keeping)
-    else:
-        steps = cast(list[BoundStep], program.nodes(unroll))
-        outcome = _run(steps, memory, options, keeping, state)
+    tracker = options.tracker
+    tracker.is_listening = keeping is not None
+    with listening(tracker.notice) if keeping else contextlib.nullcontext():
+        if program.loop.is_passing:
+            outcome = run_loop(program, state, options, keeping)
+        else:
+            steps = cast(list[BoundStep], program.nodes(unroll))
+            outcome = _run(steps, memory, options, keeping, state)
     if isinstance(keeping, Ledger):
         keeping.conclude()
     _spoil_if_lossy(outcome, options.losses)
@@ -139,10 +144,10 @@ def _run_span(runner: SpanRunner, steps: Sequence[BoundStep], outcome: Outcome) 
         if not i:
             runner.begin(outcome.state)
         _advance(outcome, step, runner.apply, runner.options, copy=True)
-        if i == last:
-            runner.finish(outcome.state)
         if keeping is not None:
             keeping.thin(runner)
+        if i == last:
+            runner.finish(outcome.state)
         if step.leaves:
             outcome.leave(step)
 

@@ -17,6 +17,8 @@ from . import _private
 from ._context.discovery import named_by
 from ._context.sandbox import sandbox
 
+_TENSOR = frozenset({Tensor})
+
 
 def as_carry(
     leaves: Sequence[Any], beside: Sequence[Any], step: Function
@@ -33,7 +35,7 @@ def as_carry(
 
 def as_outputs(leaves: Sequence[Any], state: Sequence[Tensor]) -> list[Tensor]:
     """Copies, since a view would keep a whole carry alive, and see a later write to it."""
-    are_tensors = {*map(type, leaves)} == {Tensor}
+    are_tensors = _TENSOR.issuperset(map(type, leaves))
     return list(map(Tensor.clone, leaves if are_tensors else _tensors(leaves, state)))
 
 

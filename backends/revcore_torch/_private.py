@@ -327,9 +327,8 @@ GLOBAL_BUFFER_HOOKS: dict[Any, Any] = (
 )
 
 
-def compiler_is_loaded() -> bool:
-    """Whether anything can have been compiled. Importing the compiler takes seconds."""
-    return "torch._dynamo" in sys.modules
+compiler_is_loaded = functools.partial(sys.modules.__contains__, "torch._dynamo")
+"""Whether anything can have been compiled. Importing the compiler takes seconds."""
 
 
 def has_compiled() -> bool:
@@ -353,16 +352,14 @@ next_node_number = torch.autograd._get_sequence_nr
 """Graph nodes are numbered as this thread makes them."""
 
 
-def node_number(node: torch.autograd.graph.Node) -> int:
-    return node._sequence_nr()
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
 
 CALL_OVERRIDE = "_compiled_call_impl"
 
 
-def call_override(module: nn.Module) -> Any:
-    """What `module(...)` runs in place of its hooks and forward, as `compile()` sets."""
-    return module._compiled_call_impl
+call_override = operator.attrgetter(CALL_OVERRIDE)
+"""What `module(...)` runs in place of its hooks and forward, as `compile()` sets."""
 
 
 def set_call_override(module: nn.Module, call: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast
 
 from array_api_compat import array_namespace
 
+from . import parts
 from .types import Array, Function, Tree
 
 # The class of each framework's arrays. The package `revcore_<name>` lowers to it.
@@ -136,14 +137,7 @@ def framework_of(x: object) -> str | None:
 
 def load(framework: str) -> Backend:
     """The backend for `framework`."""
-    if (
-        framework == "torch"
-    ):  # Its compiler can trace this statement, and not `importlib`.
-        import revcore_torch._arrays as module
-
-        return module
-    name = f"revcore_{framework}._arrays"
-    return cast(Backend, sys.modules.get(name) or importlib.import_module(name))
+    return cast(Backend, getattr(parts, f"{framework}_arrays"))
 
 
 def frameworks_in(tree: Tree) -> Iterator[str]:

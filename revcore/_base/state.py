@@ -1,5 +1,6 @@
 """The state: any pytree of arrays to the user, and a flat tuple of streams inside."""
 
+import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast, final
@@ -26,6 +27,7 @@ class Structure:
         ordered: Whether children have positions. Frameworks order a dict differently.
         cache: What steps have worked out about this structure.
         paths: The way to each array. A tuple, a list and a named tuple have the same.
+        is_flat: Whether it is a tuple of arrays.
     """
 
     rebuild: Callable[[list[Any]], Tree] | None = None
@@ -38,7 +40,11 @@ class Structure:
         init=False, compare=False, repr=False
     )
 
+    is_flat: bool = field(init=False, compare=False, repr=False)
+
     def __post_init__(self) -> None:
+        is_flat = self.rebuild is tuple and not any(x.rebuild for x in self.children)
+        object.__setattr__(self, "is_flat", is_flat)
         keys = range(len(self.keys)) if self.ordered else self.keys
         pairs = zip(keys, self.children, strict=True)
         paths = [(key, *path) for key, child in pairs for path in child.paths]
@@ -52,11 +58,22 @@ class Structure:
             return next(streams)
         return self.rebuild([child.build(streams) for child in self.children])
 
+    def packer(self) -> Callable[[Sequence[Any]], Tree]:
+        """`build` from the first items of a sequence. This is fast."""
+        if self.rebuild is None:
+            return operator.itemgetter(0)
+        if self.is_flat and len(self.children) > 1:
+            return operator.itemgetter(*range(len(self.children)))
+        return lambda streams: self.build(iter(streams))
+
     def take(self, node: Tree, leaves: list[Any]) -> bool:
         """Add the leaves of `node`, if it is plainly of this structure. This is fast."""
         if self.rebuild is None:
             leaves.append(node)
             return True
+        if self.is_flat and type(node) is tuple:
+            leaves += node
+            return len(node) == len(self.children)
         if not self.children:
             return node is None and self is _NONE
         if self.ordered and isinstance(node, tuple | list):

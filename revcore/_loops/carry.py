@@ -22,7 +22,7 @@ from .._base.types import Array, Function, Tree
 from .._engine import engine_of
 
 _NUMBERS = bool, int, float, complex
-_form = operator.attrgetter("shape", "dtype")
+form_of = operator.attrgetter("shape", "dtype", "__class__")
 
 MOST_STEPS = 2**29
 """Steps are counted in 32 bits, with room for the arithmetic of a schedule."""
@@ -134,14 +134,22 @@ class Carry:
                 )
         return streams
 
-    def quickly(
-        self, origin: str, tree: Tree, before: Sequence[Array]
-    ) -> Sequence[Array]:
-        """`streams`, in a few calls if all is as it should be."""
-        new: list[Array] = []
-        if self.structure.take(tree, new) and are_alike(new, before):
+    def checker(self, origin: str) -> Function:
+        """`streams`, in a few calls for as long as all is as it was the last time."""
+        take, forms = self.structure.take, list[Any]()
+
+        def check(tree: Tree, before: Sequence[Array]) -> Sequence[Array]:
+            new: list[Array] = []
+            try:
+                if take(tree, new) and forms and list(map(form_of, new)) == forms:
+                    return new
+            except AttributeError:  # It has a number in it.
+                pass
+            new = list(self.streams(origin, tree, before))
+            forms[:] = map(form_of, new)
             return new
-        return self.streams(origin, tree, before)
+
+        return check
 
     def _as_array(self, x: Any, like: Array) -> Array:
         if framework_of(x):
@@ -150,13 +158,6 @@ class Carry:
         fits = type(x) in _NUMBERS and (isinstance(x, int) or backend.is_inexact(like))
         dtype = like.dtype if fits else None
         return backend.xp.asarray(x, dtype=dtype, device=backend.device_of(like))
-
-
-def are_alike(new: Sequence[Any], old: Sequence[Any]) -> bool:
-    """Whether each of `new` is an array of the class, shape and dtype of its like."""
-    return all(map(operator.is_, map(type, new), map(type, old))) and all(
-        map(operator.eq, map(_form, new), map(_form, old))
-    )
 
 
 def _name(what: str, structure: Structure, index: int) -> str:

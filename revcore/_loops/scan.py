@@ -147,15 +147,21 @@ class Body(Transparent):
     def name(self) -> str:
         return name_of(self.f)
 
-    def advance(
-        self, x: Sequence[Array], state: Sequence[Array], call: Function
-    ) -> tuple[Sequence[Array], Sequence[Array]]:
-        tree, y = self._call(x, state, call)
-        new = self.carry.quickly("`f`", tree, state) or state
-        outputs = self.outputs.quickly(y, state)
-        if self.tell is not None:
-            loops_of(self.carry.backend).announce(self.tell, x[-1], (*new, *outputs))
-        return new, outputs
+    def passes(self, call: Function) -> Function:
+        f, tell, outputs = self.f, self.tell, self.outputs.quickly
+        carry, inputs = self.carry.structure.packer(), self.inputs.packer()
+        check = self.carry.checker("`f`")
+
+        def advance(x: Sequence[Array], state: Sequence[Array]) -> Any:
+            result = call(f, carry(state), inputs(x))
+            if type(result) is not tuple or len(result) != 2:
+                self._require_pair(result)
+            new, y = check(result[0], state) or state, outputs(result[1], state)
+            if tell is not None:
+                loops_of(self.carry.backend).announce(tell, x[-1], (*new, *y))
+            return new, y
+
+        return advance
 
     def __call__(self, own: tuple[list[Array], Array | None]) -> Any:
         forward = _Forward(self, *own)
@@ -166,24 +172,16 @@ class Body(Transparent):
     def step(
         self, x: Sequence[Array], state: Sequence[Array], strict: bool = True
     ) -> Any:
-        tree, y = self._call(x, state, _directly)
-        return self.carry.streams("`f`", tree, state, strict=strict), y
+        result = self.f(self.carry.tree(state), self.inputs.build(iter(x)))
+        self._require_pair(result)
+        return self.carry.streams("`f`", result[0], state, strict=strict), result[1]
 
-    def _call(self, x: Sequence[Array], state: Sequence[Array], call: Function) -> Any:
-        carry = self.carry
-        result = call(
-            self.f, carry.structure.build(iter(state)), self.inputs.build(iter(x))
-        )
+    def _require_pair(self, result: Any) -> None:
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
-                f"{carry.owner}: `f` returned {describe(result)}, but must return a pair "
-                "`(carry, y)`. With no output, return `carry, None`."
+                f"{self.carry.owner}: `f` returned {describe(result)}, but must return a "
+                "pair `(carry, y)`. With no output, return `carry, None`."
             )
-        return result
-
-
-def _directly(fn: Function, *args: Any) -> Any:
-    return fn(*args)
 
 
 @final

@@ -23,7 +23,7 @@ from .._program.spans import Strategy
 from .._run import prepare
 from .._steps.loop import Loop
 from .._steps.steps import Layer, Repeat
-from .carry import MOST_STEPS, Carry, are_alike, backend_for, leaves_of, loops_of
+from .carry import MOST_STEPS, Carry, backend_for, form_of, leaves_of, loops_of
 from .progress import Progress, Reporter
 from .scan import CHECKPOINT
 
@@ -144,18 +144,21 @@ class _Body(Transparent):
     def __call__(self, _: None) -> Layer:
         return Layer(self.step)
 
-    def advance(
-        self, x: Sequence[Array], state: Sequence[Array], call: Function
-    ) -> tuple[Sequence[Array], Sequence[Array]]:
-        step, count = self.step, state[-2]
-        build = step.carry.structure.build
-        new = step.carry.quickly("`body`", call(step.body, build(iter(state))), state)
-        if step.tell is not None:
-            loops_of(step.carry.backend).announce(step.tell, count, new)
-        going = call(step.cond, build(iter(new)))
-        if not are_alike([going], state[-1:]):
-            going = step.as_flag(going, count)
-        return (*new, count if step.tell is None else count + 1, going), ()
+    def passes(self, call: Function) -> Function:
+        step = self.step
+        carry, check = step.carry.structure.packer(), step.carry.checker("`body`")
+
+        def advance(x: Sequence[Array], state: Sequence[Array]) -> Any:
+            new, count = check(call(step.body, carry(state)), state), state[-2]
+            if step.tell is not None:
+                loops_of(step.carry.backend).announce(step.tell, count, new)
+                count = count + 1
+            going = call(step.cond, carry(new))
+            if type(going) is not type(count) or form_of(going) != form_of(state[-1]):
+                going = step.as_flag(going, count)
+            return (*new, count, going), ()
+
+        return advance
 
 
 class WhileCall(NamedTuple):

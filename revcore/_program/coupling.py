@@ -64,11 +64,15 @@ class BoundCoupling(BoundStep):
         return self.targets(state) if rebuilt == "by inversion" else ()
 
     def apply(
-        self, state: Streams, sketch: Function | None = None
+        self,
+        state: Streams,
+        sketch: Function | None = None,
+        call: Function | None = None,
     ) -> tuple[Update, Tree, Tree]:
+        """With a `call`, the branch runs as `call(branch, *inputs)`."""
         wiring = self.wiring(state.structure)
         value, aux = self._evaluate(
-            wiring, map(read, map(state.__getitem__, wiring.reads))
+            wiring, map(read, map(state.__getitem__, wiring.reads)), call
         )
         if self.kind is Kind.ADDS:
             return self._add(state, wiring.targets, value, None, sketch), value, aux
@@ -79,11 +83,14 @@ class BoundCoupling(BoundStep):
     ) -> tuple[Tree, Tree]:
         return self._evaluate(self.wiring(structure), inputs)
 
-    def _evaluate(self, wiring: Wiring, inputs: Iterable[Array]) -> tuple[Tree, Tree]:
+    def _evaluate(
+        self, wiring: Wiring, inputs: Iterable[Array], call: Function | None = None
+    ) -> tuple[Tree, Tree]:
         aux = None
         if wiring.arguments is not None:
             inputs = wiring.arguments.build(iter(inputs))
-        value = self.step.branch(*inputs)
+        branch = self.step.branch
+        value = branch(*inputs) if call is None else call(branch, *inputs)
         if self.has_aux:
             value, aux = self._without_aux(value, "the branch", "value")
         if self.kind is Kind.ADDS:

@@ -1,6 +1,7 @@
 """From the user's nested steps to a flat list of bound ones, cut into segments."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeAlias, cast, final
@@ -77,12 +78,14 @@ class Program:
     def mark_segments(self, nodes: Sequence[Node]) -> list[Node]:
         """`nodes`, with the first and the last of each exact segment marked."""
         marked: list[Node] = []
-        pairs = [(node, node.outline) for node in nodes]
-        for _, group in itertools.groupby(pairs, key=lambda pair: pair[1].invertible):
-            segment, outlines = map(list, zip(*group, strict=True))
+        outlines = [node.outline for node in nodes]
+        are_opaque = [one.kind is Kind.OPAQUE for one in outlines]
+        rows = zip(nodes, outlines, are_opaque, strict=True)
+        for _, group in itertools.groupby(rows, key=operator.itemgetter(2)):
+            segment, own, _ = map(list, zip(*group, strict=True))
             # A segment that only moves elements is exact without a grid.
-            if self.exact and max([one.kind for one in outlines]) is Kind.ADDS:
-                mixes = any(one.moves for one in outlines)
+            if self.exact and max([one.kind for one in own]) is Kind.ADDS:
+                mixes = any(map(operator.attrgetter("moves"), own))
                 segment[0] = replace(segment[0], enters=self.exact, mixes=mixes)
                 segment[-1] = replace(segment[-1], leaves=True)
             marked += segment

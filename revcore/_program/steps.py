@@ -138,6 +138,10 @@ class BoundStep(Node, Transparent):
         """
         return self.targets(state)
 
+    def to_keep(self, state: Streams) -> Streams:
+        """Its input, less any values that its replay does not need."""
+        return state
+
     def evaluate(
         self, structure: Structure, inputs: Sequence[Array]
     ) -> tuple[Tree, Tree]:

@@ -1,9 +1,9 @@
 """Finding the framework that a rule's arguments belong to."""
 
-import importlib
 from collections.abc import Iterator, MappingView, Sequence
 from typing import Any, cast
 
+from .._base import parts
 from .._base.backend import describe, framework_of, frameworks_in
 from .._base.trees import partition
 from .._base.types import Array, Function, Tree
@@ -12,12 +12,7 @@ from .call import Rules, Signature, specs_of, title
 
 def rules_for(framework: str) -> Rules:
     """How `framework` lowers a rule."""
-    if framework == "torch":
-        # `torch.compile` can trace an import statement, but not `importlib`.
-        import revcore_torch._rule.lowering as module
-
-        return module
-    return cast(Rules, importlib.import_module(f"revcore_{framework}._rule.lowering"))
+    return cast(Rules, getattr(parts, f"{framework}_rules"))
 
 
 def bind(

@@ -1,11 +1,11 @@
 """What `scan` and `while_loop` describe besides a `Repeat`. None of it is public."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, final
 
 from .._base.callables import Transparent
-from .._base.types import Array, Function, State, Tree
+from .._base.types import Function, State, Tree
 
 
 class Loop(NamedTuple):
@@ -31,10 +31,11 @@ class Passing(Protocol):
     def name(self) -> str:
         """What the user would call it."""
 
-    def advance(
-        self, x: Sequence[Array], state: Sequence[Array], call: Function
-    ) -> tuple[Sequence[Array], Sequence[Array]]:
-        """The next state and the outputs. The user's code runs as `call(fn, *args)`."""
+    def passes(self, call: Function) -> Function:
+        """A function from a slice and a state to the next state and the pass's outputs.
+
+        Each is a flat sequence of arrays. The user's code runs as `call(fn, *args)`.
+        """
 
 
 @final

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
@@ -125,7 +126,7 @@ class Reverse(_Replaying, Schedule):
 
     def spans(self, steps: Sequence[Outline]) -> list[Span]:
         spans: list[Span] = []
-        every = self.every or sum(step.size for step in steps)
+        every = self.every or sum(map(operator.attrgetter("size"), steps))
         room = 0  # How many more steps the last span may undo.
         for i, step in enumerate(steps):
             # With every state kept, replaying from the input costs no more than undoing.

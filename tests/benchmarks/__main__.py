@@ -5,6 +5,7 @@ import importlib
 import os
 from pathlib import Path
 
+from tests.benchmarks import simulation
 from tests.benchmarks.measure import keep_freed_memory, table
 
 FRAMEWORKS = {"torch": "Torch", "jax": "JAX"}
@@ -77,9 +78,12 @@ def main():
         if "workloads" in args.only:
             for title, sizes in suite.WORKLOADS[size].items():
                 suite.compare(title, *sizes, args.seconds)
-        if "simulation" in args.only:
-            simulation = importlib.import_module("tests.benchmarks.simulation")
-            simulation.report(name, size, args.seconds / 3)
+        if name == "jax" and "simulation" in args.only:
+            simulation.report(size, args.seconds / 3)
+        if name == "torch" and "simulation" in args.only:
+            side, length = simulation.SIZES[size]
+            loops = importlib.import_module("tests.benchmarks.torch_loops")
+            loops.report(side, length // 4, args.seconds / 3)
         if name == "torch" and "compiled" in args.only:
             suite.compiled(args.seconds)
         if "depths" in args.only:

@@ -247,60 +247,8 @@ def adaptive(side, end, max_steps, seconds):
     judge(results, "`while_loop`", "Diffrax", 1.1, 1.0, 1e-4)
 
 
-def on_torch(side, length, seconds):
-    import array_api_compat.torch as xp
-    import torch
-    from torch.utils.checkpoint import checkpoint
-
-    from tests.harness.on_torch import peak_bytes
-
-    def loop(wave, speed, carry, pulses=None):
-        ys = []
-        for pulse in wave.pulses if pulses is None else pulses:
-            carry, y = wave.step(speed, carry, pulse)
-            ys.append(y)
-        return carry, torch.stack(ys)
-
-    def in_groups(wave, speed, carry):
-        ys = []
-        for pulses in wave.pulses.split(math.isqrt(wave.length)):
-            carry, y = checkpoint(loop, wave, speed, carry, pulses, use_reentrant=False)
-            ys.append(y)
-        return carry, torch.cat(ys)
-
-    wave = Wave(xp, side, length, 0.9)
-    speed = wave.speed.requires_grad_()
-    scans = {
-        "Plain loop": loop,
-        "`torch.utils.checkpoint`, in groups": in_groups,
-        "`scan`": ours,
-    }
-    scans["`Checkpoint(10)`"] = partial(ours, memory=rc.Checkpoint(SLOTS))
-    scans["`inverse=`, 10 slots"] = partial(
-        ours, inverse=True, memory=rc.Reverse(slots=SLOTS)
-    )
-    runs = {
-        n: lambda s=s: torch.autograd.grad(wave.loss(s, speed), speed)[0].cpu()
-        for n, s in scans.items()
-    }
-    want = runs["Plain loop"]()
-    columns = {
-        "Time": relative_times(interleaved(runs, seconds, least=3), "Plain loop"),
-        "Peak, in states": {
-            n: f"{peak_bytes(f) / 2 / speed.nbytes:.1f}" for n, f in runs.items()
-        },
-        "Gradient error": {
-            n: f"{relative_error(f(), want):.0e}" for n, f in runs.items()
-        },
-    }
-    table(f"Torch: a damped wave, {length} steps", columns)
-
-
-def report(framework, where, seconds):
+def report(where, seconds):
     side, length = SIZES[where]
-    if framework == "torch":
-        on_torch(side, length // 4, seconds)
-        return
     for times in (1, 10) if where == "cpu" else (1,):
         waves(side, times * length, seconds)
         adaptive(side, times * 300.0, times * 4096, seconds)

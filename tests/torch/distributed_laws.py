@@ -14,6 +14,12 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import (
+    DTensor,
+    Shard,
+    distribute_module,
+    distribute_tensor,
+)
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -172,6 +178,47 @@ def first_fsdp(use_orig_params):
     wrapped.assert_same(gradients(rc.torch.wrap), gradients(lambda model: None))
 
 
+def frozen_and_sharded(memory):
+    """As under LoRA. Few layers are gathered at a time, also those that a replay passes."""
+
+    def gradients(prepare):
+        torch.manual_seed(0)
+        model, counts = nn.Sequential(*stack(12)), []
+
+        def count(x):
+            counts.append(sum(not isinstance(f[1].weight, DTensor) for f in model))
+            return x.tanh()
+
+        for f in model:
+            f[0].requires_grad_(False)
+            f[2].forward = count
+        prepare(model)
+        mesh = init_device_mesh(torch.get_default_device().type, (2,))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        model(data(1024)[0]).square().sum().backward()
+        trained = [p for p in model.parameters() if p.requires_grad]
+        return [p.grad.full_tensor() for p in trained], max(counts)
+
+    got, gathered = gradients(partial(rc.torch.wrap, memory=memory))
+    wrapped.assert_same(got, gradients(lambda model: None)[0])
+    assert gathered <= 4, gathered
+
+
+def sharded_states(run):
+    """As under sequence parallelism."""
+
+    def gradients(run):
+        torch.manual_seed(0)
+        mesh = init_device_mesh(torch.get_default_device().type, (2,))
+        fs = distribute_module(stack(), mesh)
+        state = tuple(distribute_tensor(x, mesh, [Shard(0)]) for x in data(8))
+        score(run(fs, state)).backward()
+        return [p.grad.full_tensor() for p in fs.parameters()]
+
+    wrapped.assert_same(gradients(run), gradients(plain_couplings))
+
+
 ENGINES = {
     "ddp": under_ddp,
     "fsdp2": under_fsdp,
@@ -204,6 +251,14 @@ LAWS = {
     },
     "wrap-fsdp1": partial(first_fsdp, use_orig_params=False),
     "wrap-fsdp1-own-parameters": partial(first_fsdp, use_orig_params=True),
+    **{
+        f"fsdp2-frozen-{name}": partial(frozen_and_sharded, memory)
+        for name, memory in {
+            "slots": rc.Checkpoint(1),
+            "budget": rc.Budget("2MiB"),
+        }.items()
+    },
+    **{f"dtensor-{name}": partial(sharded_states, run) for name, run in RUNS.items()},
     **{f"ddp-{name}": partial(ddp, run, False) for name, run in RUNS.items()},
     **{f"ddp-unused-{name}": partial(ddp, run, True) for name, run in RUNS.items()},
     **{

@@ -44,22 +44,22 @@ class Attributes:
         self._values: list[Any] = []
         self._sizes: Any = []
 
-    def add(self, module: nn.Module) -> None:
-        table = module.__dict__
-        names = table.keys() - _TORCHS_OWN
-        self._tables += [table] * len(names)
-        self._names += names
-        self._values += map(table.__getitem__, names)
-        self._sizes.append((table, len(table)))
+    def add(self, modules: Iterable[nn.Module]) -> None:
+        for table in map(vars, modules):
+            self._sizes.append((table, len(table)))
+            if names := table.keys() - _TORCHS_OWN:
+                self._tables += [table] * len(names)
+                self._names += names
+                self._values += map(table.__getitem__, names)
 
     def settle(self, read: set[int] | None) -> None:
         """Keep what a replay may need. `read` has the ids of the tensors used, if known."""
-        now = self._now()
+        now = list(map(dict.get, self._tables, self._names, itertools.repeat(_ABSENT)))
         self.are_changed = any(map(operator.is_not, now, self._values))
         for table, size in self._sizes:
             if len(table) != size:
                 self._add_new(table)
-                now = self._now()
+                now += map(table.get, self._names[len(now) :])
         self._sizes = None
         kinds = {*map(type, self._values), *map(type, now)}
         self.has_tensors = False
@@ -79,9 +79,6 @@ class Attributes:
             self._names.append(name)
             self._values.append(_ABSENT)
         self.are_changed = True
-
-    def _now(self) -> list[Any]:
-        return list(map(dict.get, self._tables, self._names, itertools.repeat(_ABSENT)))
 
     def are_current(self) -> bool:
         """Whether a replay needs neither `protect` nor `restore`."""

@@ -1,6 +1,7 @@
 """All that one step ran under, so that it can be run again."""
 
 import functools
+import operator
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -49,6 +50,7 @@ class ForwardContext:
         "_draws",
         "_is_inner",
         "_journal",
+        "_needs_mode",
         "_number",
         "_shared",
         "_wound",
@@ -72,7 +74,8 @@ class ForwardContext:
         self._number, depth = tracker.journal.step, _LOCAL.depth
         # The step around it has the lock, and on a device waits for this one's backward.
         self._is_inner = depth > 0
-        listeners, stack = discovery.listeners(), draws.LOCAL.stack
+        listeners = None if tracker.is_listening else discovery.listeners()
+        stack = draws.LOCAL.stack
         is_shared, drawn = draws.is_shared(), None
         locked = not depth and settings.lock.acquire(True, _PATIENCE)
         try:
@@ -84,7 +87,8 @@ class ForwardContext:
             kind = Watch if is_blind else watching
             watch = kind(tracker.journal, own, settings.rng_readers, is_shared)
             watch.sees_all = not is_blind
-            discovery.set_listeners([*listeners, tracker.notice])
+            if listeners is not None:
+                discovery.set_listeners([*listeners, tracker.notice])
             if is_shared:
                 stack.append(drawn := Draws())
             modes = _private.count_function_modes()
@@ -97,13 +101,15 @@ class ForwardContext:
                     _private.pop_function_mode()
                 if is_shared:
                     stack.pop()
-                discovery.set_listeners(listeners)
+                if listeners is not None:
+                    discovery.set_listeners(listeners)
                 if suspects:
                     suspects.tell(watch)
                 watch.close()
             self._shared = tracker.end(None if is_blind else watch.read)
+            self._needs_mode = tracker.has_fast_paths
             self.switches = settings.switches()
-            after = [read() for read in settings.rng_readers]
+            after = list(map(operator.call, settings.rng_readers))
             self._wound = self._draws = None
             has_drawn = is_blind or watch.has_drawn or bool(drawn and drawn.count)
             if (
@@ -173,19 +179,11 @@ class ForwardContext:
             if (
                 is_current
                 and not (changed or protect or self._wound or self._draws)
-                and not (self._journal.histories or _private.has_compiled())
+                and not (self._journal.histories or self._needs_mode)
+                and not _private.has_compiled()
                 and self.settings.are_current(self.switches)
             ):
-                if not self.modules.records:
-                    return fn(*args)
-                # Torch's own modules choose other kernels while there is a mode.
-                modes = _private.count_function_modes()
-                _private.push_function_mode(_IDLE)
-                try:
-                    return fn(*args)
-                finally:
-                    while _private.count_function_modes() > modes:
-                        _private.pop_function_mode()
+                return fn(*args)
             undo = Undo()
             return undo.after(
                 self._restored, undo, is_current, changed, protect, fn, args
@@ -236,7 +234,7 @@ class ForwardContext:
             # Compiled code guards on the hooks, and must find the same ones.
             undo.callback(discovery.set_listeners, listeners := discovery.listeners())
             discovery.set_listeners([*listeners, lambda *_: None])
-        if self.modules.records or _private.has_compiled():
+        if self._needs_mode or _private.has_compiled():
             _private.push_function_mode(_IDLE)
         if is_current:
             return fn(*args)

@@ -69,7 +69,7 @@ class ModuleStates:
         self.start = _private.next_node_number()
 
     def add(self, modules: Iterable[nn.Module]) -> None:
-        records, weights = self.records, list[Tensor]()
+        records, weights, new = self.records, list[Tensor](), []
         for module in modules:
             if id(module) in records:
                 continue
@@ -77,11 +77,12 @@ class ModuleStates:
             parameters = dict(parameters.items()) if len(parameters) else None
             buffers = dict(buffers.items()) if len(buffers) else None
             records[id(module)] = module, module.training, parameters, buffers
-            self._attributes.add(module)
+            new.append(module)
             if parameters:
                 weights += filter(_is_not_none, parameters.values())
             if buffers:
                 self._add_buffers(tuple(filter(_is_not_none, buffers.values())))
+        self._attributes.add(new)
         self.watched += weights
         self._versions += _private.versions(weights)
 

@@ -121,7 +121,7 @@ class Settings:
         cuDNN keeps a state of its own for an RNN's dropout, and seeds that from the
         generator only after the generator has been set.
         """
-        states = [read() for read in self.rng_readers]
+        states = list(map(operator.call, self.rng_readers))
         for i in self._reseeded:
             self.generators[i].set_state(states[i])
         return states

@@ -6,7 +6,7 @@ But many steps may refer to one model, and each call a small part. Once a step h
 that of a module or a list, it is recorded once for all later steps, as a `SharedModel`.
 """
 
-import itertools
+import functools
 from collections.abc import Iterable
 from functools import partial
 from types import FunctionType, MethodType
@@ -68,11 +68,15 @@ class ModuleTracker:
     """Follows the steps of one call. `notice` must hear of each module that is used.
 
     Attributes:
+        is_listening: Whether its owner has seen to that for all steps at once.
         is_blind: Whether the running step has compiled or scripted code in sight.
+        has_fast_paths: Whether it has a module that a function mode sends another way.
     """
 
     def __init__(self) -> None:
-        self.journal, self.is_blind = Journal(), False
+        self.journal = Journal()
+        self.is_listening = False
+        self.is_blind = self.has_fast_paths = False
         self._states: ModuleStates | None = None
         self._called: set[int] = set()
         self._met: dict[SharedModel, None] = {}
@@ -84,7 +88,7 @@ class ModuleTracker:
     def begin(self, holder: object) -> ModuleStates:
         """Start a step whose user's code is in `holder`."""
         self._states = states = ModuleStates()
-        self.is_blind = False
+        self.is_blind = self.has_fast_paths = False
         if isinstance(holder, nn.Module):
             self._add_tree(holder)
         else:
@@ -165,7 +169,11 @@ class ModuleTracker:
                     modules.append(child)
         assert self._states is not None
         self._states.add(modules)
-        is_unseen = _runs_unseen(modules)
+        is_scripted, is_fast = _traits(frozenset(map(type, modules)))
+        is_unseen = is_scripted or (
+            _private.compiler_is_loaded() and _are_compiled(modules)
+        )
+        self.has_fast_paths |= is_fast
         self.is_blind |= is_unseen
         if len(modules) > _FEW and not (whole or is_unseen):
             self._large.append((root, modules, len(modules)))
@@ -175,11 +183,19 @@ class ModuleTracker:
 _is_module = partial(type.__instancecheck__, nn.Module)
 
 
-def _runs_unseen(modules: list[nn.Module]) -> bool:
-    """Whether one is compiled or scripted, so that no hook hears of its children."""
-    if any(map(isinstance, modules, itertools.repeat(torch.jit.ScriptModule))):
-        return True
-    return _private.compiler_is_loaded() and any(
-        _private.compiled_source(_private.call_override(m) or vars(m).get("forward"))
-        for m in modules
+@functools.lru_cache(maxsize=256)
+def _traits(kinds: frozenset[type]) -> tuple[bool, bool]:
+    """Whether one of these modules is scripted, and whether one has a fast path."""
+    return (
+        any(issubclass(kind, torch.jit.ScriptModule) for kind in kinds),
+        any(issubclass(kind, nn.MultiheadAttention) for kind in kinds),
     )
+
+
+def _are_compiled(modules: list[nn.Module]) -> bool:
+    """Whether one is, so that no hook hears of its children."""
+    for module in modules:
+        own = _private.call_override(module) or module.__dict__.get("forward")
+        if own is not None and _private.compiled_source(own) is not None:
+            return True
+    return False

@@ -4,7 +4,6 @@ A function mode belongs to its thread, and costs a fraction of a dispatch mode. 
 see inside compiled or scripted code, for which `modules.py` compares copies and versions.
 """
 
-import enum
 import functools
 import re
 import sys
@@ -25,7 +24,7 @@ from .undo import can_shield
 # These gather and free weights, and must see their own writes stay.
 MANAGERS = "torch.distributed.", "deepspeed.", "accelerate.", "fairscale."
 
-_ALIASES = frozenset(
+_ALIASING = frozenset(
     "data __getitem__ T H float double half bfloat16 type type_as cpu cuda".split()
 )
 _DESCRIPTIONS = frozenset(
@@ -35,7 +34,7 @@ _DESCRIPTIONS = frozenset(
 _OPERATORS = re.compile(
     "__(setitem|i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift))__"
 )
-_NESTS = frozenset({list, tuple})
+NESTS = frozenset({list, tuple})
 _PASSING = (
     "revcore",
     "torch._ops",
@@ -45,33 +44,30 @@ _PASSING = (
 )
 
 
-class Kind(enum.Flag):
-    """What a function may do, other than read its arguments and make a tensor."""
-
-    DESCRIBES = enum.auto()
-    ALIASES = enum.auto()
-    WRITES = enum.auto()
-    DRAWS = enum.auto()
+# What a function may do, other than read its arguments and make a tensor. These are bits,
+# since an enumeration's own operators would take longer than a small operation.
+DESCRIBES, ALIASES, WRITES, DRAWS = 1, 2, 4, 8
+SCALARS = frozenset({int, float, bool, slice, type(None), type(...)})
 
 
 @functools.lru_cache(maxsize=4096)
-def kind_of(func: Any) -> Kind | None:
+def kind_of(func: Any) -> int:
     name = name_of(func)
     is_attribute = getattr(func, "__name__", "") in ("__get__", "__set__")
     overloads = _private.overloads(func, name)
     if is_attribute and func.__name__ == "__set__":
-        return Kind.WRITES if name == "data" else Kind.DESCRIBES
-    if name in _ALIASES or any(op.is_view for op in overloads):
-        return Kind.ALIASES
+        return WRITES if name == "data" else DESCRIBES
+    if name in _ALIASING or any(op.is_view for op in overloads):
+        return ALIASES
     if is_attribute or name in _DESCRIPTIONS:
-        return Kind.DESCRIBES
-    kind = Kind(0)
+        return DESCRIBES
+    kind = 0
     is_in_place = name.endswith("_") and not name.endswith("__")
     if is_in_place or _OPERATORS.fullmatch(name) or _private.written_by(func):
-        kind |= Kind.WRITES
+        kind |= WRITES
     if _may_draw(func, name):
-        kind |= Kind.DRAWS
-    return kind or None
+        kind |= DRAWS
+    return kind
 
 
 def name_of(func: Any) -> str:
@@ -133,14 +129,13 @@ class Watch(TorchFunctionMode):
         if is_dynamo_compiling() or self.journal is None:
             return func(*args, **(kwargs or {}))
         kind = kind_of(func)
-        if kwargs or (
-            kind and (kind is not Kind.ALIASES or id(args[0]) not in self._made)
-        ):
-            return self._closely(func, kind or _NOTHING, args, kwargs or {})
+        if kwargs or (kind and (kind != ALIASES or id(args[0]) not in self._made)):
+            return self._closely(func, kind, args, kwargs or {})
         result = func(*args)
         self.read.update(map(id, args))
-        if not _NESTS.isdisjoint(map(type, args)):
-            self.read.update(map(id, _flat(args)))
+        for x in args:
+            if type(x) in NESTS:
+                self.read.update(map(id, x))
         self._made.add(id(result))
         return result
 
@@ -170,26 +165,26 @@ class Watch(TorchFunctionMode):
         self.journal = None
         self._aliases.clear()
 
-    def _closely(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
-        if kind is Kind.DESCRIBES:
+    def _closely(self, func: Any, kind: int, args: Any, kwargs: dict[str, Any]) -> Any:
+        if kind == DESCRIBES:
             return func(*args, **kwargs)
         given = [*args, *kwargs.values()]
-        if not _NESTS.isdisjoint(map(type, given)):
+        if not NESTS.isdisjoint(map(type, given)):
             given = list(_flat(given))
-        if Kind.WRITES in kind or not _WRITING_KEYWORDS.isdisjoint(kwargs):
+        if kind & WRITES or not _WRITING_KEYWORDS.isdisjoint(kwargs):
             for x in _targets(func, args, kwargs):
                 self._before_write(x, func, args)
                 if "max_norm" not in kwargs:  # An embedding reads its table too.
                     del given[
                         next((i for i, y in enumerate(given) if y is x), slice(0))
                     ]
-        if Kind.DRAWS in kind:
+        if kind & DRAWS:
             result = self._draw(func, args, kwargs, given)
         else:
             result = func(*args, **kwargs)
-        if kind is Kind.ALIASES and self._are_aliases(result, given[0]):
+        if kind == ALIASES and self._are_aliases(result, given[0]):
             del given[0]
-        elif not any(result is x for x in (*args, *kwargs.values())):
+        elif id(result) not in map(id, (*args, *kwargs.values())):
             self._made.add(id(result))
         self.read.update(map(id, given))
         return result
@@ -226,13 +221,12 @@ class Watch(TorchFunctionMode):
         """Note the results that are other names for an older tensor."""
         if result is x:
             return True
-        results = result if type(result) is tuple else (result,)
-        if (root := self._older(x)) is None or not all(
-            type(y) is Tensor
-            and not y.requires_grad
-            and _private.share_storage(y, root)
-            for y in results
-        ):
+        results = result if type(result) is tuple and result else (result,)
+        for y in results:
+            if type(y) is not Tensor or y.requires_grad:
+                return False
+        root = self._older(x)
+        if root is None or not _private.share_storage(results[0], root):
             return False
         for y in results:
             self._aliases[id(y)] = y, root
@@ -254,7 +248,6 @@ class Watch(TorchFunctionMode):
             history.note(self.journal.step, root, x, index, is_lost=name == "__set__")
 
 
-_NOTHING = Kind(0)
 _WRITING_KEYWORDS = frozenset("out inplace max_norm".split())
 
 
@@ -265,7 +258,7 @@ def _targets(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         found += [args[i] if i < len(args) else kwargs.get(name) for i, name in places]
     elif kwargs.get("max_norm") is not None:
         found.append(args[1])
-    elif kwargs.get("inplace") or Kind.WRITES in (kind_of(func) or _NOTHING):
+    elif kwargs.get("inplace") or kind_of(func) & WRITES:
         found.append(args[0] if args else kwargs.get("tensor"))
     return [x for x in _flat(found) if isinstance(x, Tensor)]
 

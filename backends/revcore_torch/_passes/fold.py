@@ -7,7 +7,7 @@ one node. A replay builds the graph again, and the node's backward runs it.
 import gc
 import sys
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, final
 
 import torch
@@ -20,11 +20,11 @@ from torch.overrides import TorchFunctionMode
 from revcore._base.callables import substitute
 
 from .. import _private
-from .._context.watch import Watch
+from .._context.watch import ALIASES, NESTS, SCALARS, Watch, kind_of
 from .._replay.parcel import Parcel
 from .._replay.snapshot import edge_to
 
-_NESTS = frozenset({list, tuple})
+_MOST_SEARCHED = 8
 
 
 class Closure:
@@ -93,15 +93,26 @@ class Tracing(Watch):
     ) -> Any:
         if is_dynamo_compiling() or self.journal is None:
             return func(*args, **(kwargs or {}))
-        closure = self.closure
-        known = closure.known
-        if kwargs or not (
-            known.issuperset(map(id, args)) and _NESTS.isdisjoint(map(type, args))
-        ):
+        closure, kind, read = self.closure, kind_of(func), self.read
+        is_quiet = not (kwargs or kind) or (
+            kind == ALIASES and not kwargs and id(args[0]) in self._made
+        )
+        # Most calls take only what has been met before, and have nothing new to tell.
+        for x in args if is_quiet else ():
+            if type(x) is Tensor and id(x) in closure.known:
+                read.add(id(x))
+            elif type(x) in NESTS:
+                is_quiet = is_quiet and SCALARS.issuperset(map(type, x))
+            elif type(x) not in SCALARS:
+                is_quiet = is_quiet and id(x) in closure.older and id(x) in read
+        if is_quiet:
+            result = func(*args)
+            self._made.add(id(result))
+        else:
             closure.meet(args, kwargs)
-        result = Watch.__torch_function__(self, func, types, args, kwargs)
+            result = Watch.__torch_function__(self, func, types, args, kwargs)
         if type(result) is Tensor and not _private.in_func_transform():
-            known.add(id(result))
+            closure.known.add(id(result))
             closure.made.append(weakref.ref(result))
         else:
             closure.own(result)
@@ -130,7 +141,7 @@ class Cutting(TorchFunctionMode):
         closure, cuts = self.closure, self.cuts
         known = closure.known
         if kwargs or not (
-            known.issuperset(map(id, args)) and _NESTS.isdisjoint(map(type, args))
+            known.issuperset(map(id, args)) and NESTS.isdisjoint(map(type, args))
         ):
             closure.meet(args, kwargs)
             if len(closure.older) > self._count:
@@ -161,36 +172,67 @@ class Cutting(TorchFunctionMode):
 
 
 def needs_cut(x: Tensor) -> bool:
-    """Whether a backward that stops at `x` would do more than give its gradient."""
-    return not x.is_leaf or bool(_private.tensor_hooks(x))
+    """Whether a backward that stops at `x` may do more than give its gradient."""
+    return not x.is_leaf or is_observed(x)
+
+
+def is_observed(x: Tensor) -> bool:
+    return x.retains_grad or bool(_private.tensor_hooks(x))
 
 
 def edges_of(tensors: Iterable[Tensor]) -> list[GradientEdge | None]:
     return [get_gradient_edge(x) if x.requires_grad else None for x in tensors]
 
 
-def ends_of(outputs: Sequence[Tensor], stops: set[Any], start: int) -> set[Any] | None:
+def ends_of(
+    outputs: Sequence[GradientEdge | None], stops: set[Any], start: int
+) -> set[Any] | None:
     """The leaves' nodes and the `stops` that a graph reaches, if all of it can be folded.
 
     It cannot if it has a node from before number `start`, or a custom one. Those may hold
     tensors that nobody has seen, or speak to other processes.
     """
-    pending = [edge.node for edge in edges_of(outputs) if edge is not None]
-    seen, ends = {None, *pending}, set()
+    nodes = [edge.node for edge in outputs if edge is not None]
+    seen, ends = {None, *nodes}, set()
     end = _private.next_node_number()
-    for node in pending:
+    for node in nodes:
         if node in stops or not (edges := node.next_functions):
             ends.add(node)
-            continue
-        if not start <= _private.node_number(node) < end or isinstance(
-            node, BackwardCFunction
-        ):
+        elif start <= _private.node_number(node) < end:
+            for child, _ in edges:
+                if child not in seen:
+                    seen.add(child)
+                    nodes.append(child)
+        else:
             return None
-        for child, _ in edges:
-            if child not in seen:
-                seen.add(child)
-                pending.append(child)
-    return ends
+    kinds = set(map(type, seen - ends))
+    return None if any(issubclass(kind, BackwardCFunction) for kind in kinds) else ends
+
+
+@final
+class Ancestry:
+    """Knows whether one of a loop's closed-over tensors is computed from another."""
+
+    def __init__(self) -> None:
+        self._behind: dict[Any, set[Any]] = {}
+
+    def has_relatives(self, nodes: Sequence[Any]) -> bool:
+        if len(nodes) < 2:
+            return False
+        inner = [node for node in nodes if node.next_functions]
+        if len(inner) > _MOST_SEARCHED:
+            return True
+        self._behind = {x: self._behind.get(x) or _ancestors(x) for x in inner}
+        return any(not found.isdisjoint(nodes) for found in self._behind.values())
+
+
+def _ancestors(node: Any) -> set[Any]:
+    found, pending = set(), [node]
+    for one in pending:
+        new = {child for child, _ in one.next_functions} - found - {None}
+        found |= new
+        pending += new
+    return found
 
 
 class Graph(NamedTuple):
@@ -198,20 +240,23 @@ class Graph(NamedTuple):
 
     Attributes:
         is_shared: Whether another node may run a part of it too.
+        on_unused: Is called if some input gets no gradient, while the graph is there.
     """
 
     outputs: Sequence[GradientEdge | None]
     inputs: Sequence[GradientEdge | None]
     is_shared: bool = False
+    on_unused: Callable[[], None] = bool  # type: ignore[assignment]
 
 
 def fold(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], graph: Graph | None
 ) -> tuple[Tensor, ...]:
     """The values of `outputs`, as results of one node. A replay may supply its `graph`."""
-    values = [x.detach() for x in outputs]
+    values, is_real = [x.detach() for x in outputs], graph is None or graph.is_shared
     constants = [y for x, y in zip(outputs, values, strict=True) if not x.requires_grad]
-    edges = [edge_to(x) if x.requires_grad else None for x in inputs]
+    # Only a second derivative needs these, and a replay's node is never differentiated.
+    edges = [edge_to(x) if x.requires_grad and is_real else None for x in inputs]
     results: tuple[Tensor, ...] = _Fold.apply(
         graph, (values, constants, edges), *inputs
     )
@@ -255,6 +300,8 @@ class _Fold(torch.autograd.Function):
             create_graph=again,
             allow_unused=True,
         )
+        if any(g is None for g in gradients):
+            graph.on_unused()
         places = [i for i, g in zip(wanted, gradients, strict=True) if g is not None]
         tensors = [g for g in gradients if g is not None]
         if again and any(g.requires_grad for g in tensors):

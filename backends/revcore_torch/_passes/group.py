@@ -4,8 +4,10 @@ import contextlib
 import enum
 import itertools
 import operator
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, final
 
 import torch
@@ -21,7 +23,18 @@ from revcore._program.steps import BoundStep, Update
 from .. import _private
 from .._context.watch import Watch
 from .._replay.snapshot import snapshot
-from .fold import Closure, Cutting, Graph, Tracing, edges_of, ends_of, fold, needs_cut
+from .fold import (
+    Ancestry,
+    Closure,
+    Cutting,
+    Graph,
+    Tracing,
+    edges_of,
+    ends_of,
+    fold,
+    is_observed,
+    needs_cut,
+)
 
 
 class Way(enum.Enum):
@@ -36,13 +49,15 @@ class Body(NamedTuple):
     """A loop's code.
 
     Attributes:
-        advance: Makes one pass. See `revcore._steps.loop.Passing`.
+        passes: That of a `revcore._steps.loop.Passing`.
         stops: Whether the loop ends when the carry's last stream is false.
+        ancestry: Of the tensors that it closes over.
         writes: The streams that it writes in place, and so gets a copy of in each pass.
     """
 
-    advance: Function
+    passes: Function
     stops: bool
+    ancestry: Ancestry
     writes: Sequence[int] = ()
 
 
@@ -69,8 +84,8 @@ def run_passes(
             while _private.count_function_modes() > depth:
                 _private.pop_function_mode()
 
-    advance, stops, writes = body
-    call = _plainly if mode is None else watched
+    passes, stops, _, writes = body
+    advance = passes(operator.call if mode is None else watched)
     columns = [x.unbind() if most > 1 else (x.squeeze(0),) for x in xs]
     if closure := getattr(mode, "closure", None):
         closure.known.update(map(id, itertools.chain(*columns)))
@@ -79,15 +94,11 @@ def run_passes(
         if writes and ys:
             state = [s.clone() if i in writes else s for i, s in enumerate(state)]
             _adopt(mode, [state[i] for i in writes])
-        state, y = advance(x, state, call)
+        state, y = advance(x, state)
         ys.append(y)
         if stops and not state[-1]:
             break
     return state, list(map(torch.stack, zip(*ys, strict=True))), len(ys)
-
-
-def _plainly(fn: Function, *args: Any) -> Any:
-    return fn(*args)
 
 
 def _adopt(mode: Any, tensors: Sequence[Tensor]) -> None:
@@ -189,7 +200,9 @@ class Group:
         except RuntimeError as error:
             if self.way is not Way.EMPTIED or "saved tensor hooks" not in str(error):
                 raise
-            self.refusal = error
+            self.refusal = error.with_traceback(None)
+            is_clean = not any(x.grad_fn for x in watch.written.values())
+            self.closure = getattr(watch, "closure", None) if is_clean else None
             return list(state), None
         self._sort(state, given, versions, last, watch)
         has_stopped = self.body.stops and not last[-1]
@@ -243,7 +256,9 @@ class Group:
         self.has_transforms = closure.has_transforms
         older = list(closure.older.values())
         nodes = [edge.node for edge in edges_of(older) if edge]
-        ends = len(nodes) == len(older) and ends_of(outputs, {*stops, *nodes}, start)
+        ends = len(nodes) == len(older) and ends_of(
+            edges_of(outputs), {*stops, *nodes}, start
+        )
         if (
             ends is None
             or ends is False
@@ -267,6 +282,11 @@ class Group:
             return None
         self.could_fold = not closure.has_leaked()
         self._hidden, self._shapes = hidden, [x.shape for x in older]
+        self._older = [weakref.ref(older[i]) for i in self._reached]
+        self._edges = edges_of(inputs)
+        self._are_related = self.body.ancestry.has_relatives(
+            [x.node for x in self._edges if x]
+        )
         self._watched = [_private.version_watcher(x) for x in inputs]
         self._versions += _private.versions(self._watched)
         return inputs
@@ -277,25 +297,44 @@ class Group:
         for x, version in zip(watched, self._versions, strict=False):
             if _private.version(x) != version:
                 raise overwritten(self.label, "a tensor that the loop reads")
-        mode = Cutting() if is_folded else idle
+        mode = Cutting() if is_folded and self._needs_cuts() else idle
         start, given = _private.next_node_number(), self._copies(state, mode)
         xs = [x.detach().requires_grad_(x.requires_grad) for x in self._xs]
         edges = edges_of([*given, *xs]) if is_folded else []
         last, ys, _ = run_passes(self.body, given, xs, self.count, mode)
         outputs = [*self._leaving(given, last), *ys]
-        if not isinstance(mode, Cutting):
+        if not is_folded:
             return outputs, None
-        older = mode.inputs()
-        stops = {edge.node for edge in edges if edge}
-        if [x.shape for x in older] != self._shapes or (
-            mode.cuts and ends_of(outputs, stops, start) is None
-        ):
-            raise diverged(
-                self.label, "used other tensors with gradients than its forward"
-            )
-        inputs = [*(older[i] for i in self._reached), *self._hidden]
-        graph = Graph(edges_of(outputs), [*edges, *edges_of(inputs)])
-        return outputs, ([*state, *xs, *inputs], graph)
+        ends, inputs = edges_of(outputs), self._edges
+        stops, wanted = ({edge.node for edge in own if edge} for own in (edges, inputs))
+        check: Any = partial(_check_ends, self.label, ends, stops, wanted, start)
+        if isinstance(mode, Cutting):
+            older = mode.inputs()
+            if [x.shape for x in older] != self._shapes:
+                raise _used_others(self.label)
+            inputs = edges_of([*(older[i] for i in self._reached), *self._hidden])
+            if ends_of(ends, stops, start) is None:
+                raise _used_others(self.label)
+            check = bool
+        return outputs, ([*state, *xs], Graph(ends, [*edges, *inputs], on_unused=check))
+
+    def _needs_cuts(self) -> bool:
+        """Whether the forward's closed-over tensors cannot serve as the graph's inputs."""
+        older = list(map(operator.call, self._older))
+        return self._are_related or any(x is None or is_observed(x) for x in older)
+
+
+def _check_ends(
+    label: Label, outputs: Any, stops: set[Any], wanted: set[Any], start: int
+) -> None:
+    """A name may have been bound to another tensor, with the same values, meanwhile."""
+    ends = ends_of(outputs, stops | wanted, start)
+    if ends is None or not wanted <= ends:
+        raise _used_others(label)
+
+
+def _used_others(label: Label) -> Exception:
+    return diverged(label, "used other tensors with gradients than its forward")
 
 
 @final
@@ -309,6 +348,11 @@ class BoundGroup(BoundStep):
 
     def __post_init__(self) -> None:
         self._decide(holder=self.code, has_log_det=False)
+
+    def to_keep(self, state: Streams) -> Streams:
+        unread = self.group.unread
+        blanks = [state[i].new_zeros(()).expand_as(state[i]) for i in unread]
+        return state.put(unread, blanks)
 
     def guarded_streams(self, rebuilt: Rebuilt, state: Streams) -> tuple[int, ...]:
         skipped = *self.group.constant, *self.group.unread

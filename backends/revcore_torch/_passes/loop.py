@@ -24,7 +24,7 @@ from .. import _arrays, _private
 from .._context.watch import Watch
 from .._replay.options import CallOptions
 from .._replay.run import Run
-from .fold import Tracing
+from .fold import Ancestry, Tracing
 from .group import Body, BoundGroup, Group, Way, run_passes
 
 _MOST_ALONE = 3
@@ -45,7 +45,7 @@ class _Loop:
     ) -> None:
         repeat = cast(Repeat, program.steps)
         self._code: Any = repeat.body
-        self._body = Body(self._code.advance, program.loop.stops)
+        self._body = Body(self._code.passes, program.loop.stops, Ancestry())
         self._label = Label((0, 0), self._code.name)
         self._xs = [x for x in _arrays.flatten(repeat.xs)[0] if x is not None]
         self._length, self._reverse = cast(int, repeat.length), program.loop.reverse
@@ -142,6 +142,7 @@ class _Loop:
         way = Way.KEPT if is_last and may_keep and self._done else self._way
         group = Group(self._label_for(count), self._body, xs, count, way, may_keep)
         is_traced = way is Way.FOLDED or self._is_learning
+        run.counts = self._is_learning
         run.watching = Tracing if is_traced else Watch
         run.may_retain = options.may_retain and way is not Way.FOLDED
         options.tracker.journal.keeps_all = not self._done
@@ -151,12 +152,11 @@ class _Loop:
         )
         options.settings.forget_casts()
         if group.refusal is not None:
-            return self._again_without_hooks(group.refusal, state, xs, count)
+            return self._again_without_hooks(group, state, xs, count)
         options.tracker.journal.forget_unread()
         is_unique = any(i not in group.unread for i in self._stale)
         if is_kept or is_unique:
-            kept = [_blank(x) if i in group.unread else x for i, x in enumerate(state)]
-            run.keep(index, Streams.of(kept, state.structure), for_good=is_unique)
+            run.keep(index, state, for_good=is_unique)
         if group.way is Way.KEPT and is_last:
             run.drop_state(index)
         self._stale = set(group.unread)
@@ -164,7 +164,7 @@ class _Loop:
         if self._is_learning:
             flags = [[x.requires_grad for x in own] for own in (state, update.state)]
             self._is_learning = flags[0] != flags[1] and self._done < _MOST_ALONE
-            self._learn(group, state, run.sizes[-1].saved)
+            self._learn(group, state, run.sizes[-1].held)
         elif way is Way.FOLDED and group.way is Way.KEPT and not group.could_fold:
             self._give_up_folding(update.state)
         self._done += group.count
@@ -199,15 +199,16 @@ class _Loop:
                 self._way = Way.FOLDED
 
     def _again_without_hooks(
-        self, refusal: RuntimeError, state: Streams, xs: Sequence[Tensor], count: int
+        self, group: Group, state: Streams, xs: Sequence[Tensor], count: int
     ) -> tuple[Streams, Sequence[Tensor]]:
         """`torch.func` refuses saved-tensor hooks, and a folded group has none."""
-        if self._done:
-            refusal.add_note(
-                f"{self._label_for(count)} uses `torch.func`, and the first pass did not. "
-                "Use it in each pass, or use `torch.autograd.grad(..., create_graph=True)`."
-            )
-            raise refusal
+        if self._done or group.closure is None or group.closure.has_leaked():
+            raise RuntimeError(
+                f"{group.label} uses `torch.func`, which refuses revcore's saved-tensor "
+                "hooks. A loop can do without those if its first pass uses `torch.func` "
+                "before it stores any tensor. Reorder it, or use `torch.autograd.grad` "
+                "with `create_graph=True`."
+            ) from group.refusal
         cast(Run, self._run).take_back()
         self._run, self._way, self._has_transforms = self._new_run(), Way.FOLDED, True
         return self._step(state, xs, count)
@@ -222,8 +223,3 @@ class _Loop:
                 "autograd function or a tensor that outlives it, so the loop keeps its "
                 "activations. Use `torch.autograd.grad(..., create_graph=True)` instead."
             )
-
-
-def _blank(x: Tensor) -> Tensor:
-    """Zeros like `x`, in the memory of one."""
-    return x.new_zeros(()).expand_as(x)

@@ -11,12 +11,13 @@ The rules:
 4. Hooks turn off autograd's version checks, so we make them.
 """
 
+import itertools
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, TypeVar, final
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast, final
 
 import torch
 from torch import Tensor
@@ -147,6 +148,8 @@ def count_residuals() -> int:
 _tensor_of = operator.attrgetter("tensor")
 _form_of = operator.attrgetter("form")
 _weakref = weakref.ref
+_first = operator.itemgetter(0)
+_is_not_none = partial(operator.is_not, None)
 
 
 class Pattern(NamedTuple):
@@ -214,12 +217,11 @@ class Frame:
         _private.push_hooks(residuals.pack, _unpack)
         try:
             where = runner.settings, options.tracker, step.holder, own
-            if type(step) is BoundCoupling and step.kind is Kind.ADDS:
-                inputs = map(own.__getitem__, step.inputs(state))
-                value, aux = self.context.capture(
-                    *where, step.evaluate, state.structure, inputs
+            if step.kind is Kind.ADDS:
+                capture = partial(self.context.capture, *where)  # Of the branch alone.
+                update, value, aux = cast(BoundCoupling, step).apply(
+                    state, sketch, capture
                 )
-                update = step.update(state, value, sketch)  # It is none of the user's.
             else:
                 update, value, aux = self.context.capture(
                     *where, step.apply, state, sketch, watching=runner.watching
@@ -250,7 +252,8 @@ class Frame:
         del saved  # What only the graph held is now gone, and needs no watching.
         for reference, original in zip(self._residuals, originals, strict=False):
             self._hand_back(reference(), original())
-        self._outside = tuple([pair for pair in self._outside if pair[0]() is not None])
+        is_alive = map(_is_not_none, map(operator.call, map(_first, self._outside)))
+        self._outside = tuple(itertools.compress(self._outside, is_alive))
         return update, value, aux, samples
 
     @staticmethod

@@ -110,7 +110,9 @@ class Inverted(SpanRunner):
         if self.keeping is not None:
             while self.retained and self.retained[-1] >= index:
                 self.drop_residuals()
-            self.keeping.make_room(lambda: self.sizes[index].work)
+            own = self.sizes[index]  # Its state is the kept one, which is counted.
+            need = own.work - own.state * (self._kept is not None)
+            self.keeping.make_room(lambda: need)
         if self._kept is not None:
             if self._cursor is None or self._position < index:
                 self._cursor, self._position = self._kept.load(), len(self._frames)

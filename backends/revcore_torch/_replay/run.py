@@ -56,6 +56,8 @@ class Run(SpanRunner):
                 bisect.insort(self.places, index)
         elif index not in self._kept:
             return
+        if index < len(self._frames):
+            state = self._frames[index].step.to_keep(state)
         self._kept[index] = self.options.keep(state)
         if self.keeping.measures and not self.is_offloaded:
             self.keeping.note(planes_of(state))

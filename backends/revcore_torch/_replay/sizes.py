@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from revcore._base.callables import find, parts_of
 from revcore._base.state import Streams
 from revcore._numerics.grid import is_exact, read
-from revcore._program.steps import BoundLayer, BoundStep
+from revcore._program.steps import BoundStep
 from revcore._strategies import online
 from revcore._strategies.keeping import Keeping, Sizes
 
@@ -41,9 +41,8 @@ class Subject(NamedTuple):
 def subject_of(step: BoundStep, state: Streams) -> Subject:
     views = list(map(read, state))
     shapes = tuple((x.shape, x.dtype, x.requires_grad) for x in views)
-    # A layer works on a copy, and an accumulator has its planes beside its view.
-    is_copied = isinstance(step, BoundLayer) or is_exact(state)
-    besides = state_bytes(state, views=True) + is_copied * state_bytes(state)
+    # An accumulator has its planes beside its view.
+    besides = state_bytes(state) + is_exact(state) * state_bytes(state, views=True)
     return Subject((type(step), shapes, _outline(step.holder, 1)), views, besides)
 
 
@@ -91,7 +90,7 @@ def measured(
 
         with Meter(watch) as meter:
             result = record()
-    saved, held = _count_residuals(frame, subject.given, keeping)
+    saved, held = count_residuals(frame, subject.given, keeping)
     if like is None:
         assert meter is not None
         step: Any = frame.step
@@ -111,7 +110,7 @@ def measured(
     return result, Sizes(size, saved, held, like.work - like.saved + saved, like.cost)
 
 
-def _count_residuals(
+def count_residuals(
     frame: Frame, given: Sequence[Tensor], keeping: Keeping
 ) -> tuple[int, int]:
     """The bytes that only the step's graph holds, without its inputs and with them."""

@@ -4,6 +4,7 @@ Each slice has a frame of its own. Its replay gives that slice of the value, whi
 taken off that slice of the stream, so the backward never holds the whole value.
 """
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, final
@@ -55,9 +56,12 @@ class Slice(BoundStep):
         return ()
 
     def apply(
-        self, state: Streams, sketch: Function | None = None
+        self,
+        state: Streams,
+        sketch: Function | None = None,
+        call: Function = operator.call,
     ) -> tuple[Update, Tree, Tree]:
-        value = self.piece(self.index, [*self.bound, *state])
+        value = call(self.piece, self.index, [*self.bound, *state])
         term = checked_slice(self.whole, value, self.like.shape, self.axis, self.length)
         return (
             Update(state, sketches=[sketch(term.detach())] if sketch else ()),

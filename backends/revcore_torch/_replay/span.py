@@ -40,7 +40,7 @@ from .frame import Diverged, Frame, Residual
 from .guard import PendingChecks, checked_later
 from .options import CallOptions
 from .sample import sample
-from .sizes import Subject, measured, subject_of
+from .sizes import Subject, count_residuals, measured, subject_of
 from .sketches import Comparison, SpanGuard, errors, stacked
 
 
@@ -49,6 +49,8 @@ class SpanRunner(abc.ABC):
 
     Attributes:
         rebuilt: How its steps come by their inputs, which decides what is sketched.
+        counts: Whether to count the next step's residuals by their storages.
+        watching: The kind of `Watch` for the next step.
         keeping: What decides which states and residuals stay, if it has a choice. The other
             public attributes are those of `revcore._strategies.keeping.Chain`.
     """
@@ -56,7 +58,7 @@ class SpanRunner(abc.ABC):
     rebuilt: Rebuilt = "by recomputation"
     watching = Watch
     length = planned = 0
-    stays_whole = drifts = False
+    stays_whole = drifts = counts = False
     _holes_before: Any = math.inf
 
     def __init__(self, options: CallOptions, keeping: Keeping | None = None) -> None:
@@ -115,6 +117,12 @@ class SpanRunner(abc.ABC):
             )
             copies = SLACK * 2 * sizes.state * self.is_offloaded
             sizes = sizes._replace(work=sizes.work + copies)
+            if not retains:
+                frame.empty()
+        elif self.counts:
+            result = record(True)
+            given = list(map(read, state))
+            sizes = Sizes(state_bytes(state), *count_residuals(frame, given, keeping))
             if not retains:
                 frame.empty()
         else:

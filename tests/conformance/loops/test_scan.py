@@ -216,6 +216,11 @@ BAD = {
         {"length": 4},
         r"shapes are \(3,\) and `length` is 4",
     ),
+    "absurd length": (
+        lambda c, x: (c, x),
+        {"xs": None, "length": 10**12},
+        r"most 2\*\*29",
+    ),
     "no length": (lambda c, x: (c, x), {"xs": None}, r"no `xs` to scan over"),
     "list": (lambda c, x: (c, x), {"xs": [1, 2]}, r"Stack a list"),
     "unroll": (lambda c, x: (c, x), {"unroll": -1}, r"`unroll` takes whole numbers"),

@@ -75,6 +75,52 @@ def test_a_step_is_lean(count, make, each, most):
     assert per_step(count, make) / each <= most
 
 
+def halved(x):
+    return x.sin() / 2
+
+
+def wrapped(x, count):
+    model = nn.Sequential(*(nn.Tanh() for _ in range(count)))
+    rc.torch.wrap(list(model))
+    return model(x)
+
+
+def scanned(x, count, **options):
+    return rc.scan(lambda x, _: (halved(x), None), x, length=count, **options)[0]
+
+
+def until(x, count):
+    def body(carry):
+        return carry[0] + 1, halved(carry[1])
+
+    return rc.while_loop(lambda c: c[0] < count, body, (0, x), max_steps=count)[1]
+
+
+KINDS = {
+    "layer": (lambda x, count: rc.forward([rc.Layer(halved)] * count, x), 1),
+    "wrapped layer": (wrapped, 1),
+    "scan": (scanned, 1),
+    "scan with slots": (partial(scanned, memory=rc.Checkpoint(100)), 1),
+    "while_loop": (until, 1),
+}
+
+
+def calls_per_step(run, count):
+    x = torch.ones(4, requires_grad=True)
+    return python_calls(lambda: run(x, count).sum().backward()) / count
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_step_is_lean_at_any_length(kind):
+    torch.compiler.reset()
+    run, most = KINDS[kind]
+    calls_per_step(run, 9)
+    short, long = (calls_per_step(run, count) for count in (100, 1000))
+    print(kind, short, long)
+    assert long <= most
+    assert long <= 1.1 * short or kind == "scan with slots"
+
+
 def test_a_step_costs_the_same_however_large_the_model_that_it_refers_to():
     def call(model, i, x):
         return model[i](x)

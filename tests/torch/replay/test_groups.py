@@ -6,6 +6,7 @@ from torch import nn
 
 import revcore as rc
 from tests.harness.on_torch import peak_bytes
+from tests.torch.models import count_calls
 
 
 def peak(steps, x, memory):
@@ -50,4 +51,83 @@ def test_a_budget_follows_a_plain_attribute():
     work()
     for layer in layers:
         layer.copies = 8
+    assert peak_bytes(work) <= 1.05 * memory.nbytes
+
+
+class Residual(nn.Module):
+    def __init__(self, hidden):
+        super().__init__()
+        self.f = nn.Sequential(nn.Linear(16, hidden), nn.GELU(), nn.Linear(hidden, 16))
+
+    def forward(self, x):
+        return x + self.f(x)
+
+
+def through_forward(layers, x, memory):
+    return rc.forward(list(map(rc.Layer, layers)), x, memory=memory)
+
+
+def through_wrap(layers, x, memory):
+    with rc.torch.wrap(layers, memory=memory):
+        return nn.Sequential(*layers)(x)
+
+
+def through_scan(layers, x, memory):
+    steps = torch.arange(len(layers), device="cpu")
+    return rc.scan(lambda x, i: (layers[i](x), None), x, steps, memory=memory)[0]
+
+
+def evaluations(run, hidden, memory):
+    """How often the layers are evaluated in all, and the peak in states."""
+    layers, x = list(map(Residual, hidden)), torch.ones(2048, 16, requires_grad=True)
+    for p in (x, *nn.ModuleList(layers).parameters()):
+        p.grad = torch.zeros_like(p)
+    calls = count_calls(*(layer.f for layer in layers))
+    memory = rc.Budget(memory * x.nbytes) if isinstance(memory, int) else memory
+    found = peak_bytes(lambda: run(layers, x, memory).sum().backward())
+    return len(calls), found / x.nbytes
+
+
+every_way_in = pytest.mark.parametrize(
+    "run", [through_forward, through_wrap, through_scan]
+)
+
+
+@every_way_in
+@pytest.mark.parametrize(("slots", "fewest"), [(3, 170), (6, 124)])
+def test_slots_take_revolves_evaluations(run, slots, fewest):
+    assert evaluations(run, [32] * 40, rc.Checkpoint(slots))[0] == fewest
+
+
+UNEVEN = [128, 128, 16, 64, 128, 128, 64, 128, 64, 32, 32, 64] * 2
+
+
+@every_way_in
+@pytest.mark.parametrize(
+    ("hidden", "states", "most"),
+    [
+        ([32] * 40, 24, 119),
+        ([32] * 40, 32, 86),
+        ([32] * 40, 48, 81),
+        ([32] * 40, 100, 69),
+        (UNEVEN, 80, 48),
+    ],
+)
+def test_a_budget_holds_in_few_evaluations(run, hidden, states, most):
+    count, found = evaluations(run, hidden, states)
+    assert count <= most
+    assert found <= states
+
+
+def test_forwards_that_wait_share_one_budget():
+    layers, x = (
+        [Residual(32) for _ in range(20)],
+        torch.ones(2048, 16, requires_grad=True),
+    )
+    memory = rc.Budget(60 * x.nbytes)
+
+    def work():
+        sum(through_forward(layers, x, memory).sum() for _ in range(2)).backward()
+
+    work()
     assert peak_bytes(work) <= 1.05 * memory.nbytes
