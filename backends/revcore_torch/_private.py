@@ -262,7 +262,7 @@ def thread_state() -> Callable[[], None]:
 
     def restore() -> None:
         set_function_modes(functions)
-        while (top := dispatch._get_current_dispatch_mode()) not in (*modes, None):
+        while (top := dispatch._get_current_dispatch_mode()) and top not in modes:
             try:
                 top.__exit__(None, None, None)
             except IndexError:  # It was half entered, or half left.

@@ -728,3 +728,103 @@ def test_compiling_is_not_exporting():
     x = torch.zeros(())
     assert torch.compile(Asks(), backend="eager", fullgraph=True)(x) == 0
     assert torch.export.export(Asks(), (x,)).module()(x) == 1
+
+
+def test_the_threads_state_can_be_put_back():
+    restore, x = _private.thread_state(), torch.ones(2, requires_grad=True)
+    for context in (
+        Functions(),
+        Operations(),
+        saved_tensors_hooks(abs, abs),
+        torch.no_grad(),
+    ):
+        context.__enter__()
+    _private.push_dispatch_mode(Operations())
+    restore()
+    assert (_private.count_function_modes(), _private.count_dispatch_modes()) == (
+        len(_private.function_modes()),
+        0,
+    )
+    assert not any(isinstance(mode, Functions) for mode in _private.function_modes())
+    assert (_private.saved_tensor_hooks(), x.sin().requires_grad) == (None, True)
+
+
+def test_operators_say_what_they_write_and_which_generator_they_take():
+    aten = torch.ops.aten
+    assert aten.add.Tensor in _private.overloads(torch.add, "add")
+    assert not _private.overloads(None, "no such name")
+    assert _private.written_by(aten.add_.Tensor) == [(0, "self")]
+    assert _private.written_by(aten.add) == _private.written_by(torch.add) == []
+    assert _private.with_generator(aten.rand.default) is aten.rand.generator
+    assert _private.with_generator(aten.normal_.default) is aten.normal_.default
+    assert _private.with_generator(aten.native_dropout.default) is None
+
+
+def test_a_tensor_that_only_a_graph_holds_is_not_held():
+    def is_held():
+        x = reference()
+        references = sys.getrefcount(x) - 2
+        return _private.is_held(x, references)
+
+    kept = [torch.ones(2, requires_grad=True) * 2]
+    reference = weakref.ref(kept[0])
+    assert is_held()
+    y = kept[0].sin()
+    assert is_held()
+    kept.clear()
+    assert not is_held()
+    assert y.grad_fn._saved_self is reference()
+
+
+def test_a_transforms_tensor_can_be_unwrapped_and_left():
+    x, seen = torch.ones(()), []
+
+    def fn(y):
+        with _private.outside_func_transforms():
+            outside = torch.ones(())
+        seen.extend([_private.is_wrapped(y), _private.is_wrapped(outside)])
+        seen.append(_private.unwrapped(y) is x)
+        return y
+
+    torch.func.grad(fn)(x)
+    assert seen == [True, False, True]
+
+
+def test_a_backward_knows_which_nodes_it_needs():
+    x, y = (torch.ones((), requires_grad=True) for _ in range(2))
+    a, b, seen = x.sin(), y.sin(), []
+    (total := a + b).register_hook(
+        lambda _: seen.extend(_private.will_run(z.grad_fn) for z in (a, b))
+    )
+    torch.autograd.grad(total, x)
+    assert seen == [True, False]
+    assert _private.tensor_hooks(total)
+    assert not _private.tensor_hooks(a)
+
+
+def test_global_hooks_of_buffers_and_forwards_are_in_their_tables():
+    module = torch.nn.modules.module
+    with (
+        module.register_module_buffer_registration_hook(print),
+        module.register_module_forward_hook(repr),
+    ):
+        assert print in _private.GLOBAL_BUFFER_HOOKS.values()
+        assert repr in _private.GLOBAL_FORWARD_HOOKS.values()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "call",
+    [
+        "rc.forward(rc.alternate([torch.sin]), (x, x), memory=rc.Store())[0]",
+        "rc.scan(lambda c, _: (c.sin(), None), x, length=2, memory=rc.Store())[0]",
+    ],
+    ids=["forward", "scan"],
+)
+def test_the_compiler_can_be_the_first_to_load_the_backend(call):
+    script = (
+        "import torch, revcore as rc\n"
+        f"torch.compile(lambda x: {call}, backend='eager', fullgraph=True)(torch.ones(2))"
+    )
+    result = python("-c", script)
+    assert result.returncode == 0, result.stderr

@@ -1,10 +1,10 @@
 """All that one step ran under, so that it can be run again."""
 
-import functools
 import operator
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from types import FunctionType
 from typing import Any, TypeVar, cast, final
 
@@ -58,6 +58,9 @@ class ForwardContext:
         "settings",
         "switches",
     )
+
+    _draws: Draws | None
+    _wound: Wound | None
 
     def capture(
         self,
@@ -127,7 +130,7 @@ class ForwardContext:
     def _in_reach(self, holder: object) -> list[Tensor]:
         """The tensors of the step's modules and functions, but for copied buffers."""
         found = self.modules.uncopied()
-        pending, seen = find(holder, FunctionType), set()
+        pending, seen = find(holder, FunctionType), set[int]()
         for fn in pending:
             if id(fn) not in seen and len(seen) < _MOST_FUNCTIONS:
                 seen.add(id(fn))
@@ -185,9 +188,8 @@ class ForwardContext:
             ):
                 return fn(*args)
             undo = Undo()
-            return undo.after(
-                self._restored, undo, is_current, changed, protect, fn, args
-            )
+            restored = partial(self._restored, undo, is_current, changed, protect)
+            return cast(T, undo.after(restored, fn, args))
         except Exception as error:
             _say_that_it_was_a_replay(error, label)
             raise
@@ -228,8 +230,9 @@ class ForwardContext:
         self._journal.restore(undo, self._number)
         if not self.settings.are_current(self.switches):
             self.settings.restore(undo, self.switches)
-        for generators in filter(None, (self._wound, self._draws)):
-            generators.restore(undo)
+        for generators in self._wound, self._draws:
+            if generators is not None:
+                generators.restore(undo)
         if _private.has_compiled():
             # Compiled code guards on the hooks, and must find the same ones.
             undo.callback(discovery.set_listeners, listeners := discovery.listeners())
@@ -267,7 +270,7 @@ def interruptible(fn: F) -> F:
     Python can raise at the start of any function, and so inside any clean-up.
     """
 
-    @functools.wraps(fn)
+    @wraps(fn)
     def call(*args: Any) -> Any:
         restore, listeners = _private.thread_state(), discovery.listeners()
         depth = len(draws.LOCAL.stack)

@@ -246,7 +246,7 @@ def make_real(cause: str, *trees: Any) -> None:
                 given += [x for x in family.values() if not x.requires_grad]
             for key, x in {id(x): x for x in given}.items():
                 del family[key], x.contents
-                x.__class__ = Real
+                x.__class__ = Real  # type: ignore[assignment]
                 _private.give_storage(x, contents.storage)
 
 

@@ -192,7 +192,7 @@ def ends_of(
     It cannot if it has a node from before number `start`, or a custom one. Those may hold
     tensors that nobody has seen, or speak to other processes.
     """
-    nodes = [edge.node for edge in outputs if edge is not None]
+    nodes: list[Any] = [edge.node for edge in outputs if edge is not None]
     seen, ends = {None, *nodes}, set()
     end = _private.next_node_number()
     for node in nodes:
@@ -227,7 +227,7 @@ class Ancestry:
 
 
 def _ancestors(node: Any) -> set[Any]:
-    found, pending = set(), [node]
+    found, pending = set[Any](), [node]
     for one in pending:
         new = {child for child, _ in one.next_functions} - found - {None}
         found |= new

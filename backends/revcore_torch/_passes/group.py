@@ -152,7 +152,7 @@ class Group:
             self._twins = [places[id(x)] for x in state]
         modes = _private.function_modes()
         is_ours = is_first or (modes and getattr(modes[-1], "journal", 0) is None)
-        mode = _private.pop_function_mode() if is_ours else None
+        mode: Any = _private.pop_function_mode() if is_ours else None
         is_hooked = self.way is Way.EMPTIED
         try:
             with (

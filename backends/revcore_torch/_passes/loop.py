@@ -7,15 +7,15 @@ a group's graph can be folded.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, cast, final
+from typing import cast, final
 
 import torch
 from torch import Tensor
 
-from revcore._base.callables import name_of
 from revcore._base.errors import Label, warn
 from revcore._base.state import Streams
 from revcore._program.program import Outcome, Program
+from revcore._steps.loop import Passing
 from revcore._steps.steps import Repeat
 from revcore._strategies import online
 from revcore._strategies.keeping import Groups, Keeping
@@ -44,7 +44,7 @@ class _Loop:
         self, program: Program, options: CallOptions, keeping: Keeping | None
     ) -> None:
         repeat = cast(Repeat, program.steps)
-        self._code: Any = repeat.body
+        self._code = cast(Passing, repeat.body)
         self._body = Body(self._code.passes, program.loop.stops, Ancestry())
         self._label = Label((0, 0), self._code.name)
         self._xs = [x for x in _arrays.flatten(repeat.xs)[0] if x is not None]
@@ -82,7 +82,7 @@ class _Loop:
 
     def _groups(self) -> Iterator[tuple[int, Sequence[Tensor]]]:
         """The number of passes in each, and its `xs` in their order."""
-        rest = self._xs
+        rest: Sequence[Tensor] = self._xs
         while self._done < self._length and self._is_learning:
             first, rest = self._split(rest, [1, self._length - self._done - 1])
             yield 1, first
@@ -219,7 +219,7 @@ class _Loop:
         self._way = Way.KEPT if self._has_transforms else Way.EMPTIED
         if self._has_transforms:
             warn(
-                f"{name_of(self._code)}: the body uses `torch.func`, and also a custom "
+                f"{self._code.name}: the body uses `torch.func`, and also a custom "
                 "autograd function or a tensor that outlives it, so the loop keeps its "
                 "activations. Use `torch.autograd.grad(..., create_graph=True)` instead."
             )

@@ -193,6 +193,7 @@ class Frame:
         "step",
     )
 
+    runner: Any
     sketches: Any
     pattern: Pattern
     roles: tuple[Any, ...]
@@ -288,7 +289,7 @@ class Frame:
 
     def replay(self, fn: Callable[..., T], *args: Any) -> T:
         """`fn(*args)` under the conditions of the forward. It leaves no trace."""
-        protect = []
+        protect: list[Tensor] = []
         for reference, version in self._outside:
             if (x := reference()) is not None:
                 if _private.counter(x) != version:
@@ -424,7 +425,7 @@ def _hand_back_weights(outputs: Tree, context: ForwardContext) -> None:
     tensors = [x for x in _arrays.flatten(outputs)[0] if isinstance(x, Tensor)]
     for node in _arrays.nodes_since(context.modules.start, tensors):
         if isinstance(node, BackwardCFunction):
-            node.__class__ = _private.with_own_weights(type(node))
+            node.__class__ = _private.with_own_weights(cast(Any, type(node)))
 
 
 def _with_stashes(update: Update, stashes: Sequence[tuple[Any, str]]) -> Update:

@@ -32,5 +32,5 @@ class Parcel(Tensor):
 
 def held_by(x: Tensor) -> list[Tensor]:
     """The activations that a saved tensor keeps alive. A parcel or a lazy one can say."""
-    contents = None if type(x) is Tensor else vars(x).get("contents")
+    contents: Any = None if type(x) is Tensor else vars(x).get("contents")
     return contents.held(x) if hasattr(contents, "held") else [x]

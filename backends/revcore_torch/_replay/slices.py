@@ -110,9 +110,8 @@ class Slice(BoundStep):
         where = self.axis, self.start, self.length
         if isinstance(stream, Tensor):
             return stream.narrow(*where)
-        return stream.holding(
-            tuple([p.narrow(*where) for p in stream.planes]), stream.dtype
-        )
+        planes = map(operator.methodcaller("narrow", *where), stream.planes)
+        return stream.holding(tuple(planes), stream.dtype)
 
 
 def slices_of(

@@ -56,7 +56,7 @@ class SpanRunner(abc.ABC):
     """
 
     rebuilt: Rebuilt = "by recomputation"
-    watching = Watch
+    watching: Any = Watch
     length = planned = 0
     stays_whole = drifts = counts = False
     _holes_before: Any = math.inf
@@ -191,7 +191,8 @@ class SpanRunner(abc.ABC):
             self._guard.end_with(frame.sketches, len(state))
         else:
             last = self._sketch_of(state)
-            ends = scale_of(_arrays, last, self._holes_before, state), last
+            scale = scale_of(_arrays, last, self._holes_before, state)
+            ends = scale._make(map(_private.local, scale)), last
             self._guard.ends = lambda: ends
 
     def _sketch_of(self, state: Streams) -> Sketch:

@@ -178,7 +178,7 @@ class _Forward:
         shapes = tuple(
             (x.shape, x.dtype) for x in (*state, *call.others) if is_stream(x)
         )
-        kind = type(call.module), role.weights, shapes, call.module.training
+        kind: Any = type(call.module), role.weights, shapes, call.module.training
         if self._setup.is_whole and is_compiled:
             self._setup.notes[role.stack] = "not tiled: left to the compiler"
         elif self._setup.is_whole and state[0].ndim > 1:

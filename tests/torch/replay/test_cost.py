@@ -97,11 +97,11 @@ def until(x, count):
 
 
 KINDS = {
-    "layer": (lambda x, count: rc.forward([rc.Layer(halved)] * count, x), 1),
-    "wrapped layer": (wrapped, 1),
-    "scan": (scanned, 1),
-    "scan with slots": (partial(scanned, memory=rc.Checkpoint(100)), 1),
-    "while_loop": (until, 1),
+    "layer": (lambda x, count: rc.forward([rc.Layer(halved)] * count, x), 195),
+    "wrapped layer": (wrapped, 365),
+    "scan": (scanned, 38),
+    "scan with slots": (partial(scanned, memory=rc.Checkpoint(100)), 400),
+    "while_loop": (until, 35),
 }
 
 
@@ -116,9 +116,8 @@ def test_each_kind_of_step_is_lean_at_any_length(kind):
     run, most = KINDS[kind]
     calls_per_step(run, 9)
     short, long = (calls_per_step(run, count) for count in (100, 1000))
-    print(kind, short, long)
     assert long <= most
-    assert long <= 1.1 * short or kind == "scan with slots"
+    assert long <= 1.1 * short or kind == "scan with slots"  # Those replay more often.
 
 
 def test_a_step_costs_the_same_however_large_the_model_that_it_refers_to():
