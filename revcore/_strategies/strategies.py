@@ -13,7 +13,7 @@ from .._base.pickles import stored_as
 from .._base.sizes import parse_size
 from .._numerics.guard import Guard, OnDrift
 from .._offload.destination import Destination, Offload, destination
-from .._program.spans import Outline, Passes, Schedule, Span, Strategy
+from .._program.spans import Kind, Outline, Passes, Schedule, Span, Strategy
 from .binomial import first_sweep
 from .costs import Profile
 from .planner import best_spans, least_budget, too_small
@@ -130,7 +130,7 @@ class Reverse(_Replaying, Schedule):
         room = 0  # How many more steps the last span may undo.
         for i, step in enumerate(steps):
             # With every state kept, replaying from the input costs no more than undoing.
-            inverts = step.invertible and self.every != 1
+            inverts = step.kind is not Kind.OPAQUE and self.every != 1
             if inverts and step.size <= room:
                 spans[-1], room = spans[-1]._replace(stop=i + 1), room - step.size
                 continue

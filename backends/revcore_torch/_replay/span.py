@@ -192,7 +192,7 @@ class SpanRunner(abc.ABC):
         else:
             last = self._sketch_of(state)
             scale = scale_of(_arrays, last, self._holes_before, state)
-            ends = scale._make(map(_private.local, scale)), last
+            ends = type(scale)(*map(_private.local, scale)), last
             self._guard.ends = lambda: ends
 
     def _sketch_of(self, state: Streams) -> Sketch:
