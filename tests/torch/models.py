@@ -1,5 +1,7 @@
 """Branches, and the ways to run them that must all behave alike."""
 
+import contextlib
+import threading
 from functools import partial
 from unittest import mock
 
@@ -139,3 +141,18 @@ def agrees_with_plain(scenario, run, tolerance=1e-11):
         results.append(scenario(each))
     want, got = results
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
+
+
+@contextlib.contextmanager
+def another_thread(work=lambda: None):
+    def loop():
+        while not stop.wait(0.0002):
+            work()
+
+    stop, thread = threading.Event(), threading.Thread(target=loop)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()

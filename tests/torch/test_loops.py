@@ -8,9 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import revcore as rc
 from tests.harness.on_torch import peak_bytes
+from tests.torch.models import another_thread
 
 
 def by_scan(body, init, steps, **options):
@@ -161,6 +163,14 @@ class World:
     def writes(self, x, i):
         return x.clone().mul_(0.5).add_(self.other)
 
+    def checkpointed(self, x, i):
+        return checkpoint(self.cell, x, use_reentrant=False)
+
+    def ensemble(self, x, i):
+        weights = {k: p.expand(2, *p.shape) for k, p in self.cell[0].named_parameters()}
+        call = partial(torch.func.functional_call, self.cell[0], args=x)
+        return torch.vmap(call)(weights).mean(0)
+
     def custom(self, x, i):
         return Halved.apply(x * self.other)
 
@@ -203,6 +213,7 @@ class Halved(torch.autograd.Function):
 
 
 BODIES = [name for name in vars(World) if name[0] != "_" and name != "outcome"]
+TRANSFORMS = "transform", "ensemble"
 MEMORIES = [None, rc.Checkpoint(3), rc.Reverse(), rc.Budget("8kB"), rc.Store()]
 
 
@@ -226,7 +237,49 @@ def test_what_a_body_may_do(name, order):
     st.integers(1, 60),
 )
 def test_drawn_bodies(names, memory, length):
-    assert_like_the_plain_loop(sorted(names, key="transform".__ne__), memory, length)
+    assert_like_the_plain_loop(
+        sorted(names, key=lambda name: name not in TRANSFORMS), memory, length
+    )
+
+
+@pytest.mark.parametrize("name", ["module", "noise", "checkpointed"])
+def test_a_body_draws_beside_another_thread(name):
+    with another_thread():
+        assert_like_the_plain_loop([name], None, 60)
+
+
+class Cached(nn.Linear):
+    cache = None
+
+    def forward(self, x):
+        self.cache = self.cache or (self.weight.tanh(), 2 * self.bias)
+        return (x @ self.cache[0] + self.cache[1]).sin()
+
+
+@pytest.mark.parametrize("memory", MEMORIES[:2], ids=str)
+def test_layers_in_turn_with_a_cache_and_a_loss_by_another_name(memory):
+    def outcome(loop):
+        torch.manual_seed(0)
+        layers, x, total = (
+            [Cached(4, 4).double() for _ in range(2)],
+            torch.ones(4).double(),
+            0,
+        )
+
+        def adding(x):
+            nonlocal total
+            total = total + x.sum()
+            return x.cos()
+
+        for layer in layers:
+            x = loop(lambda x: layer(x), x, 40)  # noqa: B023
+            layer.cache = None
+        (loop(adding, x, 40).sum() + total).backward()
+        return total, [p.grad for layer in layers for p in layer.parameters()]
+
+    torch.testing.assert_close(
+        outcome(partial(by_scan, memory=memory)), outcome(by_hand)
+    )
 
 
 def test_a_transform_after_a_store_is_refused_by_name():
@@ -268,6 +321,24 @@ def test_a_closed_over_tensor_may_change_after_the_forward(change):
         return w.grad, gain.grad if change == "retain_grad" else None
 
     torch.testing.assert_close(gradient(by_scan), gradient(by_hand))
+
+
+@pytest.mark.parametrize("is_leaf", [True, False])
+def test_a_name_may_be_bound_anew_while_its_old_tensor_lives(is_leaf):
+    def gradients(loop):
+        shared, leaves, held, loss = torch.ones(3, requires_grad=True), [], [], 0
+        gain = None
+
+        def body(x):
+            return (x * shared.cos() + gain).sin()
+
+        for scale in 1, 2:
+            leaves.append(torch.ones(3, requires_grad=True))
+            held.append(gain := leaves[-1] if is_leaf else leaves[-1].sin())
+            loss = loss + scale * loop(body, torch.ones(3), 40).sum()
+        return torch.autograd.grad(loss, [shared, *leaves])
+
+    torch.testing.assert_close(gradients(by_scan), gradients(by_hand))
 
 
 def test_repeated_and_batched_backwards():
@@ -352,6 +423,72 @@ def test_a_leaf_that_is_only_written_at_first_may_be_read_later(memory):
     torch.testing.assert_close(
         gradient(partial(rc.scan, memory=memory)), gradient(plain_scan)
     )
+
+
+def in_bounds(carry, x, w):
+    h, count = carry
+    h += w * x[: count % 5 + 1].sum()
+    count += 1
+    return (h, count), h.sum()
+
+
+IN_PLACE = {
+    "scaled": lambda c, x, w: ((c[0].mul_(w).add_(x), c[1]), x[0]),
+    "clamped": lambda c, x, w: ((c[0].add_(w * x).clamp_(-1, 1), c[1]), x[0]),
+    "given as y": lambda c, x, w: ((c[0].add_(w * x), c[1]), c[0]),
+    "a bound": in_bounds,
+    "written now and then": lambda c, x, w: (
+        (c[0].add_(w * x) if x[0] > 0 else c[0], c[1]),
+        x[0] * w[0],
+    ),
+}
+
+
+@pytest.mark.parametrize("memory", MEMORIES[:2], ids=str)
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_a_carry_that_is_only_updated_in_place(name, memory):
+    def copying(f, carry, xs):
+        return plain_scan(lambda c, x: f(tuple(map(torch.clone, c)), x), carry, xs)
+
+    def gradients(scan):
+        (last, _), ys = scan(partial(IN_PLACE[name], w=w), (h, torch.tensor(0)), xs)
+        return torch.autograd.grad(last.square().sum() + ys.square().sum(), [w, h])
+
+    w, h = (
+        x.requires_grad_()
+        for x in (torch.rand(2000).double(), torch.zeros(2000).double())
+    )
+    xs = torch.randn(50, 2000).double()
+    torch.testing.assert_close(
+        gradients(partial(rc.scan, memory=memory)), gradients(copying)
+    )
+
+
+def test_slots_bound_a_carry_that_is_written_now_and_then():
+    def work(length):
+        def step(carry, i):
+            u, log = carry
+            if i % 2:
+                log[0] = 1
+            return ((u * k).sin(), log), None
+
+        last, _ = rc.scan(step, init, torch.arange(length), memory=rc.Checkpoint(4))
+        last[0].sum().backward()
+
+    k, init = torch.ones((), requires_grad=True), (torch.ones(2**12), torch.ones(2**12))
+    short, long = (peak_bytes(partial(work, n)) for n in (20, 100))
+    assert long <= 1.2 * short
+
+
+def test_a_sparse_weight():
+    def gradient(loop):
+        w = torch.eye(3).double().to_sparse().requires_grad_()
+        loop(
+            lambda x: torch.sparse.mm(w, x).sin(), torch.ones(3, 2).double(), 30
+        ).sum().backward()
+        return w.grad.to_dense()
+
+    torch.testing.assert_close(gradient(by_scan), gradient(by_hand))
 
 
 @pytest.mark.parametrize("is_valid", [True, False])

@@ -406,7 +406,7 @@ def test_a_constant_is_known_by_who_saved_it():
         return Keeps.apply(x)
 
     def save():
-        with saved_tensors_hooks(pack, torch.clone):
+        with saved_tensors_hooks(pack, torch.clone), Functions():  # As in a step.
             return x * torch.ones(2), x.max(0), Keeps.apply(x)
 
     save()

@@ -25,8 +25,12 @@ from .._trees import flatten
 def storages(*trees: Any) -> Iterator[torch.UntypedStorage]:
     """The storages of the plain tensors in pytrees."""
     for x in flatten(trees)[0]:
-        if type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided:
+        if type(x) in (Tensor, torch.nn.Parameter) and _has_memory(x):
             yield x.untyped_storage()
+
+
+def _has_memory(x: Tensor) -> bool:
+    return x.layout == torch.strided and not _private.is_wrapped(x)
 
 
 def planes_of(state: Streams) -> list[Tensor]:

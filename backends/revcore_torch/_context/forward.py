@@ -17,9 +17,10 @@ from revcore._base.errors import Label, ReconstructionError
 from .. import _private
 from .._arrays import own_device
 from . import discovery, draws
-from .attributes import protect_stores
 from .draws import Draws, Wound
+from .journal import Journal
 from .settings import Settings
+from .stores import Stores
 from .tracker import ModuleTracker
 from .undo import Undo, shield
 from .unseen import Suspects
@@ -50,6 +51,7 @@ class ForwardContext:
         "_draws",
         "_is_inner",
         "_journal",
+        "_leaves",
         "_needs_mode",
         "_number",
         "_shared",
@@ -110,6 +112,7 @@ class ForwardContext:
                     suspects.tell(watch)
                 watch.close()
             self._shared = tracker.end(None if is_blind else watch.read)
+            self._leaves = watch.leaves
             self._needs_mode = tracker.has_fast_paths
             self.switches = settings.switches()
             after = list(map(operator.call, settings.rng_readers))
@@ -182,7 +185,7 @@ class ForwardContext:
             if (
                 is_current
                 and not (changed or protect or self._wound or self._draws)
-                and not (self._journal.histories or self._needs_mode)
+                and not (self._journal.histories or self._needs_mode or self._leaves)
                 and not _private.has_compiled()
                 and self.settings.are_current(self.switches)
             ):
@@ -237,14 +240,26 @@ class ForwardContext:
             # Compiled code guards on the hooks, and must find the same ones.
             undo.callback(discovery.set_listeners, listeners := discovery.listeners())
             discovery.set_listeners([*listeners, lambda *_: None])
-        if self._needs_mode or _private.has_compiled():
+        for leaf in map(operator.call, self._leaves):
+            if leaf is not None:
+                undo.callback(setattr, leaf, "grad", leaf.grad)
+                leaf.grad = None
+        stores, journal = Stores(() if is_current else self.modules.hooks()), Journal()
+        journal.keeps_all = True
+        if stores.tensors:
+            _private.push_function_mode(Watch(journal))
+        elif self._needs_mode or _private.has_compiled():
             _private.push_function_mode(_IDLE)
-        if is_current:
-            return fn(*args)
-        protect_stores(stores := Undo(), self.modules.hooks())
         result = fn(*args)
-        stores.close()  # Not after an error, or a hook that raises once would do so again.
+        # Not after an error, or a hook that raises once would do so again.
+        with _private.without_overrides():
+            journal.put_back(0, stores.tensors)
+        stores.undo.close()
         return result
+
+    def held(self) -> list[Tensor]:
+        """The old values that it keeps for a replay."""
+        return [*self.modules.held(), *self._journal.held(self._number)]
 
 
 def _say_that_it_was_a_replay(error: Exception, label: Label) -> None:

@@ -7,7 +7,7 @@ tensor. Nothing is kept of one that is only written, so a sum over time costs no
 import bisect
 import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple, final
 
 import torch
@@ -33,9 +33,13 @@ class Write(NamedTuple):
     view: tuple[Any, Any, int] | None = None
     index: Any = ...
 
-    def undo(self, x: Tensor) -> None:
+    def apply(self, x: Tensor) -> "Write":
+        """Put the old values in `x`, and give the write that takes that back."""
         assert self.view is not None
-        x.as_strided(*self.view)[self.index] = self.old
+        part = x.as_strided(*self.view)
+        replaced = self._replace(old=part[self.index].clone())
+        part[self.index] = self.old
+        return replaced
 
 
 _step_of = operator.attrgetter("step")
@@ -55,20 +59,36 @@ class History:
         self.steps: set[int] = set()
         self.writes: list[Write] = []
         self.tracked: int | None = None
+        self._copied = 0  # Elements, in the latest step.
+        self._undone: dict[int, Write] = {}
         self._past: tuple[int, Tensor] | None = None
 
     def note(
-        self, step: int, x: Tensor, view: Tensor, index: Any, is_lost: bool
+        self,
+        step: int,
+        x: Tensor,
+        view: Tensor,
+        index: Any,
+        is_lost: bool,
+        is_skipped: bool,
     ) -> None:
-        """`view[index]` of `x` is about to be written, or if `is_lost`, to be replaced."""
+        """`view[index]` of `x` is about to be written.
+
+        Args:
+            is_lost: Whether its memory is to be replaced, and so needs no copy.
+            is_skipped: Whether to do without its old values.
+        """
         if step not in self.steps and self.tracked is None and x.requires_grad:
             self.tracked = step
         self.steps.add(step)
         last = self.writes[-1] if self.writes else None
-        # A copy of each weight would cost too much, and writes to those are projections.
-        if (x.requires_grad and x.is_leaf) or (last and last[::2] == (step, None)):
+        if is_skipped or (last and last[::2] == (step, None)):
             return
-        is_part = index is not ... or view.numel() < x.numel()
+        if last is None or last.step != step:
+            self._copied = 0
+        is_part = (
+            index is not ... or view.numel() < x.numel()
+        ) and 2 * self._copied < x.numel()
         if is_lost:
             write = Write(step, x.data)
         elif is_part and x.is_contiguous() and view.dtype == x.dtype:
@@ -81,6 +101,7 @@ class History:
             )
         else:
             write = Write(step, x.detach().clone())
+        self._copied += write.old.numel()
         self.writes.append(write)
 
     def before(self, step: int, x: Tensor) -> Tensor:
@@ -88,15 +109,21 @@ class History:
         writes = self.writes
         start = stop = bisect.bisect_left(writes, step, key=_step_of)
         known, past = self._past or (-1, x)
+        if 0 <= known < start and all(
+            map(self._undone.__contains__, range(known, start))
+        ):
+            for i in range(known, start):
+                self._undone.pop(i).apply(past)
+            known, self._past = start, (start, past)
         while stop not in (known, len(writes)) and writes[stop].view is not None:
             stop += 1
         if stop != known:
             past = writes[stop].old if stop < len(writes) else x.detach()
             past = past if start == stop else past.clone()
         if start < stop:
-            for write in reversed(writes[start:stop]):
-                write.undo(past)
-            self._past = start, past  # The next replay is usually of the step before.
+            for i in reversed(range(start, stop)):
+                self._undone[i] = writes[i].apply(past)
+            self._past = start, past  # The next replay is usually of a neighbour.
         return past.clone()
 
 
@@ -146,9 +173,11 @@ class Journal:
                 history.writes.clear()
         self.keeps_all = False
 
-    def put_back(self, step: int) -> None:
-        """Undo for good all that has been written from `step` on."""
-        for history in list(self.histories.values()):
+    def put_back(self, step: int, only: Container[int] | None = None) -> None:
+        """Undo for good the writes from `step` on: to all, or `only` to these ids."""
+        for key, history in list(self.histories.items()):
+            if only is not None and key not in only:
+                continue
             x, writes = history.tensor(), history.writes
             if x is not None and writes and writes[-1].step >= step and can_shield(x):
                 past = history.before(step, x)
@@ -156,6 +185,11 @@ class Journal:
                     x.data.copy_(past)
                 else:
                     x.data = past
+
+    def held(self, step: int) -> list[Tensor]:
+        """What it keeps of the step that has just ended."""
+        lasts = (x.writes[-1] for x in list(self.histories.values()) if x.writes)
+        return [write.old for write in lasts if write.step == step]
 
     def explains(self, x: Tensor, step: int) -> bool:
         """Whether a replay of `step` is right although `x` has been written since."""

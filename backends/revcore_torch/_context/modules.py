@@ -21,12 +21,14 @@ from revcore._numerics.guard import overwritten
 from .. import _private
 from .attributes import Attributes, protect
 from .journal import Journal
+from .names import Name
 from .undo import Undo, can_shield, refill, shield
 
 # Kernels write buffers unseen by a `Watch`, so each is copied, up to so many elements.
 _LARGE = 2**22
 
 
+_WEIGHTS = frozenset({nn.Parameter, type(None)})
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -37,6 +39,7 @@ class ModuleStates:
     Attributes:
         watched: The parameters and buffers that the step did not write.
         start: The number of the step's first node in the graph.
+        names: Those of its functions that matter to a replay.
         stashes: Where it has left tensors with a graph, as in `self.loss = ...`.
         has_stepping_hooks: Whether an optimiser may step those during the backward.
     """
@@ -51,6 +54,7 @@ class ModuleStates:
         "_written",
         "copies",
         "has_stepping_hooks",
+        "names",
         "records",
         "start",
         "stashes",
@@ -66,6 +70,7 @@ class ModuleStates:
         self.watched: list[Tensor] = []
         self._versions: list[int] = []
         self._attributes = Attributes()
+        self.names: tuple[Name, ...] = ()
         self.start = _private.next_node_number()
 
     def add(self, modules: Iterable[nn.Module]) -> None:
@@ -76,6 +81,10 @@ class ModuleStates:
             parameters, buffers = _private.tables(module)
             parameters = dict(parameters.items()) if len(parameters) else None
             buffers = dict(buffers.items()) if len(buffers) else None
+            if (
+                parameters and not _WEIGHTS.issuperset(map(type, parameters.values()))
+            ) or buffers:
+                parameters, buffers = map(self._unless_lent, (parameters, buffers))
             records[id(module)] = module, module.training, parameters, buffers
             new.append(module)
             if parameters:
@@ -85,6 +94,16 @@ class ModuleStates:
         self._attributes.add(new)
         self.watched += weights
         self._versions += _private.versions(weights)
+
+    def _unless_lent(self, table: Any) -> Any:
+        """`None` if the step itself has put tensors there, with `functional_call`."""
+        for x in filter(_is_not_none, table.values()) if table else ():
+            is_new = (
+                x.grad_fn is not None and _private.node_number(x.grad_fn) >= self.start
+            )
+            if is_new or _private.is_wrapped(x):
+                return None
+        return table
 
     def _add_buffers(self, buffers: tuple[Tensor, ...]) -> None:
         self._buffers += buffers
@@ -153,6 +172,8 @@ class ModuleStates:
             for x in itertools.compress(self.watched, differ):
                 if not journal.explains(x, step):
                     raise overwritten(label, self._name_of(x))
+        if self.names and not all(map(Name.is_current, self.names)):
+            return False
         if self._stateful or _private.GLOBAL_FORWARD_HOOKS:
             return False
         return self._attributes.are_current() and self.are_set_as_found()
@@ -204,16 +225,27 @@ class ModuleStates:
                 wanted = {name: stand_ins.get(id(x), x) for name, x in buffers.items()}
                 _rebind(undo, _private.buffers(module), wanted)
         self._attributes.restore()
+        for name in self.names:
+            name.restore(undo)
 
     def reshard(self) -> None:
         for module, *_ in self.records.values():
             _private.reshard(module)
 
-    def hooks(self) -> list[Any]:
-        """The forward hooks that a replay runs."""
-        tables = [table for own in (self._hooks or {}).values() for table in own[:2]]
-        tables.append(_private.GLOBAL_FORWARD_HOOKS)
-        return [hook for table in tables for hook in table.values()]
+    def hooks(self) -> list[tuple[Any, nn.Module | None]]:
+        """The forward hooks that a replay runs, each with its module."""
+        found: list[Any] = [
+            (hook, None) for hook in _private.GLOBAL_FORWARD_HOOKS.values()
+        ]
+        for key, tables in (self._hooks or {}).items():
+            module = self.records[key][0]
+            found += [(hook, module) for table in tables[:2] for hook in table.values()]
+        return found
+
+    def held(self) -> list[Tensor]:
+        """The tensors that it keeps for a replay."""
+        copies = [copy for copy, _ in self.copies.values() if copy is not None]
+        return [*copies, *self._attributes.held()]
 
     def uncopied(self) -> list[Tensor]:
         """The weights, the tensor attributes, and the buffers too large to copy."""

@@ -8,7 +8,6 @@ that of a module or a list, it is recorded once for all later steps, as a `Share
 
 import functools
 from collections.abc import Iterable
-from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, final
 
@@ -18,9 +17,10 @@ from torch import nn
 from revcore._base.callables import find
 
 from .. import _private
-from .discovery import behind_compiled_function, named_by
+from .discovery import behind_compiled_function
 from .journal import Journal
 from .modules import ModuleStates
+from .names import names_in
 
 _FEW = 8
 
@@ -133,7 +133,9 @@ class ModuleTracker:
                     modules.append(owner)
             elif isinstance(found, FunctionType):
                 modules += self._add_compiled(found)
-                self._states.add(filter(_is_module, named_by(found)))
+                if names := names_in(found):
+                    self._states.names += tuple(names)
+                    self._states.add([x.module for x in names if x.module is not None])
             elif id(found) in self._shared:
                 self._meet(found)
             else:
@@ -178,9 +180,6 @@ class ModuleTracker:
         if len(modules) > _FEW and not (whole or is_unseen):
             self._large.append((root, modules, len(modules)))
         return modules
-
-
-_is_module = partial(type.__instancecheck__, nn.Module)
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,6 +7,7 @@ see inside compiled or scripted code, for which `modules.py` compares copies and
 import functools
 import re
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -17,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from .. import _private
+from .._arrays import graph_behind, leaves_of
 from .draws import drawing
 from .journal import Journal, Write
 from .undo import can_shield
@@ -35,6 +37,11 @@ _OPERATORS = re.compile(
     "__(setitem|i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift))__"
 )
 NESTS = frozenset({list, tuple})
+_LINEAR_WRITES = frozenset(
+    """__setitem__ __iadd__ __isub__ add_ sub_ copy_ fill_ zero_ index_put_ index_add_
+    index_copy_ scatter_ scatter_add_ data batch_norm instance_norm""".split()
+)
+_NORMS = "batch_norm", "instance_norm", "native_batch_norm"
 _PASSING = (
     "revcore",
     "torch._ops",
@@ -46,7 +53,7 @@ _PASSING = (
 
 # What a function may do, other than read its arguments and make a tensor. These are bits,
 # since an enumeration's own operators would take longer than a small operation.
-DESCRIBES, ALIASES, WRITES, DRAWS = 1, 2, 4, 8
+DESCRIBES, ALIASES, WRITES, DRAWS, DIFFERENTIATES = 1, 2, 4, 8, 16
 SCALARS = frozenset({int, float, bool, slice, type(None), type(...)})
 
 
@@ -61,7 +68,7 @@ def kind_of(func: Any) -> int:
         return ALIASES
     if is_attribute or name in _DESCRIPTIONS:
         return DESCRIBES
-    kind = 0
+    kind = DIFFERENTIATES * (name == "backward") | WRITES * (name in _NORMS)
     is_in_place = name.endswith("_") and not name.endswith("__")
     if is_in_place or _OPERATORS.fullmatch(name) or _private.written_by(func):
         kind |= WRITES
@@ -100,11 +107,15 @@ class Watch(TorchFunctionMode):
         read: The ids of what the step has read, and `written` the older tensors by theirs.
         generators: Those that it has named, each with its state before that.
         has_drawn: Whether it has moved a default generator, if only for a while.
+        drew_under: The saved-tensor hooks under which it may have drawn.
+        leaves: Those to whose `.grad` a `backward` of its own has added.
         sees_all: False if the step is known to run compiled or scripted code.
     """
 
     has_drawn = False
     sees_all = True
+    drew_under: frozenset[Any] = frozenset()
+    leaves: Sequence[weakref.ref[Tensor]] = ()
 
     def __init__(
         self,
@@ -136,7 +147,8 @@ class Watch(TorchFunctionMode):
         for x in args:
             if type(x) in NESTS:
                 self.read.update(map(id, x))
-        self._made.add(id(result))
+        if not args or result is not args[0]:
+            self._made.add(id(result))
         return result
 
     def own(self, tensors: Sequence[Tensor]) -> None:
@@ -160,6 +172,9 @@ class Watch(TorchFunctionMode):
         for key, (_, root) in self._aliases.items():
             if key in self.read:
                 self.read.add(id(root))
+        for key, x in self.written.items():
+            if x.numel() == 1:  # As the bound of a slice, it is read unseen.
+                self.read.add(key)
         assert self.journal is not None
         self.journal.end_step(self.read, self.written.values())
         self.journal = None
@@ -174,10 +189,14 @@ class Watch(TorchFunctionMode):
         if kind & WRITES or not _WRITING_KEYWORDS.isdisjoint(kwargs):
             for x in _targets(func, args, kwargs):
                 self._before_write(x, func, args)
-                if "max_norm" not in kwargs:  # An embedding reads its table too.
-                    del given[
-                        next((i for i, y in enumerate(given) if y is x), slice(0))
-                    ]
+                if _needs_no_old_values(func, given, kwargs):
+                    given.pop(list(map(id, given)).index(id(x)))
+        if kind & DIFFERENTIATES:
+            roots = [x for x in _flat(args[:1]) if isinstance(x, Tensor)]
+            self.leaves = [
+                *self.leaves,
+                *map(weakref.ref, leaves_of(graph_behind(roots))),
+            ]
         if kind & DRAWS:
             result = self._draw(func, args, kwargs, given)
         else:
@@ -193,6 +212,7 @@ class Watch(TorchFunctionMode):
         for x in given:
             if isinstance(x, Generator) and id(x) not in self.generators:
                 self.generators[id(x)] = x, x.get_state()
+        self.drew_under |= {_private.saved_tensor_hooks()}
         before = [] if self.has_drawn else [read() for read in self._readers]
         result = (
             drawing(func, *args, **kwargs) if self._is_shared else func(*args, **kwargs)
@@ -245,22 +265,51 @@ class Watch(TorchFunctionMode):
         self.written[id(root)] = root
         index = args[1] if name == "__setitem__" else ...
         with _private.without_overrides():
-            history.note(self.journal.step, root, x, index, is_lost=name == "__set__")
+            # To copy each weight would cost too much, and one that is written before it is
+            # read is being clamped or normalised, which can be done twice.
+            is_read = id(root) in self.read or any(
+                own is root and key in self.read
+                for key, (_, own) in self._aliases.items()
+            )
+            is_weight = root.requires_grad and root.is_leaf
+            is_skipped = is_weight and root.numel() > (_LARGE if is_read else _SMALL)
+            history.note(
+                self.journal.step, root, x, index, name == "__set__", is_skipped
+            )
 
 
+_SMALL, _LARGE = 2**12, 2**22  # Elements.
 _WRITING_KEYWORDS = frozenset("out inplace max_norm".split())
 
 
 def _targets(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """What the call will write."""
     found = [kwargs.get("out")]
-    if places := _private.written_by(func):
+    if name_of(func) in _NORMS:  # No schema says that they update their statistics.
+        is_functional = hasattr(func, "__code__")
+        flags = kwargs.get("training"), kwargs.get("use_input_stats"), *args[5:6]
+        found += args[1:3] if is_functional else args[3:5]
+        found = found if any(flags) else []
+    elif places := _private.written_by(func):
         found += [args[i] if i < len(args) else kwargs.get(name) for i, name in places]
     elif kwargs.get("max_norm") is not None:
         found.append(args[1])
     elif kwargs.get("inplace") or kind_of(func) & WRITES:
         found.append(args[0] if args else kwargs.get("tensor"))
     return [x for x in _flat(found) if isinstance(x, Tensor)]
+
+
+def _needs_no_old_values(func: Any, given: list[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the target's old values bear on nothing but its new ones."""
+    if "max_norm" in kwargs:  # An embedding reads its table too.
+        return False
+    if (
+        "out" in kwargs
+        or name_of(func) in _LINEAR_WRITES
+        or not torch.is_grad_enabled()
+    ):
+        return True
+    return not any(isinstance(x, Tensor) and x.requires_grad for x in given)
 
 
 def _flat(items: Sequence[Any]) -> Iterator[Any]:

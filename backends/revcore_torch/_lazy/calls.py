@@ -145,6 +145,8 @@ def _lazily(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any
     if (result := _reduced(func, name, args, kwargs)) is not NotImplemented:
         return result
     is_known = name in _VIEWS or (name in _RECORDED and all(map(_has_rows, lazies)))
+    # A head evaluates these in tiles. In a part they are activations or norms.
+    is_known |= name in ("min", "max", "mean") and not lazies[0].contents.source.lasting
     is_known &= not _is_write(name, kwargs) or bool(hollow_among(args[:1]))
     if is_known and not _changes_device(func, name, args, kwargs):
         return record(lazies[0], func, name, args, kwargs)

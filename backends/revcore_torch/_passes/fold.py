@@ -32,10 +32,7 @@ class Closure:
 
     Attributes:
         older: The latter, if they have gradients, by id and in the order of their use.
-        has_transforms: Whether the body has used `torch.func`.
     """
-
-    has_transforms = False
 
     def __init__(self) -> None:
         self.older: dict[int, Tensor] = {}
@@ -58,7 +55,6 @@ class Closure:
         for x in results if isinstance(results, list | tuple) else (results,):
             if isinstance(x, Tensor):
                 while _private.is_wrapped(x):
-                    self.has_transforms = True
                     x = _private.unwrapped(x)
                 self.known.add(id(x))
                 self.made.append(weakref.ref(x))
@@ -107,7 +103,8 @@ class Tracing(Watch):
                 is_quiet = is_quiet and id(x) in closure.older and id(x) in read
         if is_quiet:
             result = func(*args)
-            self._made.add(id(result))
+            if not args or result is not args[0]:
+                self._made.add(id(result))
         else:
             closure.meet(args, kwargs)
             result = Watch.__torch_function__(self, func, types, args, kwargs)
@@ -123,11 +120,15 @@ class Tracing(Watch):
 class Cutting(TorchFunctionMode):
     """Gives a replay leaves in place of the older tensors that have a graph or hooks.
 
+    Args:
+        trusted: The ids of the forward's older tensors, if they can all serve as they are.
+
     Attributes:
         cuts: Those leaves, by the ids of the tensors.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, trusted: list[int] | None) -> None:
+        self._trusted = trusted
         self.closure = Closure()
         self.cuts: dict[int, Tensor] = {}
         self._count = 0
@@ -159,10 +160,17 @@ class Cutting(TorchFunctionMode):
 
     def _cut(self) -> None:
         older = list(self.closure.older.values())
-        with _private.outside_func_transforms():
-            for x in filter(needs_cut, older[self._count :]):
-                self.cuts[id(x)] = x.detach().requires_grad_()
+        trusted = (self._trusted or [])[: len(older)]
+        if trusted != list(self.closure.older):
+            self._trusted = None
+            with _private.outside_func_transforms():
+                for x in filter(needs_cut, older[self._count :]):
+                    self.cuts[id(x)] = x.detach().requires_grad_()
         self._count = len(older)
+
+    def is_done(self) -> bool:
+        """Whether it has met all the trusted tensors, and no name has been rebound."""
+        return self._trusted is not None and len(self._trusted) == self._count
 
     def _leaf(self, x: Tensor) -> Tensor:
         return self.cuts.get(id(x), x)

@@ -5,7 +5,7 @@ import enum
 import itertools
 import operator
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, final
@@ -35,6 +35,8 @@ from .fold import (
     is_observed,
     needs_cut,
 )
+
+_form = operator.attrgetter("shape", "dtype", "is_leaf")
 
 
 class Way(enum.Enum):
@@ -76,6 +78,8 @@ def run_passes(
     """
 
     def watched(fn: Function, *args: Any) -> Any:
+        if type(mode) is Cutting and mode.is_done():
+            return fn(*args)
         depth = _private.count_function_modes()
         _private.push_function_mode(mode)
         try:
@@ -113,6 +117,10 @@ def _adopt(mode: Any, tensors: Sequence[Tensor]) -> None:
 class Group:
     """The passes. Its first call is the forward, which sets the attributes.
 
+    Args:
+        may_keep: Whether it keeps its graph if it turns out to be the loop's last.
+        stale: The streams that were `unread` in the group before.
+
     Attributes:
         way: What is to become of its graph; and after the forward, what did.
         count: How many passes it may make; and after the forward, how many it did.
@@ -124,7 +132,7 @@ class Group:
         refusal: The error with which `torch.func` has refused its hooks, if it has.
     """
 
-    could_fold = has_transforms = False
+    could_fold = False
     gradients = 0
     refusal: RuntimeError | None = None
 
@@ -135,10 +143,12 @@ class Group:
         xs: Sequence[Tensor],
         count: int,
         way: Way,
-        may_keep: bool = False,
+        may_keep: bool,
+        stale: Collection[int],
     ) -> None:
         self.label, self.body, self.count, self.way = label, body, count, way
         self._xs, self._may_keep = xs, may_keep
+        self._stale = stale
         self._twins: list[int] | None = None
         self.constant: list[int] = []
         self.written: list[int] = []
@@ -204,7 +214,7 @@ class Group:
             is_clean = not any(x.grad_fn for x in watch.written.values())
             self.closure = getattr(watch, "closure", None) if is_clean else None
             return list(state), None
-        self._sort(state, given, versions, last, watch)
+        self._sort(state, given, versions, last, [y.shape[1:] for y in ys], watch)
         has_stopped = self.body.stops and not last[-1]
         outputs = [*self._leaving(given, last), *ys]
         del given, last
@@ -229,6 +239,7 @@ class Group:
         given: list[Tensor],
         versions: list[int],
         last: Sequence[Tensor],
+        shapes: list[Any],
         watch: Watch,
     ) -> None:
         """Find the streams that are `constant`, `written` or `unread`."""
@@ -245,7 +256,9 @@ class Group:
                 and _private.address(x) == _private.address(old)
             ):
                 self.constant.append(i)
-            elif is_written and watch.sees_all and not watch.has_read(x):
+            # A `y` is copied, and the bound of a slice is read, unseen by the watch.
+            may_be_read = watch.has_read(x) or x.numel() == 1 or x.shape in shapes
+            if (is_written or i in self._stale) and watch.sees_all and not may_be_read:
                 self.unread.append(i)
 
     def _closed_over(
@@ -253,8 +266,9 @@ class Group:
     ) -> list[Tensor] | None:
         """What the graph leads to besides its carry and its `xs`, if it can be folded."""
         closure = watch.closure
-        self.has_transforms = closure.has_transforms
         older = list(closure.older.values())
+        if any(x.layout != torch.strided for x in older):
+            return None
         nodes = [edge.node for edge in edges_of(older) if edge]
         ends = len(nodes) == len(older) and ends_of(
             edges_of(outputs), {*stops, *nodes}, start
@@ -269,20 +283,19 @@ class Group:
         leaves = [_private.leaf_of(node) for node in ends.difference(stops, nodes)]
         hidden = [x for x in leaves if x is not None and id(x) not in inner]
         del leaves
-        if any(map(needs_cut, hidden)):
+        if any(needs_cut(x) or x.layout != torch.strided for x in hidden):
             return None
         self._reached = [i for i, node in enumerate(nodes) if node in ends]
         inputs = [*(older[i] for i in self._reached), *hidden]
         self.gradients = sum(x.numel() * x.element_size() for x in inputs)
         if self.way is Way.EMPTIED:
-            self.could_fold, self.closure = (
-                True,
-                closure,
-            )  # Its residuals still hold some.
+            self.could_fold = True  # Its residuals still hold some of its tensors.
+            self.closure = closure
             return None
-        self.could_fold = not closure.has_leaked()
-        self._hidden, self._shapes = hidden, [x.shape for x in older]
-        self._older = [weakref.ref(older[i]) for i in self._reached]
+        # A checkpoint in the body would not find the generator that a replay draws from.
+        self.could_fold = not (watch.drew_under - {None} or closure.has_leaked())
+        self._hidden, self._shapes = hidden, list(map(_form, older))
+        self._older = list(map(weakref.ref, older))
         self._edges = edges_of(inputs)
         self._are_related = self.body.ancestry.has_relatives(
             [x.node for x in self._edges if x]
@@ -297,7 +310,7 @@ class Group:
         for x, version in zip(watched, self._versions, strict=False):
             if _private.version(x) != version:
                 raise overwritten(self.label, "a tensor that the loop reads")
-        mode = Cutting() if is_folded and self._needs_cuts() else idle
+        mode = Cutting(self._trusted()) if is_folded else idle
         start, given = _private.next_node_number(), self._copies(state, mode)
         xs = [x.detach().requires_grad_(x.requires_grad) for x in self._xs]
         edges = edges_of([*given, *xs]) if is_folded else []
@@ -308,9 +321,9 @@ class Group:
         ends, inputs = edges_of(outputs), self._edges
         stops, wanted = ({edge.node for edge in own if edge} for own in (edges, inputs))
         check: Any = partial(_check_ends, self.label, ends, stops, wanted, start)
-        if isinstance(mode, Cutting):
+        if isinstance(mode, Cutting) and not mode.is_done():
             older = mode.inputs()
-            if [x.shape for x in older] != self._shapes:
+            if list(map(_form, mode.closure.older.values())) != self._shapes:
                 raise _used_others(self.label)
             inputs = edges_of([*(older[i] for i in self._reached), *self._hidden])
             if ends_of(ends, stops, start) is None:
@@ -318,10 +331,12 @@ class Group:
             check = bool
         return outputs, ([*state, *xs], Graph(ends, [*edges, *inputs], on_unused=check))
 
-    def _needs_cuts(self) -> bool:
-        """Whether the forward's closed-over tensors cannot serve as the graph's inputs."""
+    def _trusted(self) -> list[int] | None:
+        """The ids of the closed-over tensors, if they can serve as the graph's inputs."""
         older = list(map(operator.call, self._older))
-        return self._are_related or any(x is None or is_observed(x) for x in older)
+        if self._are_related or any(x is None or is_observed(x) for x in older):
+            return None
+        return list(map(id, older))
 
 
 def _check_ends(

@@ -140,7 +140,9 @@ class _Loop:
         is_last = self._done + count == self._length
         may_keep = self._in_groups and options.may_retain
         way = Way.KEPT if is_last and may_keep and self._done else self._way
-        group = Group(self._label_for(count), self._body, xs, count, way, may_keep)
+        group = Group(
+            self._label_for(count), self._body, xs, count, way, may_keep, self._stale
+        )
         is_traced = way is Way.FOLDED or self._is_learning
         run.counts = self._is_learning
         run.watching = Tracing if is_traced else Watch

@@ -91,6 +91,7 @@ def measured(
         with Meter(watch) as meter:
             result = record()
     saved, held = count_residuals(frame, subject.given, keeping)
+    keeping.note(frame.context.held())
     if like is None:
         assert meter is not None
         step: Any = frame.step

@@ -64,9 +64,8 @@ class Head(Source):
         )
         is_copied = is_costly(weight, self.sharing)
         # A second loss has a gradient of its own, and an update leaves the old weight.
-        copies = max(
-            is_copied + (weight.requires_grad and is_narrow), weight.requires_grad
-        )
+        is_large = weight.requires_grad and weight.nbytes >= 2**18
+        copies = max(is_copied + (weight.requires_grad and is_narrow), is_large)
         if not online.head_pays(rows, hidden, copies):
             self._note(f"whole: {rows} rows are too few to gain from tiles")
             return False

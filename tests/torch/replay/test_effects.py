@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import sys
-import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +20,7 @@ from tests.torch.models import (
     RUNS,
     WIDTH,
     agrees_with_plain,
+    another_thread,
     couple,
     data,
     every_run,
@@ -37,6 +37,7 @@ class World:
         self.total, self.level = torch.zeros(WIDTH).double(), torch.ones(()).double()
         self.ring, self.loss = torch.ones(3, WIDTH).double(), torch.zeros(()).double()
         self.generator = torch.Generator(torch.get_default_device()).manual_seed(1)
+        self.mean, self.variance = torch.ones(2, WIDTH).double().unbind()
         self.stored = {}
 
 
@@ -51,7 +52,7 @@ class Effectful(nn.Linear):
         if "hook" in effects:
             self.inner.register_forward_hook(partial(store, world.stored, number))
 
-    calls = 0
+    calls, pair = 0, (torch.ones(()).double(),) * 2
 
     def forward(self, x):
         y = super().forward(x).tanh()
@@ -64,6 +65,7 @@ def store(stored, number, module, args, y):
     y.retain_grad()
     stored[number] = y, y.square().mean()
     stored.setdefault("calls", []).append(number)
+    vars(module).setdefault("sum", torch.zeros(())).add_(1)
 
 
 def average(name, through):
@@ -114,6 +116,27 @@ def remember(module, y):
     return y * module.memory
 
 
+def remember_a_pair(module, y):
+    module.pair = module.pair[1].cos(), module.pair[0] + y.mean()
+    return y * module.pair[0]
+
+
+def normalise(module, y):
+    statistics = module.world.mean, module.world.variance
+    return nn.functional.batch_norm(y, *statistics, training=True)
+
+
+def shrink(module, y):
+    y = y + module.bias
+    module.bias.data.mul_(0.9)
+    return y
+
+
+def differentiate(module, y):
+    (y.detach().mean() * module.bias).sum().backward()
+    return y
+
+
 def reseeded(module, y):
     with torch.random.fork_rng():
         torch.manual_seed(module.number)
@@ -136,8 +159,23 @@ EFFECTS = {
     },
     **{
         f.__name__: f
-        for f in (accumulate, now_and_then, ring, add_a_loss, count, remember, reseeded)
+        for f in (
+            accumulate,
+            now_and_then,
+            ring,
+            add_a_loss,
+            count,
+            remember,
+            reseeded,
+            remember_a_pair,
+            normalise,
+            shrink,
+            differentiate,
+        )
     },
+    "its own result": lambda module, y: (
+        torch.atleast_1d(module.world.total).add_(1).sum() * 0 + y
+    ),
     "hook": lambda module, y: module.inner(y),
     "dropout": lambda module, y: nn.functional.dropout(y, 0.2),
     "randint": lambda module, y: y * torch.randint(1, 4, y.shape),
@@ -156,30 +194,16 @@ def outcome(program, run, size=3, prepare=lambda f: f):
         loss = score(run(branches, state)) + world.loss
         loss.backward()
         for f in fs:
-            f.memory = f.memory.detach()
+            f.memory, f.pair = f.memory.detach(), tuple(x.detach() for x in f.pair)
     stored = dict(world.stored)
     return {
         "gradients": grads(fs),
-        "modules": [(f.state_dict(), f.plain, f.memory, f.calls) for f in fs],
-        "world": (world.total, world.level, world.ring, world.loss),
+        "modules": [(f.state_dict(), f.plain, f.memory, f.calls, f.pair) for f in fs],
+        "sums": [getattr(f.inner, "sum", 0) for f in fs],
+        "world": (world.total, world.level, world.ring, world.loss, world.mean),
         "hooks": (stored.pop("calls", []), [(y.grad, z) for y, z in stored.values()]),
         "draws": (torch.rand(()), torch.rand((), generator=world.generator)),
     }
-
-
-@contextlib.contextmanager
-def another_thread(work=lambda: None):
-    def loop():
-        while not stop.wait(0.0002):
-            work()
-
-    stop, thread = threading.Event(), threading.Thread(target=loop)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
 
 
 @pytest.mark.parametrize("name", EFFECTS)
