@@ -125,10 +125,12 @@ class Cutting(TorchFunctionMode):
 
     Attributes:
         cuts: Those leaves, by the ids of the tensors.
+        is_done: Whether it has met all the trusted ones, so that no name was rebound.
     """
 
     def __init__(self, trusted: list[int] | None) -> None:
         self._trusted = trusted
+        self.is_done = trusted == []
         self.closure = Closure()
         self.cuts: dict[int, Tensor] = {}
         self._count = 0
@@ -167,10 +169,7 @@ class Cutting(TorchFunctionMode):
                 for x in filter(needs_cut, older[self._count :]):
                     self.cuts[id(x)] = x.detach().requires_grad_()
         self._count = len(older)
-
-    def is_done(self) -> bool:
-        """Whether it has met all the trusted tensors, and no name has been rebound."""
-        return self._trusted is not None and len(self._trusted) == self._count
+        self.is_done = self._trusted is not None and len(self._trusted) == self._count
 
     def _leaf(self, x: Tensor) -> Tensor:
         return self.cuts.get(id(x), x)

@@ -78,7 +78,7 @@ def run_passes(
     """
 
     def watched(fn: Function, *args: Any) -> Any:
-        if type(mode) is Cutting and mode.is_done():
+        if type(mode) is Cutting and mode.is_done:
             return fn(*args)
         depth = _private.count_function_modes()
         _private.push_function_mode(mode)
@@ -321,7 +321,7 @@ class Group:
         ends, inputs = edges_of(outputs), self._edges
         stops, wanted = ({edge.node for edge in own if edge} for own in (edges, inputs))
         check: Any = partial(_check_ends, self.label, ends, stops, wanted, start)
-        if isinstance(mode, Cutting) and not mode.is_done():
+        if isinstance(mode, Cutting) and not mode.is_done:
             older = mode.inputs()
             if list(map(_form, mode.closure.older.values())) != self._shapes:
                 raise _used_others(self.label)
