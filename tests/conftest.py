@@ -93,6 +93,16 @@ def _spare_the_collector():
 
 
 @pytest.fixture(autouse=True)
+def _torch_is_left_as_it_was(request):
+    if "torch" not in requested(request.config):
+        yield
+        return
+    before = harness("torch").thread_state()
+    yield
+    assert harness("torch").thread_state() == before
+
+
+@pytest.fixture(autouse=True)
 def _note_if_on_cpu(request):
     if device(request.config) == "cpu":
         yield

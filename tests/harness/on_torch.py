@@ -18,6 +18,16 @@ def select_device(device):
     checkpoint(lambda x: layer(x @ x).tanh(), x, use_reentrant=False).sum().backward()
 
 
+def thread_state():
+    """What a test that leaked it would spoil for all later ones."""
+    return (
+        torch._C._autograd._top_saved_tensors_default_hooks(True),
+        torch._C._len_torch_function_stack(),
+        torch._C._len_torch_dispatch_stack(),
+        torch.is_grad_enabled(),
+    )
+
+
 def allocations():
     return torch.cuda.memory_stats()["allocation.all.allocated"]
 
