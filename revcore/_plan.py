@@ -107,7 +107,7 @@ def _treatment(span: Span, index: int) -> str:
     if span.passes is not None:
         group, slots, tail = span.passes
         return f"recomputed in groups of {group} from {slots} slots, the last {tail} stored"
-    if span.repairs:
+    if span.mode == "invert" and span.slots:
         return f"inverted, with {span.slots} slots for repairs"
     if span.mode != "recompute":
         return "stored" if span.mode == "keep" else "inverted"

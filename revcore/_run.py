@@ -47,10 +47,9 @@ def forward(
             real, complex, integer, boolean or JAX keys, and are never written.
         memory: What the backward keeps, and what it rebuilds.
         exact: Whether segments that only add and rearrange keep their streams in wide
-            accumulators, where they reverse bit for bit. By default each stream's grid
-            suits its size. A number sets one resolution for all,
-            rounded down to a power of two. `"training"` is `True`, but on Torch drops the
-            accumulators under `no_grad` and in an export, for plain sums.
+            accumulators, where they reverse bit for bit. A number also rounds all values
+            to that resolution, or to the power of two below it. `"training"` is `True`,
+            but on Torch drops the accumulators under `no_grad` and in an export.
 
     Returns:
         The state after the last step, in its own structure.

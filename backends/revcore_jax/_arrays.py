@@ -26,9 +26,9 @@ array_type: Any = Array
 
 jax.tree_util.register_dataclass(
     Accumulator,
-    ["planes", "view", "resolution"],
+    ["planes", "view"],
     ["grid", "dtype"],
-    drop_fields=["owned"],
+    drop_fields=["owned", "spills"],
 )
 jax.tree_util.register_pytree_node(
     Streams,
@@ -42,7 +42,6 @@ complex = jax.lax.complex
 key_data = jax.random.key_data
 norm = xp.linalg.vector_norm
 update_stream = grid.update_stream  # XLA fuses it.
-resolution_after = grid.resolution_after
 
 
 def flatten(tree: Tree) -> tuple[list[Any], Callable[[Sequence[Any]], Tree]]:
@@ -94,12 +93,14 @@ def fuse(formula: Function) -> Function:
     return jax.jit(formula, static_argnums=0)
 
 
-def along(x: Array, axis: int) -> list[Array]:
-    return [] if mesh_axes(x, axis) else list(xp.unstack(x, axis=axis))
+def bits(x: Array) -> Array:
+    return jax.lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
 
 
 def ulp(x: Array) -> Array:
-    return xp.nextafter(x, xp.full_like(x, math.inf)) - x
+    info = xp.finfo(x.dtype)
+    power = jax.lax.bitcast_convert_type(bits(x) >> info.nmant << info.nmant, x.dtype)
+    return power * info.eps
 
 
 def most_shards() -> int:
@@ -179,6 +180,22 @@ def reread(state: Streams) -> Streams:
     )
 
 
+def narrowed(state: Streams) -> Streams:
+    """Accumulators as their views alone."""
+    return state.map(lambda s: replace(s, planes=()) if type(s) is Accumulator else s)
+
+
+def widened(state: Streams) -> Streams:
+    """Undo `narrowed`, as for streams that have only just entered their segment."""
+
+    def widen(s: Any) -> Any:
+        if type(s) is not Accumulator or s.planes:
+            return s
+        return replace(s, planes=s.grid.add((), s.view, 1))
+
+    return state.map(widen)
+
+
 def barrier(tree: Tree) -> Tree:
     """Keep XLA from moving or fusing work across this point."""
     leaves, rebuild = flatten(tree)
@@ -236,16 +253,6 @@ def _over_examples(size: int, batched: Tree, flags: Array) -> tuple[Array, bool]
     return _in_any_example(xp.any(flags)), False
 
 
-def if_not_finite(quick: Array, careful: Callable[[], Array]) -> Array:
-    """`careful()`, which a finite `quick` equals. Only on a CPU is it cheap to ask."""
-
-    def ask() -> Any:
-        is_needed = _in_any_example(~xp.isfinite(quick).all())
-        return jax.lax.cond(is_needed, careful, lambda: quick)
-
-    return cast(Array, jax.lax.platform_dependent(cpu=ask, default=careful))
-
-
 def fenced(fn: Function, *args: Tree) -> Tree:
     """`fn(*args)`, fused with nothing that comes before or after it.
 
@@ -271,6 +278,13 @@ def fenced(fn: Function, *args: Tree) -> Tree:
 def fence(tree: Tree) -> Tree:
     """`tree`, all of it computed before anything that uses any of it."""
     return fenced(lambda tree: tree, tree)
+
+
+def when(flag: Array, fn: Function, carry: Tree) -> Tree:
+    """`fn(carry)` if `flag`, or else `carry`. A loop works in place; a `cond` copies."""
+    return jax.lax.while_loop(
+        lambda pair: pair[0], lambda pair: (xp.bool(False), fn(pair[1])), (flag, carry)
+    )[1]
 
 
 def materialize(stream: Accumulator | Array) -> Array:

@@ -22,7 +22,7 @@ from revcore._program.steps import Node
 from revcore._strategies.costs import ELEMENT_COST, Profile, peak, undo_cost
 from revcore._strategies.loops import nested, sized, stopping_slots, stopping_span
 from revcore._strategies.planner import best_spans, least_budget, too_small
-from revcore._strategies.repair import in_fixed_parts
+from revcore._strategies.repair import loops_apart
 from revcore._strategies.strategies import Budget
 
 from . import _private
@@ -51,7 +51,7 @@ def spans_for(
     if program.loop.stops:
         return [stopping_span(most := outlines[0].size, stopping_slots(memory, most))]
     return nested(
-        in_fixed_parts(cast(Schedule, memory).spans(outlines), outlines), outlines
+        loops_apart(cast(Schedule, memory).spans(outlines), outlines), outlines
     )
 
 
@@ -109,7 +109,7 @@ def _choose(program: Program, nodes: Sequence[Node], state: Streams) -> Sequence
         spans = best_spans(profiles, target, _MOST_REPETITIONS)
         assert spans is not None
         predicted = peak(profiles, spans)
-        spans = tuple(in_fixed_parts(spans, [node.outline for node in nodes]))
+        spans = tuple(loops_apart(spans, [node.outline for node in nodes]))
         spans = tuple(span._replace(within=within) for span in spans)
         measured = _compiled_peak(program, nodes, spans, state) or predicted
         if measured <= budget:

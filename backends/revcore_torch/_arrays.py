@@ -18,7 +18,7 @@ from revcore._base.types import Function
 
 from . import _private
 from ._trees import flatten, open_node  # noqa: F401
-from ._update import attach, resolution_after, update_stream  # noqa: F401
+from ._update import attach, update_stream  # noqa: F401
 
 name = "torch"
 array_type: Any = Tensor
@@ -50,8 +50,8 @@ def fuse(formula: Function) -> Function:
     return formula
 
 
-def along(x: Tensor, axis: int) -> list[Tensor]:
-    return list(x.unbind(axis))
+def bits(x: Tensor) -> Tensor:
+    return x.view(torch.int64 if x.dtype == torch.float64 else torch.int32)
 
 
 def ulp(x: Tensor) -> Tensor:

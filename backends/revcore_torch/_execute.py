@@ -13,21 +13,22 @@ from revcore._base.state import Streams
 from revcore._base.types import Function, Tree
 from revcore._numerics.grid import is_exact, read
 from revcore._program.program import Outcome, Program, count_passes
-from revcore._program.spans import Kind, Span, Strategy
+from revcore._program.spans import Span, Strategy
 from revcore._program.steps import BoundLayer, BoundStep, Node
 from revcore._steps.steps import Repeat
 from revcore._strategies.keeping import Keeping, keeping_for, runs_of
 from revcore._strategies.strategies import Budget, Store
 
 from . import _private
-from ._arrays import can_read, flatten, is_inexact
+from ._arrays import flatten, is_inexact
 from ._budget.ledger import Ledger, ledger_for
 from ._context.discovery import listening
 from ._context.forward import interruptible
 from ._passes.loop import run_loop
 from ._replay.guard import report_checks
-from ._replay.modes import Inverted, Repaired
+from ._replay.modes import Inverted
 from ._replay.options import CallOptions
+from ._replay.repair import Repaired
 from ._replay.run import Run
 from ._replay.span import SpanRunner, protected
 
@@ -56,7 +57,6 @@ def execute(
             outcome = _run(steps, memory, options, keeping, state)
     if isinstance(keeping, Ledger):
         keeping.conclude()
-    _spoil_if_lossy(outcome, options.losses)
     options.table.gather()
     options.settle()
     warn_of_duals(program.memory, tuple(outcome.state))
@@ -68,19 +68,6 @@ def open_keeping(memory: Strategy, *, ends_kept: bool) -> Keeping:
     if isinstance(memory, Budget):
         return ledger_for(memory)
     return keeping_for(memory, ends_kept=ends_kept)
-
-
-def _spoil_if_lossy(outcome: Outcome, losses: Sequence[Tensor]) -> None:
-    """Behind an overflow the guard cannot see, and an inverse that rounds has no proof."""
-    if not losses:
-        return
-    lossy = torch.stack([x.to(losses[0].device) for x in losses]).any()
-    if lossy.is_cpu and can_read(lossy) and not lossy:
-        return
-    factor = torch.where(lossy, torch.nan, 1.0)
-    for x in flatten((tuple(outcome.state), outcome.log_det, outcome.aux))[0]:
-        if isinstance(x, Tensor) and x.grad_fn is not None:
-            x.register_hook(lambda g: g if g is None else g * factor.to(g))
 
 
 def _run(
@@ -101,7 +88,8 @@ def _run(
         elif span.mode == "recompute":
             _run_span(Run(options, keeping), own, outcome)
         else:
-            _run_span(_inverting(span, own, options, keeping), own, outcome)
+            runner = _inverting(span, own, options, keeping, outcome.state)
+            _run_span(runner, own, outcome)
     # What the caller may write must not be what a span has kept.
     if keeping is not None and steps:
         outcome.state = outcome.state.map(
@@ -120,13 +108,16 @@ def _run_plainly(
 
 
 def _inverting(
-    span: Span, steps: Sequence[BoundStep], options: CallOptions, keeping: Keeping
+    span: Span,
+    steps: Sequence[BoundStep],
+    options: CallOptions,
+    keeping: Keeping,
+    state: Streams,
 ) -> SpanRunner:
     own = keeping if keeping.measures or options.runners is not None else None
-    rounds = not steps[0].enters and any(step.kind is not Kind.MOVES for step in steps)
-    if span.slots or (keeping.measures and rounds):
-        return Repaired(options, own, span.slots)
-    return Inverted(options, own)
+    if options.guard.on_drift == "ignore":
+        return Inverted(options, own)
+    return Repaired(options, own, span.slots, list(steps), state)
 
 
 def _is_copy(step: BoundStep, x: Tensor) -> bool:
@@ -141,8 +132,6 @@ def _run_span(runner: SpanRunner, steps: Sequence[BoundStep], outcome: Outcome) 
             cast(Run, runner).keep(i, outcome.state)
         if step.enters:
             outcome.enter(step)
-        if not i:
-            runner.begin(outcome.state)
         _advance(outcome, step, runner.apply, runner.options, copy=True)
         if keeping is not None:
             keeping.thin(runner)

@@ -17,10 +17,9 @@ from revcore._numerics.grid import Grid
 from revcore._numerics.sketch import Sketch, forward_sketch
 
 from . import _private
+from ._spill import Spill, room, spills_of
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
-# Enough to fill a card, and so few that a launch with nothing to read is soon over.
-_SIZING_PROGRAMS = 512
 
 
 @final
@@ -37,18 +36,25 @@ class Kernels:
         self,
         x: Tensor,
         plane: Tensor | None = None,
-        resolution: Tensor | None = None,
         view: Tensor | None = None,
         sign: int = 1,
+        spills: list[Spill] | None = None,
         *,
         sketch: bool,
     ) -> Tensor | None:
         """Write `plane` and `view`. If asked, give the `sums` of `x`, in memory's order."""
         tiles = -(-x.numel() // self._tile)
         sums = x.new_empty((tiles, 6), dtype=torch.float32) if sketch else None
+        places = spilled = None
+        size = room(x)
+        if spills is not None and plane is not None:
+            places = x.new_zeros(size + 1, dtype=torch.int64)
+            spilled = plane.as_strided((size,), (0,)).contiguous()
+            order = sorted(range(x.ndim), key=x.stride, reverse=True)
+            spills.append(Spill(places[:size], [spilled], places[size], order))
         with torch.cuda.device(self._index):
             self._source.update[tiles,](
-                x, x.numel(), plane, resolution, view, sums, sign
+                x, x.numel(), plane, view, sums, places, spilled, size, sign
             )
         return sums if sums is None else sums.sum(0) if tiles > 1 else sums[0]
 
@@ -58,27 +64,22 @@ class Kernels:
         assert sums is not None
         return sums
 
-    def resolution(self, old: Tensor, x: Tensor) -> Tensor:
-        """`old`, or if that is zero the resolution for a stream that enters as `x`."""
-        new, programs = torch.zeros_like(old), -(-x.numel() // self._tile)
-        with torch.cuda.device(self._index):
-            self._source.size[min(programs, _SIZING_PROGRAMS),](x, x.numel(), old, new)
-        return new
-
     def agree_with_formulas(self, x: Tensor) -> bool:
         """For a vector `x`: the same bits, and the same sketch but for rounding."""
         backend = load("torch")
         grid = Grid.fit(backend, [x], True)
-        resolution = grid.resolution(x)
-        (plane,) = grid.add((), resolution, x.flip(0), 1)
-        want, view = grid.add((plane,), resolution, x, 1), torch.empty_like(x)
-        sums = self.update(x, plane, resolution, view, sketch=True)
+        (old,) = grid.add(grid.add((), x.flip(0), 1), x * 2.0**-20, 1)
+        want = grid.add((old,), x, 1)
+        lost = spills_of([old], grid.add(want, x, -1))
+        plane, view, spills = old.clone(), torch.empty_like(x), list[Spill]()
+        sums = self.update(x, plane, view, 1, spills, sketch=True)
         assert sums is not None
         rows = torch.nn.functional.pad(x.double(), (0, -len(x) % self._width))
         sketch = forward_sketch(backend, rows.view(-1, self._width))
         gap = torch.hstack(as_sketch(sums)) - torch.hstack(sketch)
         return (
-            self.resolution(resolution * 0, x).equal(resolution)
+            int(spills[0].count) == sum(int(spill.count) for spill in lost)
+            and spills[0].values[0].equal(old[spills[0].places])
             and plane.equal(want[0])
             and view.equal(grid.decode(x.dtype, want))
             and bool(gap.abs().max() <= 1e-5 * sketch.norm)

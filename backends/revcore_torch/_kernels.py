@@ -7,10 +7,7 @@ flat, and a program takes `ROWS` rows of `WIDTH` elements.
 import triton
 import triton.language as tl
 
-from revcore._numerics import grid
-
 ROWS, WIDTH = tl.constexpr(32), tl.constexpr(128)
-_ROUNDER, _MASK = tl.constexpr(grid.ROUNDER), tl.constexpr(grid.MASK)
 
 
 @triton.jit
@@ -18,15 +15,19 @@ def update(
     value: tl.tensor,
     count: tl.tensor,
     plane: tl.tensor,
-    resolution: tl.tensor,
     view: tl.tensor,
     sums: tl.tensor,
+    places: tl.tensor,
+    spilled: tl.tensor,
+    room: tl.tensor,
     sign: tl.constexpr,
 ) -> None:
     """Add `value` to `plane`, decode that into `view`, and sketch `value` into `sums`.
 
     Any of the three may be `None`. `sums` gets a row for each program, with its share of
-    the projections, the count of holes among them, and the squared norm.
+    the projections, the count of holes among them, and the squared norm. The old values
+    that subtraction would not restore go to `spilled`, while there is `room`. `places`
+    gets their indices, and after those their count.
     """
     tile = tl.program_id(0).to(tl.int64)
     rows, columns = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
@@ -34,9 +35,15 @@ def update(
     inside = at < count
     x = tl.load(value + at, inside, 0.0).to(tl.float32)
     if plane is not None:
-        shift = tl.load(resolution) * _ROUNDER
-        rounded = (x.to(tl.float64) + shift) - shift
-        total = tl.load(plane + at, inside) + sign * rounded
+        old = tl.load(plane + at, inside, 0.0)
+        term = sign * x.to(tl.float64)
+        total = old + term
+        if places is not None:
+            lost = inside & (total - term != old) & (old == old)
+            if tl.max(lost.to(tl.int32)) > 0:
+                slot = tl.atomic_add(places + room + 0 * at, 1, lost)
+                tl.store(places + slot, at, lost & (slot < room))
+                tl.store(spilled + slot, old, lost & (slot < room))
         tl.store(plane + at, total, inside)
         if view is not None:
             tl.store(view + at, total.to(tl.float32).to(view.dtype.element_ty), inside)
@@ -59,21 +66,3 @@ def _probes(indices: tl.tensor, side: tl.constexpr) -> tl.tensor:
     bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x45D9F3B
     size = ((bits >> 12) & 0xFFFF).to(tl.float32) * 2.0**-16 + 0.5
     return tl.where(bits < 0, -size, size)
-
-
-@triton.jit
-def size(value: tl.tensor, count: tl.tensor, old: tl.tensor, new: tl.tensor) -> None:
-    """Raise `new` to the resolution `old`. Only if that is zero, read `value` for one."""
-    resolution = tl.load(old)
-    if resolution == 0:
-        largest = tl.zeros((ROWS * WIDTH,), tl.float32)
-        start = tl.program_id(0).to(tl.int64) * ROWS * WIDTH
-        while start < count:
-            at = start + tl.arange(0, ROWS * WIDTH)
-            x = tl.abs(tl.load(value + at, at < count, 0.0).to(tl.float32))
-            largest = tl.maximum(largest, tl.where(x < _MASK, x, 0.0))
-            start += tl.num_programs(0) * ROWS * WIDTH
-        top = tl.max(largest)
-        above = (top.to(tl.int32, bitcast=True) + 1).to(tl.float32, bitcast=True)
-        resolution = tl.minimum((above - top) * 2.0**-6, 2.0**-32).to(tl.float64)
-    tl.atomic_max(new, resolution)

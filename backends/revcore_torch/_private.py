@@ -309,6 +309,17 @@ def reshard(module: Any) -> None:
         module.reshard()
 
 
+def collectives_made() -> dict[Any, int]:
+    """How many operations each process group has started, if its backend counts them."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return {}
+    counts = {}
+    for group in torch.distributed.distributed_c10d._world.pg_map:
+        with contextlib.suppress(RuntimeError):
+            counts[group] = group._get_sequence_number_for_group()
+    return counts
+
+
 def local(x: Tensor) -> Tensor:
     """This process's part of a `DTensor`, or else `x`."""
     return getattr(x, "_local_tensor", x)

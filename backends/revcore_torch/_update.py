@@ -1,6 +1,7 @@
 """Adding a value to an accumulator, in place where that is allowed."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -8,10 +9,11 @@ from torch import Tensor
 
 from revcore._base.types import Function
 from revcore._numerics import grid
-from revcore._numerics.grid import ROUNDER, Accumulator
+from revcore._numerics.grid import Accumulator
 
 from . import _private
 from ._fused import kernels_for
+from ._spill import Spill, differences, room, spills_of
 
 # So many elements of each operand, and their float64 copy, stay in a CPU's cache.
 _BLOCK = 2**15
@@ -21,14 +23,21 @@ def update_stream(
     stream: Accumulator, value: Tensor, sign: int, dtype: Any, sketch: Function | None
 ) -> tuple[Accumulator, Any]:
     """`grid.update_stream`, with the same bits and no temporary of the stream's size."""
+    spills = stream.spills
     if (
         stream.grid.layout != "wide"
+        or stream.grid.fixed
         or dtype.is_complex
         or torch.compiler.is_compiling()
         or _private.in_func_transform()
     ):
-        return grid.update_stream(stream, value, sign, dtype, sketch)
-    x, view, resolution = value.detach(), stream.view, stream.resolution
+        new, sketched = grid.update_stream(stream, value, sign, dtype, sketch)
+        if spills is not None:
+            spills += spills_of(
+                stream.planes, stream.grid.add(new.planes, value, -sign)
+            )
+        return new, sketched
+    x, view = value.detach(), stream.view
     if not stream.planes:
         plane, view = torch.zeros_like(x, dtype=torch.float64), value.clone()
     else:
@@ -37,33 +46,16 @@ def update_stream(
         if view is not None:  # Autograd's own node, whose value is replaced below.
             view = view + value if sign > 0 else view - value
     arrays = (plane, x) if view is None else (plane, x, view.detach())
-    new = Accumulator((plane,), view, resolution, stream.grid, dtype)
-    if plane.is_cpu and plane.numel() > _BLOCK:
-        for block in _blocks(arrays):
-            _add(resolution, sign, *block)
-    elif not x.is_cpu and (kernels := kernels_for(x)) and _are_dense_alike(arrays):
+    new = Accumulator((plane,), view, stream.grid, dtype)
+    if plane.is_cpu and type(plane) is Tensor and type(x) is Tensor:
+        _add_on_host(sign, arrays, spills)
+    elif (kernels := kernels_for(x)) and _are_dense_alike(arrays):
         at_once = sketch is not None and x.is_contiguous()
-        sums = kernels.update(x, plane, resolution, view, sign, sketch=at_once)
+        sums = kernels.update(x, plane, view, sign, spills, sketch=at_once)
         return new, sketch and sketch(x, sums)
     else:
-        _add(resolution, sign, *arrays)
+        _add(sign, spills, *arrays)
     return new, sketch and sketch(x)
-
-
-def resolution_after(stream: Accumulator, value: Tensor) -> Tensor:
-    """`grid.resolution_after`, which reads `value` only if the stream has no size."""
-    own = stream.resolution
-    if torch.compiler.is_compiling() or _private.in_func_transform():
-        return cast(Tensor, grid.resolution_after(stream, value))
-    if own.is_cpu and type(own) is Tensor:
-        return own if own.item() else cast(Tensor, stream.grid.resolution(value))
-    if not value.is_cpu and stream.grid.layout == "wide" and not stream.grid.fixed:
-        x = value.detach()
-        if (kernels := kernels_for(x)) and x.device == own.device:
-            return kernels.resolution(
-                own, x if _are_dense_alike([x]) else x.contiguous()
-            )
-    return cast(Tensor, grid.resolution_after(stream, value))
 
 
 def _are_dense_alike(arrays: Sequence[Tensor]) -> bool:
@@ -79,14 +71,52 @@ def _are_dense_alike(arrays: Sequence[Tensor]) -> bool:
 
 
 def _add(
-    resolution: Tensor, sign: int, plane: Tensor, x: Tensor, view: Tensor | None = None
+    sign: int,
+    spills: list[Spill] | None,
+    plane: Tensor,
+    x: Tensor,
+    view: Tensor | None = None,
 ) -> None:
-    plane.add_(
-        x.double().add_(resolution, alpha=ROUNDER).add_(resolution, alpha=-ROUNDER),
-        alpha=sign,
-    )
+    if spills is not None:
+        spills += spills_of([plane], [plane.add(x, alpha=sign).sub_(x, alpha=sign)])
+    plane.add_(x, alpha=sign)
     if view is not None:
         view.copy_(plane)
+
+
+def _add_on_host(
+    sign: int, arrays: Sequence[Tensor], spills: list[Spill] | None
+) -> None:
+    whole = arrays[0]
+    places, values, count = [], [], 0
+    blocks = (
+        _blocks(arrays) if whole.numel() > _BLOCK else [(arrays, whole.shape, 0, 0)]
+    )
+    for (plane, x, *view), shape, axis, start in blocks:
+        term = x.double()
+        if spills is not None:
+            back = plane.add(term, alpha=sign).sub_(term, alpha=sign)
+            if not back.equal(plane):
+                lost = differences([plane], [back])
+                count += int(lost.sum())
+                if count <= room(whole):
+                    places.append(_flat(lost.nonzero(), shape, axis, start))
+                    values.append(plane[lost])
+        plane.add_(term, alpha=sign)
+        if view:
+            view[0].copy_(plane)
+    if spills is not None and count:
+        kept = torch.cat([*places, whole.new_empty(0, dtype=torch.int64)])
+        spills.append(
+            Spill(kept, values and [torch.cat(values)], kept.new_tensor(count))
+        )
+
+
+def _flat(indices: Tensor, shape: Sequence[int], axis: int, start: int) -> Tensor:
+    """Those in an array of `shape`, from those in its block from `start` along `axis`."""
+    strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
+    offset = start * strides[axis] if start else 0
+    return (indices * indices.new_tensor(strides)).sum(1) + offset
 
 
 def decode(stream: Accumulator) -> Tensor:
@@ -96,14 +126,15 @@ def decode(stream: Accumulator) -> Tensor:
     return cast(Tensor, stream.grid.decode(stream.dtype, stream.planes))
 
 
-def _blocks(arrays: Sequence[Tensor]) -> Iterable[Sequence[Tensor]]:
-    """Arrays of one shape, in matching pieces of about `_BLOCK` elements."""
-    first = arrays[0]
+def _blocks(arrays: Sequence[Tensor]) -> Iterator[tuple[Any, Sequence[int], int, int]]:
+    """Matching pieces of about `_BLOCK` elements, each with its place for `_flat`."""
     if all(x.is_contiguous() for x in arrays):
-        return zip(*(x.view(-1).split(_BLOCK) for x in arrays), strict=True)
+        arrays = [x.view(-1) for x in arrays]
+    first = arrays[0]
     axis = max(range(first.ndim), key=lambda i: (first.shape[i] > 1) * first.stride(i))
     rows = max(_BLOCK * first.shape[axis] // first.numel(), 1)
-    return zip(*(x.split(rows, axis) for x in arrays), strict=True)
+    pieces = zip(*(x.split(rows, axis) for x in arrays), strict=True)
+    return ((piece, first.shape, axis, i * rows) for i, piece in enumerate(pieces))
 
 
 def attach(

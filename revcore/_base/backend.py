@@ -76,14 +76,11 @@ class Backend(Hashable, Protocol):
     ) -> tuple[Any, Any]:
         """`revcore._numerics.grid.update_stream`, or a kernel with the same bits."""
 
-    def resolution_after(self, stream: Any, value: Array, /) -> Array:
-        """`revcore._numerics.grid.resolution_after`, or the same for less work."""
-
     def fuse(self, formula: Function, /) -> Function:
         """`formula`, or something faster. Its first argument is hashable."""
 
-    def along(self, x: Array, axis: int, /) -> list[Array]:
-        """The slices of `x` along an axis, or none if it is sharded explicitly."""
+    def bits(self, x: Array, /) -> Array:
+        """The bits of floats of 32 or 64, as signed integers."""
 
     def ulp(self, x: Array, /) -> Array:
         """The gap from a float that is not negative to the next."""
@@ -214,8 +211,3 @@ def describe(x: object) -> str:
     kind = type(x)
     module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
     return f"an object of type {module}{kind.__qualname__}"
-
-
-def smallest_positive(xp: Any, x: Array) -> Array:
-    """Of the elements of a vector, none of which is negative; zero if all are."""
-    return xp.min(xp.where(x > 0, x, xp.max(x, axis=0)), axis=0)

@@ -7,7 +7,6 @@ from types import FrameType
 from typing import final
 
 
-@final
 class ReconstructionError(RuntimeError):
     """A replay or an inverse did not give back what the forward saw.
 
@@ -15,6 +14,11 @@ class ReconstructionError(RuntimeError):
     """
 
     __module__ = "revcore"
+
+
+@final
+class MisshapenError(ReconstructionError):
+    """An inverse gave arrays of other shapes. That is no drift, and is not repaired."""
 
 
 @final

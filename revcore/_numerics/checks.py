@@ -45,7 +45,7 @@ def arithmetic_in(label: Label, stream: Accumulator, moved: Array) -> DeferredCh
     """Notice a `Rearrange` that treats a stream and its accumulator differently."""
     grid, planes, backend = stream.grid, stream.planes, stream.grid.backend
     if grid.layout == "pair":  # Decoding reads one plane, so fold the other into it.
-        planes = grid.add(planes, stream.resolution, backend.xp.zeros_like(moved), 1)
+        planes = grid.add(planes, backend.xp.zeros_like(moved), 1)
     gap = grid.decode(stream.dtype, planes) - backend.detach(moved)
     return DeferredCheck(_largest(backend, gap), partial(refuse_arithmetic, label))
 

@@ -10,11 +10,8 @@ from typing import Any, Literal, TypeAlias, final
 
 from .._base.backend import Backend
 from .._base.errors import Label, ReconstructionError
-from .._base.state import Streams
-from .grid import is_exact
 
 OnDrift: TypeAlias = Literal["raise", "nan", "ignore"]
-Rebuilt: TypeAlias = Literal["exactly", "by inversion", "by recomputation"]
 
 
 _SINGLE = 2.0**-23
@@ -28,19 +25,13 @@ class Noise:
     Attributes:
         eps: Of the coarsest precision that its steps compute in.
         depth: How many steps it has.
-        kinks: Whether the slope of some operation may jump, as that of `relu` does.
         branches: Whether it has any. A layer's output is mostly its input, which dilutes
             noise and faults alike.
     """
 
     eps: float = 0.0
     depth: int = 0
-    kinks: bool = False
     branches: bool = True
-
-    @property
-    def is_coarse(self) -> bool:
-        return self.eps > _SINGLE
 
 
 @final
@@ -58,49 +49,44 @@ class Guard:
     observer: Callable[[Label, float, float], None] | None = None
     on_repair: Callable[[int], None] | None = None
 
-    def limit(self, rebuilt: Rebuilt, noise: Noise) -> float:
-        """The relative error allowed in a span.
+    def limit(self, noise: Noise) -> float:
+        """The relative error allowed in a replay from the true input.
 
         The default is above the noise of kernels that sum in any order, which builds up
-        as a random walk does. In 32 bits it is below what one changed token makes. An
-        inverse that rounds may drift as far as leaves its gradients about as good as
-        plain autodiff's, which is not far if a slope may jump.
+        as a random walk does. In 32 bits it is below what one changed token makes.
         """
         if self.tolerance is not None:
             return self.tolerance
-        eps, depth = noise.eps or _SINGLE, min(noise.depth, 100)
+        eps = noise.eps or _SINGLE
         if eps < _SINGLE:
             return 1e-6
-        if rebuilt != "by inversion":
-            roundings = (2 if noise.branches else 1) + math.sqrt(depth) / 2
-            return max(3e-4, min(eps * roundings, 0.25))
-        roundings = max(1.25, 0.42 * math.sqrt(depth)) if noise.kinks else 1 + depth / 4
-        return max(1e-3, min(eps * roundings, 0.25))
+        roundings = (2 if noise.branches else 1) + math.sqrt(min(noise.depth, 100)) / 2
+        return max(3e-4, min(eps * roundings, 0.25))
 
     def repair_limit(self, noise: Noise) -> float:
-        """From what error on a step is recomputed: what a plain loop's rounding makes."""
+        """From what error on a rebuilt state is recomputed: a plain loop's rounding."""
         if self.tolerance is not None:
             return self.tolerance
-        eps = noise.eps or _SINGLE
-        return 1e-12 if eps < _SINGLE else max(eps / 2, 1e-5)
+        walk = noise.eps * 0.42 * math.sqrt(min(noise.depth, 100))
+        return max(least_drift(noise.eps), min(walk, 0.25))
 
-    def judge(self, label: Label, rebuilt: Rebuilt, error: float, limit: float) -> None:
+    def judge(self, label: Label, error: float, limit: float) -> None:
         """Raise if a replay's error is too large."""
         if self.observer is not None:
             self.observer(label, error, limit)
         elif error > limit:
-            raise _drifted(label, rebuilt, error, limit)
+            raise _drifted(label, error, limit)
+
+
+def least_drift(eps: float) -> float:
+    """The relative error that rounding explains in a rebuilt state at any depth."""
+    return 1e-12 if 0 < eps < _SINGLE else max(1.25 * eps, 1e-5)
 
 
 def coarsest(backend: Backend, seen: Iterable[Any]) -> float:
     """The largest `eps` among arrays, or anything else with a dtype."""
     floats = filter(backend.is_inexact, seen)
     return max((float(backend.xp.finfo(x.dtype).eps) for x in floats), default=0.0)
-
-
-def how_rebuilt(state: Streams) -> Rebuilt:
-    """How reversal rebuilds a state like this one."""
-    return "exactly" if is_exact(state) else "by inversion"
 
 
 _REPLAY_ADVICE = (
@@ -112,33 +98,13 @@ _REPLAY_ADVICE = (
 )
 
 
-_REPAIR_ADVICE = (
-    "Pass `memory=Reverse(slots=8)`, which recomputes each step whose inverse drifts."
-)
-
-
-def _drifted(
-    label: Label, rebuilt: Rebuilt, error: float, limit: float
-) -> ReconstructionError:
+def _drifted(label: Label, error: float, limit: float) -> ReconstructionError:
     """The error for a replay that is further from the forward than `limit`."""
-    advice = {
-        "exactly": (
-            f"{_REPAIR_ADVICE} The cause may be a Rearrange with a wrong inverse, or a "
-            "stream that grows a millionfold, as by a mask of `finfo.min`, and loses its "
-            f"earlier digits. {_REPLAY_ADVICE}"
-        ),
-        "by inversion": (
-            f"{_REPAIR_ADVICE} This segment is inverted in floating point, so either an "
-            "inverse is wrong or rounding has built up. `Reverse(every=k)` bounds the "
-            f"drift too, by keeping every k-th state. {_REPLAY_ADVICE}"
-        ),
-        "by recomputation": _REPLAY_ADVICE,
-    }[rebuilt]
     return ReconstructionError(
         f"{label}: its replay differs from the forward by a relative "
         f"error of {error:.1e} (tolerance {limit:.0e}), so its gradients are wrong. "
-        f"{advice} `revcore.check` shows every step's error, and `memory=Store()` needs "
-        "no replay."
+        f"{_REPLAY_ADVICE} `revcore.check` shows every step's error, and "
+        "`memory=Store()` needs no replay."
     )
 
 

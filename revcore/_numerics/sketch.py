@@ -42,13 +42,6 @@ def forward_sketch(backend: Backend, x: Array) -> Sketch:
     return Sketch(_projected(backend, x, holes), backend.norm(x))
 
 
-def unmasked(backend: Backend, x: Array) -> Sketch:
-    """`forward_sketch` in fewer passes, if these projections come out finite."""
-    x = as_reals(backend, x)
-    holes = backend.xp.zeros((), dtype=x.dtype, device=backend.device_of(x))
-    return Sketch(_projected(backend, x, holes), backend.norm(x))
-
-
 def _finite_part(backend: Backend, x: Array, axis: int | None = None) -> Any:
     xp, x = backend.xp, as_reals(backend, x)
     finite = xp.isfinite(x)

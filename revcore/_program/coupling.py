@@ -8,7 +8,6 @@ from .._base.backend import describe, framework_of, wide
 from .._base.state import Streams, Structure, streams_of
 from .._base.types import Array, Function, Tree
 from .._numerics.grid import Accumulator, read
-from .._numerics.guard import Rebuilt
 from .._steps.combine import add, affine
 from .._steps.steps import Coupling
 from .spans import Kind
@@ -59,9 +58,8 @@ class BoundCoupling(BoundStep):
     def targets(self, state: Streams) -> tuple[int, ...]:
         return self.wiring(state.structure).targets
 
-    def guarded_streams(self, rebuilt: Rebuilt, state: Streams) -> tuple[int, ...]:
-        # The stream follows from the value, unless rounding comes in between.
-        return self.targets(state) if rebuilt == "by inversion" else ()
+    def guarded_streams(self, state: Streams) -> tuple[int, ...]:
+        return () if self.kind is Kind.ADDS else self.targets(state)
 
     def apply(
         self,
@@ -199,7 +197,6 @@ class BoundCoupling(BoundStep):
                 if term.dtype != dtype or type(old) is not Accumulator:
                     dtype = self._dtype_of_sum(old, term)
             if type(old) is Accumulator:
-                old = old.sized_by(term) if like is None else old
                 new[i], own = self.backend.update_stream(
                     old, term, 1 if plus else -1, dtype, sketch
                 )

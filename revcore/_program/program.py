@@ -85,8 +85,7 @@ class Program:
             segment, own, _ = map(list, zip(*group, strict=True))
             # A segment that only moves elements is exact without a grid.
             if self.exact and max([one.kind for one in own]) is Kind.ADDS:
-                mixes = any(map(operator.attrgetter("moves"), own))
-                segment[0] = replace(segment[0], enters=self.exact, mixes=mixes)
+                segment[0] = replace(segment[0], enters=self.exact)
                 segment[-1] = replace(segment[-1], leaves=True)
             marked += segment
         return marked

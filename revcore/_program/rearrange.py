@@ -1,7 +1,6 @@
 """A `Rearrange`, bound: it moves an accumulator by moving each of its planes."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, final
@@ -9,7 +8,7 @@ from typing import Any, final
 from .._base.state import Streams, streams_of
 from .._base.types import Array, Function, Tree
 from .._numerics.checks import arithmetic_in, refuse_arithmetic
-from .._numerics.grid import Accumulator, finest, read
+from .._numerics.grid import Accumulator, read
 from .._steps.steps import Rearrange
 from .spans import Kind
 from .steps import BoundStep, Update
@@ -34,7 +33,7 @@ class BoundRearrange(BoundStep):
         moved = self._returned(do(views.tree()), state.structure)
         if self._elements(moved) != self._elements(state):
             refuse_arithmetic(self.label)
-        new = self._with_planes(do, state, views, moved)
+        new = self._with_planes(do, state, moved)
         checks = tuple(
             arithmetic_in(self.label, stream, x)
             for stream, x in zip(new, moved, strict=True)
@@ -48,7 +47,7 @@ class BoundRearrange(BoundStep):
         undo = self.step.forward if self.backwards else self.step.inverse
         views = state.map(read)
         moved = self._rebuilt(undo(views.tree()), like)
-        return Update(self._with_planes(undo, state, views, moved))
+        return Update(self._with_planes(undo, state, moved))
 
     def _elements(self, state: Streams) -> list[int]:
         """How many have no derivative, and how many have one."""
@@ -57,9 +56,7 @@ class BoundRearrange(BoundStep):
             counts[int(self.backend.is_inexact(stream))] += math.prod(stream.shape)
         return counts
 
-    def _with_planes(
-        self, move: Function, state: Streams, views: Streams, moved: Streams
-    ) -> Streams:
+    def _with_planes(self, move: Function, state: Streams, moved: Streams) -> Streams:
         """`moved` as accumulators, if `state` has any, by moving each plane in turn."""
         sums = [stream for stream in state if isinstance(stream, Accumulator)]
         if not sums:
@@ -83,36 +80,12 @@ class BoundRearrange(BoundStep):
             if any(layer[i].dtype != first.planes[k % depth].dtype for i in indices):
                 refuse_arithmetic(self.label)
 
-        def accumulator(i: int, resolution: Array) -> Accumulator:
+        def accumulator(i: int) -> Accumulator:
             x = moved[i]
             own = layers if backend.number(x) == "complex" else layers[:depth]
             terms = [] if first.view is None else [x]
             new = first.holding(tuple(layer[i] for layer in own), x.dtype, *terms)
-            new.resolution, new.owned = resolution, all(s.owned for s in sums)
+            new.owned = all(s.owned for s in sums)
             return new
 
-        before = [x for x in views if backend.is_inexact(x)]
-        resolutions = self._resolutions(sums, before, [moved[i] for i in indices])
-        return moved.put(indices, map(accumulator, indices, resolutions))
-
-    def _resolutions(
-        self,
-        sums: Sequence[Accumulator],
-        before: Sequence[Array],
-        after: Sequence[Array],
-    ) -> list[Array]:
-        """Those of the moved streams. They differ only where a stream entered as zeros.
-
-        A stream that is passed through keeps its own. So do the others, in order, unless
-        they were split or joined.
-        """
-        rest, found = list(zip(before, sums, strict=True)), {}
-        for i, x in enumerate(after):
-            if same := [k for k, (old, _) in enumerate(rest) if old is x]:
-                found[i] = rest.pop(same[0])[1].resolution
-        others = [i for i in range(len(after)) if i not in found]
-        left = [stream.resolution for _, stream in rest] or [sums[0].resolution]
-        if len(left) != len(others):
-            left = [finest(self.backend, left)] * len(others)
-        found.update(zip(others, left, strict=True))
-        return [found[i] for i in range(len(after))]
+        return moved.put(indices, map(accumulator, indices))

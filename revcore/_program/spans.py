@@ -43,9 +43,8 @@ class Span(NamedTuple):
         mode: `"keep"` is ordinary autodiff. `"invert"` keeps the last state and undoes
             the steps one by one. `"recompute"` keeps the first state and replays them.
         slots: Recompute step by step from this many checkpoints, and not all at once.
-            An inverted span does so where it drifts, and keeps its first state too.
+            An inverted span does so where it drifts, by default from a few.
         passes: How to recompute a lone loop.
-        stride: For a lone inverted loop, keep the state after every so many passes.
         inner: For a kept loop, what cuts its body into spans in turn.
         within: The slots of each loop inside its loops, for when those are replayed; 0 for
             a square root's worth. Without, they keep their activations.
@@ -56,13 +55,8 @@ class Span(NamedTuple):
     stop: int
     slots: int | None = None
     passes: Passes | None = None
-    stride: int | None = None
     inner: "Schedule | None" = None
     within: int | None = None
-
-    @property
-    def repairs(self) -> bool:
-        return self.mode == "invert" and self.slots is not None
 
 
 class Outline(NamedTuple):
@@ -72,14 +66,12 @@ class Outline(NamedTuple):
         kind: That of its worst step.
         size: How many steps it runs in all.
         passes: The length of a loop.
-        moves: Whether it has a `Rearrange`.
         inner: How many passes the loops inside a loop make in each of its own.
     """
 
     kind: Kind
     size: int = 1
     passes: int | None = None
-    moves: bool = False
     inner: int = 1
 
     @property

@@ -17,17 +17,16 @@ from typing import Any, ClassVar, NamedTuple, final
 
 from .._base.backend import Backend, describe, framework_of, wide
 from .._base.callables import Transparent
-from .._base.errors import Label, ReconstructionError
+from .._base.errors import Label, MisshapenError
 from .._base.state import Streams, Structure, checked
 from .._base.types import Array, Function, Tree
 from .._numerics.checks import DeferredCheck, range_checks
 from .._numerics.grid import onto_grid, read
-from .._numerics.guard import Rebuilt
 from .._steps.loop import Transition
 from .._steps.steps import Bijection, Layer, Repeat
 from .spans import Kind, Outline
 
-_OUTLINES = {kind: Outline(kind, moves=kind is Kind.MOVES) for kind in Kind}
+_OUTLINES = {kind: Outline(kind) for kind in Kind}
 
 
 class Update(NamedTuple):
@@ -54,7 +53,6 @@ class Node(abc.ABC):
         label: Its place in the user's list.
         backend: Whose arrays it will meet.
         enters: The `exact=` of the exact segment that starts with it, if one does.
-        mixes: Whether that segment moves elements.
         leaves: Whether one ends with it.
     """
 
@@ -62,7 +60,6 @@ class Node(abc.ABC):
     backend: Backend
     _: KW_ONLY
     enters: bool | float = False
-    mixes: bool = False
     leaves: bool = False
 
     @property
@@ -71,12 +68,12 @@ class Node(abc.ABC):
         """What a schedule needs to know of it."""
 
     def enter(self, state: Streams) -> Update:
-        """Round `state` onto the grid."""
-        new = onto_grid(self.backend, state, self.enters, together=self.mixes)
+        """Put `state` into accumulators."""
+        new = onto_grid(self.backend, state, self.enters)
         return Update(new, None, range_checks(self.label, new))
 
     def leave(self, state: Streams) -> Update:
-        """Take `state` off the grid."""
+        """Take `state` out of them."""
         return Update(state.map(read), None, range_checks(self.label, state))
 
 
@@ -92,9 +89,9 @@ class BoundRepeat(Node):
     @property
     def outline(self) -> Outline:
         size = self.length * sum(step.size for step in self.body)
-        kind, moves = max(s.kind for s in self.body), any(s.moves for s in self.body)
+        kind = max(s.kind for s in self.body)
         inner = max(s.inner * (s.passes or 1) for s in self.body)
-        return Outline(kind, size, self.length, moves, inner)
+        return Outline(kind, size, self.length, inner)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,11 +128,8 @@ class BoundStep(Node, Transparent):
         """The indices of the streams that `update` takes."""
         return tuple(range(len(state)))
 
-    def guarded_streams(self, rebuilt: Rebuilt, state: Streams) -> tuple[int, ...]:
-        """The streams that the guard checks, besides a branch's value.
-
-        The state is the step's output if it is recomputed, and otherwise its input.
-        """
+    def guarded_streams(self, state: Streams) -> tuple[int, ...]:
+        """The streams of its output that the guard checks, besides a branch's value."""
         return self.targets(state)
 
     def to_keep(self, state: Streams) -> Streams:
@@ -197,7 +191,7 @@ class BoundStep(Node, Transparent):
         state = given.arranged_as(like.structure)
         if state is None or [x.shape for x in state] != [x.shape for x in like]:
             got, want = (s.map(lambda x: tuple(x.shape)).tree() for s in (given, like))
-            raise ReconstructionError(
+            raise MisshapenError(
                 f"{self.label}: the inverse returned shapes {got}, but the forward "
                 f"took {want}. Make the inverse undo the forward."
             )

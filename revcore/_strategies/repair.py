@@ -12,10 +12,14 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._base.backend import Backend
-from .._base.types import Array
 from .._program.spans import Outline, Span
-from .binomial import first_sweep, reaches, split
+from .binomial import reaches, split
+
+DRIFT_SLOTS = 4
+"""How many states a span that drifts may keep by default, its input among them."""
+
+RESERVED_SLOTS = 2
+"""The same where a compiler reserves them for healthy runs too."""
 
 
 class Streak(NamedTuple):
@@ -66,42 +70,18 @@ class Streak(NamedTuple):
         return gap - (runs - split(xp, table, runs + 1, free)) * run
 
 
-def quantities(backend: Backend, x: Array) -> list[Array]:
-    """The parts of a stream that a repair judges on their own, besides the whole.
+def loops_apart(spans: Sequence[Span], steps: Sequence[Outline]) -> list[Span]:
+    """`spans`, with each loop that has slots for repairs standing alone.
 
-    A short axis often counts quantities of different sizes, and an error in a small one
-    would not show beside the others.
-    """
-    if not backend.is_inexact(x) or not x.ndim:
-        return []
-    if 1 < x.shape[-1] <= 8:
-        return backend.along(x, x.ndim - 1)
-    return backend.along(x, 0) if 1 < x.shape[0] <= 4 else []
-
-
-def in_fixed_parts(spans: Sequence[Span], steps: Sequence[Outline]) -> list[Span]:
-    """`spans`, with those that repair cut up for a backend that cannot index its steps.
-
-    A loop stands alone. Other steps are repaired a whole part at a time, so if they are
-    one run, it is cut where `Checkpoint` would keep its states.
+    A backend that cannot index its steps repairs such a loop pass by pass, and any other
+    as a whole.
     """
     runs: list[Span] = []
     for span in spans:
-        if not span.repairs:
+        if span.mode != "invert" or span.slots is None:
             runs.append(span)
             continue
         loops = [i for i in range(span.start, span.stop) if steps[i].passes]
         cuts = sorted({span.start, span.stop, *loops, *(i + 1 for i in loops)})
         runs += (span._replace(start=a, stop=b) for a, b in itertools.pairwise(cuts))
-    listed = [run for run in runs if run.repairs and not steps[run.start].passes]
-    if len(listed) != 1:
-        return runs
-    ((_, start, stop, slots, *_),), at = listed, runs.index(listed[0])
-    assert slots is not None
-    lengths = first_sweep(stop - start, slots)[:-1]
-    ends = [*itertools.accumulate(lengths, initial=start), stop]
-    runs[at : at + 1] = (
-        Span("invert", *pair, slots - i)
-        for i, pair in enumerate(itertools.pairwise(ends))
-    )
     return runs

@@ -85,18 +85,18 @@ class _Replaying(Strategy):
 class Reverse(_Replaying, Schedule):
     """Rebuild each step's input from its output. Memory is constant in depth.
 
-    It keeps the state at the end of each segment and the input of each `Layer`, and
-    evaluates each branch twice in all.
+    It keeps the states at both ends of each segment and the input of each `Layer`, and
+    evaluates each branch twice in all. A step whose inverse has drifted is recomputed,
+    which costs time and no accuracy.
 
     Args:
-        slots: How many more states it may hold, a segment's input among them, to repair
-            drift. A step whose inverse has drifted is then recomputed, which costs time
-            and no accuracy. On Torch each step waits for the device.
-        every: Also keep the state after every so many steps. This bounds the drift of
-            segments that are inverted in floating point. With 1, nothing is inverted.
+        slots: How many states it may hold for that, the segment's input among them. By
+            default 4 on Torch, which takes them only when it needs them, and 2 on JAX.
+            More make a run that drifts faster.
+        every: Also keep the state after every so many steps. With 1, nothing is inverted.
         on_drift: What to do when a replay differs from the forward: `"raise"` a
-            `ReconstructionError`, make the gradients `"nan"`, or `"ignore"` it. Only
-            `"raise"` waits for the device, or needs a host callback under `jit`.
+            `ReconstructionError`, make the gradients `"nan"`, or `"ignore"` it, which also
+            turns repairs off. Only `"raise"` needs a host callback under `jit`.
         tolerance: The relative error that counts as drift. The default follows the
             precision that the steps compute in.
         offload: Where the kept states wait: `"host"`, or on Torch a folder.
@@ -139,8 +139,11 @@ class Reverse(_Replaying, Schedule):
                 spans.append(Span("invert", i, i + 1, self.slots))
             elif step.passes is None:
                 spans.append(Span("recompute", i, i + 1))
-            elif inverts and (stride := every // (step.size // step.passes)):
-                spans.append(Span("invert", i, i + 1, stride=stride))
+            elif inverts and every >= step.size // step.passes:
+                slots = -(-step.size // every)
+                spans.append(Span("invert", i, i + 1, slots))
+                if self.on_drift == "ignore":  # Nothing would tell it when to use them.
+                    spans[-1] = Span("recompute", i, i + 1, None, Passes(1, slots, 0))
             else:
                 spans.append(Span("keep", i, i + 1, inner=self))
         return spans

@@ -12,14 +12,14 @@ from revcore._base.errors import Label, ReconstructionError
 from revcore._base.state import Streams, Structure
 from revcore._base.types import Array, Tree
 from revcore._numerics.checks import DeferredCheck
-from revcore._numerics.grid import read
-from revcore._numerics.guard import Noise, coarsest, how_rebuilt
+from revcore._numerics.grid import is_exact, read
+from revcore._numerics.guard import Noise, coarsest
 from revcore._program.coupling import BoundCoupling
 from revcore._program.program import Program
 from revcore._program.spans import Kind, Span
 from revcore._program.steps import BoundRepeat, BoundStep, Node, Update
 from revcore._strategies.loops import inner_span, sized
-from revcore._strategies.repair import in_fixed_parts
+from revcore._strategies.repair import RESERVED_SLOTS, loops_apart
 
 from .. import _arrays, _private
 from .._arrays import views
@@ -97,8 +97,8 @@ class SpanTracer:
                     self._noises[start:],
                     sum(node.outline.size for node in nodes),
                 )
-                noise = Noise(max(n.eps for n in own), depth, any(n.kinks for n in own))
-                body = [self._inverted(traced, span, noise)]
+                noise = Noise(max(n.eps for n in own), depth)
+                body = [self._inverted(traced, span, noise, bool(entry))]
             return [*entry, *body, *self.leave(nodes[-1])]
         units = [self._with_ends(node, span) for node in nodes]
         traced = [part for unit in units for part in unit]
@@ -108,19 +108,17 @@ class SpanTracer:
         return [Recomputed(traced, to, guard, units, span.slots or 1)]
 
     def _inverted(
-        self, traced: list[ReversibleNode], span: Span, noise: Noise
+        self, traced: list[ReversibleNode], span: Span, noise: Noise, enters: bool
     ) -> TracedNode:
         guard, to = self.program.guard, self.program.memory.destination
-        if span.slots is None or guard.on_drift == "ignore":
-            return Inverted(
-                traced, to, guard, guard.limit(how_rebuilt(self.state), noise)
-            )
-        if isinstance(loop := traced[0], Scan):
-            slots = min(span.slots, loop.length)
+        if guard.on_drift == "ignore":
+            return Inverted(traced, to, guard)
+        slots, limit = span.slots or RESERVED_SLOTS, guard.repair_limit(noise)
+        if len(traced) == 1 and isinstance(loop := traced[0], Scan):
             return RepairedLoop(
-                traced, to, guard, loop, 1, slots, guard.repair_limit(noise)
+                traced, to, guard, loop, 1, slots, tolerance=limit, enters=enters
             )
-        return RepairedSteps(traced, to, guard, guard.repair_limit(noise), span.slots)
+        return RepairedSteps(traced, to, guard, slots, tolerance=limit, enters=enters)
 
     def _with_ends(self, node: Node, span: Span) -> list[ReversibleNode]:
         return [*self.enter(node), *self._each([node], span), *self.leave(node)]
@@ -179,7 +177,7 @@ class SpanTracer:
 
             branch, made = trace(scope, label, evaluate, *inputs, holder=step)
             made()
-            if span.mode == "invert" and how_rebuilt(before) == "exactly":
+            if span.mode == "invert" and is_exact(before):
                 branch = replace(branch, evaluate=rounding.evaluate)
             value = branch.result
 
@@ -203,24 +201,32 @@ class SpanTracer:
                 recalled = tuple(var if is_read else var.aval for var, is_read in used)
         made()
         running = self._add_log_det(log_det, span)
-        if span.mode == "recompute" or span.repairs:
+        is_guarded = self.program.guard.on_drift != "ignore"
+        if span.mode == "recompute" or (span.mode == "invert" and is_guarded):
             _refuse_effects(label, branch, update)
         self.sides.has_log_det &= step.has_log_det
         self.sides.checks += checks
-        rebuilt = how_rebuilt(before)
-        guarded = step.guarded_streams(rebuilt, before)
-        fence = rebuilt == "by inversion" and not scope.passes
-        parts = update, branch, revert, reads, guarded
+        adds = step.kind is Kind.ADDS
         traced = TracedStep(
-            label, *parts, step.backwards, fence, running, None, recalled, span.repairs
+            label,
+            update,
+            branch,
+            revert,
+            reads,
+            used=reads if adds else reads + step.targets(before),
+            backwards=step.backwards,
+            fence=not (is_exact(before) or scope.passes),
+            running_sum=running,
+            recalled=recalled,
         )
-        if span.mode == "keep" or self.program.guard.on_drift == "ignore":
+        if span.mode == "keep" or not is_guarded:
             self._noises.append(Noise())
             return traced
         # The grid's own arithmetic is exact.
-        noise = noise_of(branch, None if step.kind is Kind.ADDS else update)
-        noise.eps = max(noise.eps, coarsest(_arrays, [before[i] for i in guarded]))
+        noise = noise_of(branch, None if adds else update)
+        noise.eps = max(noise.eps, coarsest(_arrays, [before[i] for i in traced.used]))
         self._noises.append(noise)
+        traced = replace(traced, eps=noise.eps)
         return self._witnessed(traced, noise) if may_differ(branch, update) else traced
 
     def _witnessed(self, step: TracedStep, noise: Noise) -> TracedStep:
@@ -228,9 +234,7 @@ class SpanTracer:
         given = step.branch and step.branch.result, views(self.state)
         written = {var: var.aval for var in outputs_of(calls)}
         (aval,) = jax.make_jaxpr(step.testify)(*given, written).out_avals
-        witness = Var(
-            aval, (step.label, self.program.guard.limit("by recomputation", noise))
-        )
+        witness = Var(aval, (step.label, self.program.guard.limit(noise)))
         self.sides.witnesses.append(witness)
         return replace(step, witness=witness)
 
@@ -243,7 +247,6 @@ class SpanTracer:
             total
             and total.aval == term.aval
             and span.mode == "invert"
-            and not span.repairs
             and not self.scope.passes
         ):
             running = RunningSum(total, term, Var(term.aval))
@@ -311,7 +314,6 @@ class SpanTracer:
             stacked=stacked,
             summed=summed,
             carried=carried,
-            stride=span.stride,
             total=loop.length,
             state=self.state,
             unroll=self.program.loop.unroll,
@@ -331,10 +333,7 @@ class SpanTracer:
             nodes = self.program.mark_segments(nodes)
         if span.inner is not None:
             outlines = [node.outline for node in nodes]
-            return self.spans(
-                nodes, in_fixed_parts(span.inner.spans(outlines), outlines)
-            )
-        span = span._replace(stride=None)
+            return self.spans(nodes, loops_apart(span.inner.spans(outlines), outlines))
         return [part for node in nodes for part in self._with_ends(node, span)]
 
     def _each(self, nodes: Sequence[Node], span: Span) -> list[ReversibleNode]:
@@ -343,17 +342,14 @@ class SpanTracer:
             if (
                 isinstance(node, BoundRepeat)
                 and span.within is not None
+                and span.mode != "invert"
                 and self.scope.passes
             ):
                 traced.append(self._inner_loop(node, span, span.within))
             elif isinstance(node, BoundRepeat):
                 traced.append(self._loop(node, span))
-            elif (
-                span.mode == "invert"
-                and not span.repairs
-                and (loops := as_loops(node, self.state))
-            ):
-                traced += (self._loop(loop, span) for loop in loops)
+            elif span.mode == "invert" and (loops := as_loops(node, self.state)):
+                traced += (replace(self._loop(x, span), is_flat=True) for x in loops)
             else:
                 traced.append(self._step(cast(BoundStep, node), span))
         return traced

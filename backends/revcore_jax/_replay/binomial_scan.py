@@ -5,7 +5,7 @@ the rest of it. With a slot for each group, the backward is a plain scan.
 """
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast, final
 
@@ -22,9 +22,10 @@ from revcore._strategies import binomial
 from .. import _private
 from .._trace.variables import Env, Var, pick
 from .groups import GroupGradients, Point, carried_out, sliced
-from .rewind import Cursor, Rewinding, Stack, rewind
+from .rewind import Cursor, Rewinding, rewind
 from .scan import Scan
-from .step import Backward, ReversibleNode, TracedNode, run
+from .stack import Stack, binomially
+from .step import TracedNode, run
 
 
 def schedule(
@@ -79,7 +80,7 @@ class _Joined(TracedNode):
 
 @final
 @dataclass(frozen=True, eq=False)
-class Nested(ReversibleNode):
+class Nested(TracedNode):
     """A loop inside a loop. Where that is replayed, this one runs as its `schedule`."""
 
     scan: Scan
@@ -95,20 +96,6 @@ class Nested(ReversibleNode):
 
     def forward(self, env: Env, state: Streams) -> Streams:
         return run(self.scheduled, env, state)
-
-    def record(self, env: Env, state: Streams, guard: Guard) -> tuple[Streams, Tree]:
-        return self.scan.record(env, state, guard)
-
-    def mark_active(self, active: set[Var]) -> None:
-        self.scan.mark_active(active)
-
-    def sketches(self, saved: Tree) -> Iterator[tuple[Hashable, Array]]:
-        return self.scan.sketches(saved)
-
-    def undo(
-        self, backward: Backward, state: Streams, cotangent: Streams, saved: Tree
-    ) -> tuple[Streams, Streams]:
-        return self.scan.undo(backward, state, cotangent, saved)
 
 
 @final
@@ -140,13 +127,13 @@ class _Head(Rewinding):
             if keep:
                 row = jnp.count_nonzero(positions <= index).astype(index.dtype) - 1
                 wanted = None if self.slots == self._groups else positions[row] == index
-                slots = self.put(slots, row, working, wanted)
+                slots = self.shelf.put(slots, row, working, wanted)
             working, inner = self.advance(env, index, working)
             sums = {var: total + inner[var] for var, total in sums.items()}
             return (index + 1, working, slots, sums), pick(inner, scan.stacked.values())
 
         working = Point(state, pick(env, scan.carried))
-        slots = self.filled_with(working) if keep else None
+        slots = self.shelf.filled_with(working) if keep else None
         sums = {var: _private.zeros(var.aval) for var in scan.summed.values()}
         (_, (state, carried), slots, sums), stacked = lax.scan(
             turn,
@@ -162,7 +149,7 @@ class _Head(Rewinding):
         return state, slots
 
     def _first(self, kept: Tree) -> Streams:
-        return cast(Streams, self.get(kept, jnp.int32(0)).state)
+        return cast(Streams, self.shelf.get(kept, jnp.int32(0)).state)
 
     def _reverse(
         self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env
@@ -173,7 +160,7 @@ class _Head(Rewinding):
 
         def turn(now: Cursor, _: None) -> tuple[Cursor, None]:
             cotangent, terms = back.replay(
-                now.index, self.get(kept, now.index), now.cotangent
+                now.index, self.shelf.get(kept, now.index), now.cotangent
             )
             return Cursor(
                 now.index - 1, cotangent, back.add(now.totals, now.index, terms)
@@ -187,10 +174,6 @@ class _Head(Rewinding):
         self, env: Env, back: GroupGradients, kept: Tree, of_state: Streams
     ) -> Streams:
         # The schedule for one more group, whose first advances the forward has made.
-        table = jnp.asarray(binomial.reaches(self._groups + 1, self.slots))
-
-        def stride(gap: Array, free: Array) -> Array:
-            return binomial.split(jnp, table, gap + 1, free)
-
+        stride = binomially(self._groups + 1, self.slots)
         stack = Stack.of(kept, self._first_positions(), self._groups)
         return rewind(self, env, back, of_state, stack, jnp.int32(self._groups), stride)

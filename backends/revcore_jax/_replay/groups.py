@@ -15,11 +15,12 @@ from revcore._numerics.grid import is_exact
 
 from .. import _private
 from .._arrays import is_inexact, reread
-from .._offload import bring_back, put_away
 from .._trace.jaxpr import add_cotangents
 from .._trace.variables import Env, Var, pick
 from .modes import SpanRunner, replay, witnesses
-from .scan import Scan, or_zeros
+from .redo import or_zeros
+from .scan import Scan
+from .stack import Shelf
 
 
 class Point(NamedTuple):
@@ -127,27 +128,9 @@ class ByGroups(SpanRunner):
 
         return jax.make_jaxpr(flat)(list(scan.state), [var.aval for var in scan.inputs])
 
-    def filled_with(self, point: Point) -> Tree:
-        slots = jax.tree.map(
-            lambda x: jnp.broadcast_to(x, (self.slots, *x.shape)), point
-        )
-        return put_away(self.destination, slots)
-
-    def put(self, slots: Tree, row: Array, working: Tree, wanted: Array | None) -> Tree:
-        if wanted is not None:
-            working = jax.tree.map(
-                lambda a, b: jnp.where(wanted, a, b), working, self.get(slots, row)
-            )
-        rows = put_away(self.destination, jax.tree.map(lambda x: x[None], working))
-        return jax.tree.map(
-            lambda all_, x: lax.dynamic_update_slice_in_dim(all_, x, row, 0),
-            slots,
-            rows,
-        )
-
-    def get(self, slots: Tree, row: Array) -> Tree:
-        rows = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, row, 1), slots)
-        return jax.tree.map(lambda x: x[0], bring_back(self.destination, rows))
+    @property
+    def shelf(self) -> Shelf:
+        return Shelf(self.slots, self.destination)
 
 
 @final

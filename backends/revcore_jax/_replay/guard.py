@@ -1,21 +1,72 @@
-"""Calling back to the host, but only when a check has failed."""
+"""Comparing replays, and calling back to the host only when a check has failed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast, final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from revcore._base.errors import Label
 from revcore._base.types import Array, Tree
 from revcore._numerics.checks import DeferredCheck
+from revcore._numerics.drift import drift as relative_error
 from revcore._numerics.guard import Guard
+from revcore._numerics.sketch import Sketch, forward_sketch, size_in
 
-from .. import _private
+from .. import _arrays, _private
 from .._arrays import flatten
-from .step import Drift
+from .._trace.variables import Var
+
+
+@jax.tree_util.register_dataclass
+@final
+@dataclass(frozen=True)
+class Drift:
+    """How far one step's replay was from its forward, in each pass of its loops.
+
+    Attributes:
+        passes: Those in which it stands, if it is of one replay.
+    """
+
+    error: Array
+    passes: tuple[Array, ...]
+    label: Label = field(metadata={"static": True})
+    tolerance: float = field(metadata={"static": True})
+    backwards: bool = field(metadata={"static": True})
+
+
+def unpacked(record: Array) -> Sketch:
+    return Sketch(record[..., :-1], record[..., -1])
+
+
+def packed(sketch: Sketch) -> Array:
+    """As one array, which a scan stacks in one operation."""
+    return jnp.concat([sketch.projections, sketch.norm[None]])
+
+
+@jax.jit
+def record_of(x: Array) -> Array:
+    return packed(forward_sketch(_arrays, x))
+
+
+def drift_of(
+    witness: Var, kept: Array, again: Array, passes: tuple[Array, ...]
+) -> Drift:
+    label, tolerance = cast(Any, witness.witness)
+    largest = jnp.max(size_in(_arrays, unpacked(kept)))
+    error = relative_error(_arrays, unpacked(kept), again[..., :-1], largest).max()
+    return Drift(error, passes, label, tolerance, backwards=True)
+
+
+def nan_factor(guard: Guard, drifts: Sequence[Drift]) -> Array | None:
+    """NaN if a replay from the true input has drifted, and else 1."""
+    if guard.observer is not None or not drifts:
+        return None
+    faults = jnp.stack([one.error > one.tolerance for one in drifts])
+    return jnp.where(faults.any(), jnp.nan, 1.0)
 
 
 def report_drifts(guard: Guard, drifts: Sequence[Drift], results: Tree) -> Tree:
@@ -86,14 +137,16 @@ def _judge(guard: Guard, drifts: Sequence[Drift]) -> None:
             passes = tuple(map(int, faulty[0 if drift.backwards else -1]))
         else:
             passes = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+        error = float(errors[passes])
+        passes = passes or tuple(map(int, drift.passes))
         label = replace(drift.label, passes=passes)
         place = [
             n for pair in zip(label.path, (*passes, 0), strict=False) for n in pair
         ]
         turn = place if drift.backwards else [-n for n in place]
-        cases.append((turn, label, drift, float(errors[passes])))
+        cases.append((turn, label, drift, error))
     for _, label, drift, error in sorted(cases, key=lambda case: case[0]):
-        guard.judge(label, drift.rebuilt, error, drift.tolerance)
+        guard.judge(label, error, drift.tolerance)
 
 
 def _report(checks: Sequence[DeferredCheck]) -> None:

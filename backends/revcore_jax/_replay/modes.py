@@ -1,26 +1,22 @@
 """Spans: traced steps under a `custom_vjp` that keeps states, and no activations."""
 
 import abc
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast, final
 
 import jax
-import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from revcore._base.state import Streams
 from revcore._base.types import Array, Tree
-from revcore._numerics.drift import floor_of, scale_of
-from revcore._numerics.grid import is_exact, read
+from revcore._numerics.grid import read
 from revcore._numerics.guard import Guard
-from revcore._numerics.sketch import Sketch, size_in
 from revcore._offload.destination import Destination
 from revcore._strategies.binomial import Snapshots
 
-from .. import _arrays, _private
+from .. import _private
 from .._arrays import (
     barrier,
     batched_with,
@@ -34,21 +30,17 @@ from .._arrays import (
 from .._offload import between, bring_back, put_away
 from .._trace.jaxpr import add_cotangents, scaled
 from .._trace.variables import Env, Var, pick
-from .guard import report_drifts
+from .guard import drift_of, nan_factor, report_drifts
 from .step import (
     Backward,
-    Drift,
     ReversibleNode,
     TracedNode,
     inputs_of,
     masked,
     outputs_of,
     record,
-    record_of,
     run,
     undo,
-    unpacked,
-    worst_drift,
 )
 
 
@@ -239,66 +231,19 @@ def _only(indices: Collection[int] | None, streams: Streams) -> Streams:
 @final
 @dataclass(frozen=True, eq=False)
 class Inverted(SpanRunner):
-    """Keeps its last state, and undoes its steps one by one."""
-
-    tolerance: float
+    """Keeps its last state, and undoes its steps one by one, with no guard."""
 
     def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
-        guard = self.guard if keep else Guard("ignore")
-        if guard.on_drift == "ignore":
-            state, saved = record(self.nodes, env, state, guard)
-            return state, (self.hold(state), saved, None) if keep else None
-        # Fenced, or XLA would put these off until the backward, where memory is scarce.
-        holes, state = barrier((_sketch_of(state).holes.sum(), state))
-        state, saved = record(self.nodes, env, state, guard)
-        last = _sketch_of(state)
-        ends, state = fence(((scale_of(_arrays, last, holes, state), last), state))
-        return state, (self.hold(state), saved, ends)
-
-    def _floors(self, last: Sketch, saved: Tree) -> dict[Hashable, Array]:
-        sizes: dict[Hashable, list[Array]] = defaultdict(list)
-        sizes.update(enumerate([x[None]] for x in size_in(_arrays, last)))
-        for node, own in zip(self.nodes, saved, strict=True):
-            for role, records in node.sketches(own):
-                sizes[role].append(size_in(_arrays, unpacked(records)).ravel())
-        return {
-            role: floor_of(
-                _arrays, jnp.concat([x.astype(last.norm.dtype) for x in own])
-            )
-            for role, own in sizes.items()
-        }
+        state, saved = record(self.nodes, env, state, self.guard)
+        return state, (self.hold(state), saved) if keep else None
 
     def _reverse(
         self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env
     ) -> Streams:
-        held, saved, ends = kept
         # No replay may start before the backward has reached this span.
-        state, of_state = barrier(self.load(held, of_state))
-        guard, scale, floors = self.guard, None, {}
-        if ends is not None:
-            scale, last = ends
-            if not is_exact(state):
-                floors = self._floors(last, saved)
-                # Behind an overflow the guard cannot see, and this inverse has no proof.
-                factor = jnp.where(scale.lossy, jnp.nan, 1.0)
-                of_state, found = scaled((of_state, cotangents), factor)
-                cotangents.update(found)
-        backward = Backward(
-            env, active, guard, self.tolerance, scale, floors, cotangents, []
-        )
-        _, of_state = undo(self.nodes, backward, state, of_state, saved)
-        if guard.on_drift == "raise":
-            of_state, found = report_drifts(
-                guard, backward.drifts, (of_state, cotangents)
-            )
-            cotangents.update(found)
-        return of_state
-
-
-def _sketch_of(state: Streams) -> Sketch:
-    records = [record_of(read(stream)) for stream in state]
-    widest = max((x.dtype for x in records), key=lambda dtype: dtype.itemsize)
-    return unpacked(jnp.stack([x.astype(widest) for x in records]))
+        state, of_state = barrier(self.load(kept[0], of_state))
+        backward = Backward(env, active, self.guard, 0.0, 1, cotangents, [])
+        return undo(self.nodes, backward, state, of_state, kept[1])[1]
 
 
 @final
@@ -381,19 +326,9 @@ def replay(
 
     moving = pick(env, active.intersection(inputs_of(nodes)))
     _, pull, again = jax.vjp(function, moving, masked(views(state), like), has_aux=True)
-    drifts = [_drift_of(var, env[var], x) for var, x in again.items()]
-    given = of_state, of_written
-    for drift in drifts if guard.observer is None else ():
-        given = scaled(given, jnp.where(drift.error > drift.tolerance, jnp.nan, 1.0))
-    moved, of_state = pull(given)
+    drifts = [drift_of(var, env[var], x, ()) for var, x in again.items()]
+    moved, of_state = pull(scaled((of_state, of_written), nan_factor(guard, drifts)))
     if guard.on_drift == "raise":
         moved, of_state = report_drifts(guard, drifts, (moved, of_state))
     add_cotangents(cotangents, moved.items())
     return cast(Streams, of_state)
-
-
-def _drift_of(witness: Var, kept: Array, again: Array) -> Drift:
-    label, tolerance = cast(Any, witness.witness)
-    scale = scale_of(_arrays, unpacked(kept))
-    error = worst_drift([kept], [again[..., :-1]], scale, [None])
-    return Drift(error, label, "by recomputation", tolerance, backwards=True)

@@ -1,8 +1,7 @@
 """Inverted spans that recompute where they drift, with no callback.
 
-A loop follows `revcore._strategies.repair`, pass by pass. Listed steps cannot be indexed
-at run time, and a way back from each of them would make the program quadratic in their
-number. So they are undone together, and all recomputed if any has drifted.
+A loop follows `revcore._strategies.repair`, pass by pass. Listed steps are undone together,
+and all recomputed if any has drifted.
 """
 
 from collections.abc import Sequence
@@ -15,29 +14,65 @@ import jax.numpy as jnp
 from jax import lax
 
 from revcore._base.state import Streams
-from revcore._base.types import Array, Tree
+from revcore._base.types import Array, Function, Tree
+from revcore._numerics.grid import is_exact
 from revcore._numerics.guard import Guard
 from revcore._strategies.repair import Streak
 
-from .._arrays import anywhere, barrier, reread
-from .._offload import bring_back
+from .._arrays import anywhere, barrier, fence, narrowed, reread, when, widened
+from .._offload import between, bring_back
 from .._trace.jaxpr import add_cotangents
-from .._trace.variables import Env, Var, pick
+from .._trace.variables import Env, Var
 from .groups import GroupGradients, Point
-from .guard import report_drifts
-from .modes import Recomputed, SpanRunner
-from .rewind import Cursor, Rewinding, Stack, differentiated_as, step_back
-from .scan import Scan, or_zeros
-from .step import Backward, Drift, TracedStep, record, undo
+from .guard import Drift, report_drifts
+from .modes import SpanRunner, replay
+from .redo import or_zeros, redo
+from .rewind import Cursor, Rewinding, differentiated_as
+from .scan import Scan
+from .stack import Shelf, Stack, reach
+from .step import Backward, TracedStep, record, undo
 
 
-def _sweep(
-    span: SpanRunner, env: Env, first: Streams, keep: bool
-) -> tuple[Streams, Tree]:
-    last, saved = record(
-        span.nodes, env, first, span.guard if keep else Guard("ignore")
-    )
-    return last, (span.hold(first), span.hold(last), saved) if keep else None
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Repaired(SpanRunner):
+    """Keeps its first state and its last.
+
+    Attributes:
+        enters: Whether an exact segment starts with it, so that views are all of a state.
+        inverts: Whether it tries its inverses.
+    """
+
+    tolerance: float
+    enters: bool
+    inverts: bool = True
+
+    def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
+        last, saved = record(
+            self.nodes, env, state, self.guard if keep else Guard("ignore")
+        )
+        if not keep:
+            return last, None
+        first = self.hold(narrowed(state) if self.enters else state)
+        return last, (first, self.hold(last), saved)
+
+    def _first(self, kept: Tree) -> Streams:
+        return reread(widened(bring_back(self.destination, kept[0])))
+
+    def _input(self, kept: Tree, beside: Tree) -> tuple[Streams, Tree]:
+        """The first state, perhaps narrowed, once the backward has come to `beside`."""
+        first, beside = between(self.destination, kept[0], beside)
+        return bring_back(self.destination, first), beside
+
+    def _report(self, drifts: Sequence[Drift], is_off: Array, results: Tree) -> Tree:
+        """Tell an observer of the errors that were let through."""
+        if self.guard.observer is None:
+            return results
+        accepted = [replace(d, error=jnp.where(is_off, 0, d.error)) for d in drifts]
+        return report_drifts(self.guard, accepted, results)
+
+    def _count(self, repairs: Array) -> None:
+        if (on_repair := self.guard.on_repair) is not None:
+            jax.debug.callback(lambda count: on_repair(int(count)), repairs)
 
 
 def _is_off(drifts: Sequence[Drift]) -> Array:
@@ -45,31 +80,12 @@ def _is_off(drifts: Sequence[Drift]) -> Array:
     return anywhere([jnp.any(drift.error > drift.tolerance) for drift in drifts])
 
 
-def _report(
-    guard: Guard, drifts: Sequence[Drift], is_off: Array, results: Tree
-) -> Tree:
-    """Tell an observer of the errors that were let through."""
-    if guard.observer is None:
-        return results
-    accepted = jax.tree.map(lambda error: jnp.where(is_off, 0, error), list(drifts))
-    return report_drifts(guard, accepted, results)
-
-
-def _count(guard: Guard, repairs: Array) -> None:
-    if (on_repair := guard.on_repair) is not None:
-        jax.debug.callback(lambda count: on_repair(int(count)), repairs)
-
-
 @final
 @dataclass(frozen=True, eq=False)
-class RepairedSteps(SpanRunner):
-    """Steps that stand outside a loop."""
+class RepairedSteps(_Repaired):
+    """Nodes that are more than one loop."""
 
-    tolerance: float
     slots: int
-
-    def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
-        return _sweep(self, env, state, keep)
 
     def _reverse(
         self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env
@@ -77,38 +93,68 @@ class RepairedSteps(SpanRunner):
         wanted = [var for var in self.inputs if var in active]
         given = {var: cotangents.pop(var) for var in self.outputs if var in cotangents}
 
-        def recompute(operands: Tree) -> Tree:
-            env, (first, _, _), of_state, given = operands
-            units, found = [[node] for node in self.nodes], dict(given)
-            truth = Recomputed(
-                self.nodes, self.destination, self.guard, units, self.slots
+        def plainly(operands: Tree) -> Tree:
+            env, kept, of_state, given = operands
+            first, found = self._first(kept), dict(given)
+            of_first = replay(
+                self.nodes, self.guard, env, active, first, of_state, found
             )
-            return truth._reverse(env, active, first, of_state, found), or_zeros(
-                found, wanted
-            )
+            return of_first, or_zeros(found, wanted)
 
-        def repair(operands: Tree) -> Tree:
-            env, (_, last, saved), of_state, given = operands
-            state, of_state = barrier(self.load(last, of_state))
-            back = Backward(
-                env, active, self.guard, self.tolerance, None, {}, dict(given), []
-            )
-            guess = (
-                undo(self.nodes, back, state, of_state, saved)[1],
-                or_zeros(back.cotangents, wanted),
-            )
-            is_off = _is_off(back.drifts)
-            _count(self.guard, is_off * len(self.nodes))
-            results = lax.cond(
-                is_off, lambda _: recompute(operands), lambda guess: guess, guess
-            )
-            return _report(self.guard, back.drifts, is_off, results)
+        def backward(span: RepairedSteps, operands: Tree) -> Tree:
+            return span._repair(active, wanted, *operands)
 
-        # Nothing vouches for the derivative of an inverse.
-        operands = env, kept, of_state, given
-        of_first, terms = differentiated_as(repair, recompute, recompute, operands)
+        # Nothing vouches for the derivative of an inverse that rounds.
+        pushed = self if is_exact(kept[1]) else replace(self, inverts=False)
+        of_first, terms = differentiated_as(
+            partial(backward, self),
+            partial(backward, pushed),
+            plainly,
+            (env, kept, of_state, given),
+        )
         add_cotangents(cotangents, terms.items())
         return cast(Streams, of_first)
+
+    def _repair(
+        self,
+        active: set[Var],
+        wanted: list[Var],
+        env: Env,
+        kept: Tree,
+        of_state: Streams,
+        given: Env,
+    ) -> tuple[Streams, Env]:
+        nodes, saved = self.nodes, kept[2]
+        back = Backward(env, active, self.guard, self.tolerance, self.slots, {}, [])
+
+        def recompute(first: Streams, totals: Env) -> tuple[Streams, Env]:
+            own = back._replace(cotangents=given | totals)
+            return redo(nodes, own, first, of_state, saved), or_zeros(
+                own.cotangents, wanted
+            )
+
+        if not self.inverts:
+            return recompute(self._input(kept, of_state)[0], {})
+        state, of_state = barrier(self.load(kept[1], of_state))
+        guess = back._replace(cotangents=dict(given), drifts=[])
+        # The first step has its true input, unless it is a loop, whose other passes do not.
+        start = int(not isinstance(nodes[0], Scan) or nodes[0].is_flat)
+        _, of_first = undo(nodes[start:], guess, state, of_state, saved[start:])
+        first, of_first = self._input(kept, of_first)
+        if start:
+            first, of_first = fence((first, of_first))
+            of_first = redo(nodes[:1], guess, first, of_first, saved[:1])
+        results = of_first, or_zeros(guess.cotangents, wanted)
+        if len(nodes) == start:
+            return results
+        is_off = _is_off(guess.drifts)
+        self._count(is_off * len(nodes))
+
+        def again(results: tuple[Streams, Env]) -> tuple[Streams, Env]:
+            return recompute(first, jax.tree.map(jnp.zeros_like, results[1]))
+
+        results = self._report(guess.drifts, is_off, when(is_off, again, results))
+        return cast(tuple[Streams, Env], results)
 
 
 class _Walk(NamedTuple):
@@ -121,11 +167,12 @@ class _Walk(NamedTuple):
 
 @final
 @dataclass(frozen=True, eq=False)
-class RepairedLoop(Rewinding):
-    """A loop, in groups of one pass."""
+class RepairedLoop(_Repaired, Rewinding):
+    """A loop, in groups of one pass.
 
-    tolerance: float
-    inverts: bool = True
+    An exact one seldom drifts. It is undone in a scan, which never waits for a device, and
+    only then are the passes up to the last that drifted recomputed.
+    """
 
     @property
     def can_mask(self) -> bool:
@@ -138,50 +185,78 @@ class RepairedLoop(Rewinding):
         return lone and super().can_mask
 
     def _for_tangents(self) -> "RepairedLoop":
-        """Nothing vouches for the derivative of an inverse."""
-        return replace(self, inverts=False)
-
-    def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
-        return _sweep(self, env, state, keep)
-
-    def _first(self, kept: Tree) -> Streams:
-        return reread(bring_back(self.destination, kept[0]))
+        """Nothing vouches for the derivative of an inverse that rounds."""
+        return self if is_exact(self.scan.state) else replace(self, inverts=False)
 
     def _rewind(
         self, env: Env, back: GroupGradients, kept: Tree, of_state: Streams
     ) -> Streams:
-        first, last, (saved,) = kept
+        _, last, (saved,) = kept
         state, of_state = barrier(self.load(last, of_state))
-        first = Point(self.load(first, of_state)[0], pick(env, self.scan.carried))
-        length, zero = self.scan.length, jnp.int32(0)
+        length, inverts = self.scan.length, self.inverts
+        cursor = Cursor(jnp.int32(length - 1), back.first(of_state), back.zeros())
+        walk = _Walk(cursor, state, Streak(*[jnp.int32(0)] * len(Streak._fields)))
+        try_to_undo = partial(self._try_to_undo, back, saved)
+        if is_exact(state):
+            walk, _ = lax.scan(
+                lambda walk, _: (try_to_undo(walk)[0], None), walk, length=length
+            )
+            walk = walk._replace(streak=jax.tree.map(jnp.zeros_like, walk.streak))
+            inverts = False
+        first, walk = self._input(kept, walk)
+        shelf = Shelf(min(self.slots, length), self.destination, lambda: widened(first))
+        advance = partial(self.scan.advance, env, saved)
 
         def turn(carry: tuple[_Walk, Stack]) -> tuple[_Walk, Stack]:
             """Undo passes until one fails or has its input kept, and replay that one."""
             walk, stack = carry
             top = stack.top
-            (now, _, streak), _ = lax.while_loop(
-                lambda pair: pair[1] & (pair[0].cursor.index > top),
-                lambda pair: self._try_to_undo(back, saved, pair[0]),
-                (walk, walk.streak.tries & self.inverts),
-            )
-            stride = partial(streak.stride, jnp, length, self.slots)
-            after, stack, working = step_back(self, env, back, now, stack, stride)
-            return _Walk(
-                after, working.state, streak.recomputed(jnp, now.index == top)
-            ), stack
+            if inverts:
+                walk, _ = lax.while_loop(
+                    lambda pair: pair[1] & (pair[0].cursor.index > top),
+                    lambda pair: try_to_undo(pair[0]),
+                    (walk, walk.streak.tries),
+                )
+            now, _, streak = walk
+            stride = partial(streak.stride, jnp, length, shelf.count)
+            state, stack = reach(shelf, advance, stack, now.index, stride)
 
-        cursor = Cursor(jnp.int32(length - 1), back.first(of_state), back.zeros())
-        positions = length * jnp.arange(self.slots, dtype=jnp.int32).clip(max=1)
+            def through(part: Scan, own: Backward, *args: Tree) -> Streams:
+                return part.redo(own, reread(state), *args)
+
+            cotangent, terms = self._pull(back, saved, now, through, [])
+            after = Cursor(
+                now.index - 1, cotangent, back.add(now.totals, now.index, terms)
+            )
+            streak = streak.recomputed(jnp, now.index == top)
+            return _Walk(after, state if inverts else None, streak), stack
+
+        stack = shelf.started(walk.state, length)
         (end, _, streak), _ = lax.while_loop(
             lambda carry: carry[0].cursor.index >= 0,
             turn,
-            (
-                _Walk(cursor, state, Streak(*[zero] * len(Streak._fields))),
-                Stack.of(self.filled_with(first), positions, length),
-            ),
+            (walk if inverts else walk._replace(state=None), stack),
         )
-        _count(self.guard, streak.repairs)
+        self._count(streak.repairs)
         return back.finish(end.cotangent, end.totals)
+
+    def _pull(
+        self,
+        back: GroupGradients,
+        saved: Tree,
+        now: Cursor,
+        through: Function,
+        drifts: list[Drift],
+    ) -> tuple[Point, Env]:
+        """Back `through` the pass at the cursor."""
+
+        def how(part: Scan, env: Env, found: Env) -> Streams:
+            settings = self.guard, self.tolerance, self.slots
+            own = Backward(env, back.active, *settings, found, drifts, self.can_mask)
+            rows = self.rows(saved, now.index)
+            return cast(Streams, through(part, own, now.cotangent.state, rows))
+
+        return back.pull(now.index, {}, now.cotangent, how)
 
     def _try_to_undo(
         self, back: GroupGradients, saved: Tree, walk: _Walk
@@ -189,25 +264,12 @@ class RepairedLoop(Rewinding):
         """The walk, which has moved on if the inverse held; and whether it did."""
         now, states, drifts = walk.cursor, [], list[Drift]()
 
-        def how(part: Scan, env: Env, found: Env) -> Streams:
-            own = Backward(
-                env,
-                back.active,
-                self.guard,
-                self.tolerance,
-                None,
-                {},
-                found,
-                drifts,
-                self.can_mask,
-            )
-            state, of_state = part.undo(
-                own, walk.state, now.cotangent.state, self.rows(saved, now.index)
-            )
+        def through(part: Scan, own: Backward, *args: Tree) -> Streams:
+            state, of_state = part.undo(own, walk.state, *args)
             states.append(state)
             return of_state
 
-        cotangent, terms = back.pull(now.index, {}, now.cotangent, how)
+        cotangent, terms = self._pull(back, saved, now, through, drifts)
         is_off = _is_off(drifts)
         cotangent, terms = jax.tree.map(
             partial(jnp.where, is_off),
@@ -217,4 +279,4 @@ class RepairedLoop(Rewinding):
         index = jnp.where(is_off, now.index, now.index - 1)
         cursor = Cursor(index, cotangent, back.add(now.totals, now.index, terms))
         moved = _Walk(cursor, states[0], walk.streak.after(jnp, ~is_off))
-        return _report(self.guard, drifts, is_off, moved), ~is_off
+        return self._report(drifts, is_off, moved), ~is_off

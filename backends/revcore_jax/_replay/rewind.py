@@ -1,10 +1,6 @@
-"""Going back through a loop from a stack of kept states, in trips of run-time length.
-
-This is `revcore._strategies.binomial.Snapshots`, as `while_loop`s.
-"""
+"""Going back through a loop from a stack of kept states, in trips of run-time length."""
 
 import abc
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, cast
@@ -21,31 +17,8 @@ from .._arrays import dense, flatten, is_inexact, reread
 from .._trace.jaxpr import add_cotangents
 from .._trace.variables import Env, Var, pick
 from .groups import ByGroups, GroupGradients, Point
-from .scan import or_zeros
-
-Stride = Callable[[Array, Array], Array]
-"""How far to go before keeping a state, given the groups to go and the free slots."""
-
-
-class Stack(NamedTuple):
-    """Kept states. By depth: the row of each in `slots`, and the group that it enters."""
-
-    slots: Tree
-    rows: Array
-    positions: Array
-    depth: Array
-
-    @classmethod
-    def of(cls, slots: Tree, positions: Array, end: Array | int) -> "Stack":
-        """From each row's position. Rows that are free have one at or beyond the `end`."""
-        rows = jnp.argsort(positions).astype(jnp.int32)
-        return cls(
-            slots, rows, positions[rows], jnp.sum(positions < end, dtype=jnp.int32) - 1
-        )
-
-    @property
-    def top(self) -> Array:
-        return self.positions[self.depth]
+from .redo import or_zeros
+from .stack import Stack, Stride, reach
 
 
 class Cursor(NamedTuple):
@@ -56,34 +29,6 @@ class Cursor(NamedTuple):
     totals: Env
 
 
-def reach(
-    loop: ByGroups, env: Env, stack: Stack, index: Array, stride: Stride
-) -> tuple[Point, Stack]:
-    """The true input of group `index`, with states kept on the way."""
-
-    def advance(index: Array, point: Point) -> Point:
-        return loop.advance(env, index, point._replace(state=reread(point.state)))[0]
-
-    def leg(carry: tuple[Array, Point, Stack]) -> tuple[Array, Point, Stack]:
-        position, working, (slots, rows, positions, depth) = carry
-        stop = position + stride(index - position, loop.slots - depth)
-        working = lax.fori_loop(position, stop, advance, working)
-        push, above = stop < index, jnp.minimum(depth + 1, loop.slots - 1)
-        return (
-            stop,
-            working,
-            Stack(
-                loop.put(slots, rows[above], working, push),
-                rows,
-                positions.at[above].set(jnp.where(push, stop, positions[above])),
-                jnp.where(push, above, depth),
-            ),
-        )
-
-    start = stack.top, loop.get(stack.slots, stack.rows[stack.depth]), stack
-    return lax.while_loop(lambda carry: carry[0] < index, leg, start)[1:]
-
-
 def step_back(
     loop: ByGroups,
     env: Env,
@@ -91,13 +36,16 @@ def step_back(
     now: Cursor,
     stack: Stack,
     stride: Stride,
-) -> tuple[Cursor, Stack, Point]:
-    """Differentiate one group from its true input, which this gives too."""
-    was_kept = now.index == stack.top
-    working, stack = reach(loop, env, stack, now.index, stride)
+) -> tuple[Cursor, Stack]:
+    """Differentiate one group from its true input."""
+
+    def advance(index: Array, point: Point) -> Point:
+        return loop.advance(env, index, point._replace(state=reread(point.state)))[0]
+
+    working, stack = reach(loop.shelf, advance, stack, now.index, stride)
     cotangent, terms = back.replay(now.index, working, now.cotangent)
     now = Cursor(now.index - 1, cotangent, back.add(now.totals, now.index, terms))
-    return now, stack._replace(depth=stack.depth - was_kept.astype(jnp.int32)), working
+    return now, stack
 
 
 def rewind(
@@ -112,7 +60,7 @@ def rewind(
     """The backward of the first `count` groups."""
     end, _ = lax.while_loop(
         lambda carry: carry[0].index >= 0,
-        lambda carry: step_back(loop, env, back, *carry, stride)[:2],
+        lambda carry: step_back(loop, env, back, *carry, stride),
         (Cursor(count - 1, back.first(of_state), back.zeros()), stack),
     )
     return back.finish(end.cotangent, end.totals)

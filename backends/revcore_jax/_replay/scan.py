@@ -1,8 +1,8 @@
 """A traced `Repeat`: one `lax.scan` forwards, and one the other way to undo it."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, cast, final
 
 import jax
@@ -10,13 +10,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from revcore._base.state import Streams
-from revcore._base.types import Array, Tree
+from revcore._base.types import Array, Function, Tree
 from revcore._numerics.guard import Guard
 
 from .. import _private
-from .._arrays import is_inexact
+from .._arrays import is_inexact, narrowed
 from .._trace.jaxpr import TracedFunction, add_cotangents
 from .._trace.variables import Env, Var, pick
+from .redo import advanced, or_zeros, redo
+from .stack import Shelf, binomially, reach
 from .step import (
     Backward,
     ReversibleNode,
@@ -50,11 +52,11 @@ class Scan(ReversibleNode):
         summed: From vars of a pass to the vars that add them up.
         carried: By each var that a pass takes from the one before, or at first from
             outside.
-        stride: After how many passes `record` keeps a state.
         total: The length of the whole loop, of which this may be a part.
         state: The types of the state.
         first: How many of its passes run before this part.
         unroll: As for `lax.scan`.
+        is_flat: Whether its passes only add to streams that none of them reads.
     """
 
     length: int
@@ -66,11 +68,11 @@ class Scan(ReversibleNode):
     stacked: dict[Var, Var]
     summed: dict[Var, Var]
     carried: dict[Var, Carry]
-    stride: int | None
     total: int
     state: Streams
     first: Any = 0
     unroll: int | bool = 1
+    is_flat: bool = False
 
     @cached_property
     def _shared(self) -> list[Var]:
@@ -96,10 +98,12 @@ class Scan(ReversibleNode):
     def mark_active(self, active: set[Var]) -> None:
         active.update(filter(lambda var: is_inexact(var.aval), self.outputs))
 
-    def sketches(self, saved: Tree) -> Iterator[tuple[Hashable, Array]]:
-        (own, _), _ = saved
-        for node, one in zip(self._reversible, own, strict=True):
-            yield from node.sketches(one)
+    @property
+    def result(self) -> Streams:
+        return self.state
+
+    def needed(self, state: Streams) -> Streams:
+        return narrowed(state) if self.is_flat else state
 
     def part(self, first: int, length: int) -> "Scan":
         """So many passes, after so many others. It expects only their slices."""
@@ -122,7 +126,7 @@ class Scan(ReversibleNode):
         remembered = read & {*self.carried, *outputs_of(self.body)}
 
         def one_pass(carry: Any, slices: Env) -> tuple[Any, Any]:
-            count, state, carried, sums, kept = carry
+            count, state, carried, sums = carry
             inner = shared | slices | carried | {self.counter: self.index(count)}
             inner |= self.prelude(inner)[1]
             if guard is None:
@@ -130,23 +134,16 @@ class Scan(ReversibleNode):
             else:
                 state, own = record(self._reversible, inner, state, guard)
                 saved = own, pick(inner, remembered - self.stacked.keys())
-            if kept is not None:  # Of each stride's passes, the last one's state stays.
-                row = count // self.stride
-                kept = jax.tree.map(lambda rows, x: rows.at[row].set(x), kept, state)
             carried = {var: inner[new] for var, (new, _) in self.carried.items()}
             sums = {var: total + inner[var] for var, total in sums.items()}
-            return (count + 1, state, carried, sums, kept), (
+            return (count + 1, state, carried, sums), (
                 pick(inner, self.stacked),
                 saved,
             )
 
-        kept = None
-        if guard is not None and self.stride:
-            rows = -(-self.length // self.stride)
-            kept = jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape)), state)
         sums = {var: _private.zeros(var.aval) for var in self.summed}
-        start = jnp.int32(0), state, pick(env, self.carried), sums, kept
-        (_, state, carried, sums, kept), (stacked, saved) = lax.scan(
+        start = jnp.int32(0), state, pick(env, self.carried), sums
+        (_, state, carried, sums), (stacked, saved) = lax.scan(
             one_pass, start, self.slices(env), self.length, self.backwards, self.unroll
         )
         if guard is not None:
@@ -154,7 +151,7 @@ class Scan(ReversibleNode):
         env.update({outer: stacked[inner] for inner, outer in self.stacked.items()})
         env.update({outer: sums[inner] for inner, outer in self.summed.items()})
         env.update({last: carried[var] for var, (_, last) in self.carried.items()})
-        return state, (saved, kept)
+        return state, saved
 
     @property
     def _reversible(self) -> Sequence[ReversibleNode]:
@@ -169,10 +166,52 @@ class Scan(ReversibleNode):
             node.mark_active(active)
         return active
 
+    def advance(self, env: Env, saved: Tree, count: Array, state: Streams) -> Streams:
+        """The state after the pass that follows `count` others, from the one before."""
+        row = self.length - 1 - count if self.backwards else count
+        rows = jax.tree.map(
+            lambda x: lax.dynamic_index_in_dim(x, row, keepdims=False),
+            self.slices(env) | saved[1],
+        )
+        inner = pick(env, self._shared) | rows | {self.counter: self.index(count)}
+        return advanced(self._reversible, inner | self.prelude(inner)[1], state)
+
     def undo(
         self, backward: Backward, state: Streams, cotangent: Streams, saved: Tree
     ) -> tuple[Streams, Streams]:
-        per_pass, kept = saved
+        def through(_: Array, *args: Any) -> tuple[Streams, Streams]:
+            return undo(self._reversible, *args)
+
+        return self._back(through, backward, state, cotangent, saved)
+
+    def redo(
+        self, backward: Backward, state: Streams, cotangent: Streams, saved: Tree
+    ) -> Streams:
+        shelf = Shelf(min(backward.slots, self.length), None, lambda: state)
+        stride = binomially(self.length, shelf.count)
+        advance = partial(self.advance, backward.env, saved)
+        is_same = self.is_flat or self.length == 1
+
+        def through(
+            count: Array, inside: Backward, stack: Any, cotangent: Streams, own: Tree
+        ) -> tuple[Any, Streams]:
+            given = state
+            if not is_same:
+                given, stack = reach(shelf, advance, stack, count, stride)
+            return stack, redo(self._reversible, inside, given, cotangent, own)
+
+        stack = None if is_same else shelf.started(state, self.length)
+        return self._back(through, backward, stack, cotangent, saved)[1]
+
+    def _back(
+        self,
+        through: Function,
+        backward: Backward,
+        state: Any,
+        cotangent: Streams,
+        saved: Tree,
+    ) -> tuple[Any, Streams]:
+        """Go `through` the steps of each pass, last to first. That hands on a `state`."""
         shared, outer = pick(backward.env, self._shared), backward.cotangents
         active = self._active_inside(backward.active)
         of_sums, of_stacked = (
@@ -183,14 +222,13 @@ class Scan(ReversibleNode):
         def one_pass(carry: Any, xs: Any) -> tuple[Any, Any]:
             count, state, cotangent, of_carried, of_shared = carry
             slices, (own, remembered), of_stacked = xs
-            if kept is not None:
-                row, ends = count // self.stride, (count + 1) % self.stride == 0
-                state = jax.tree.map(
-                    lambda rows, x: jnp.where(ends, rows[row], x), kept, state
-                )
             inner = shared | slices | remembered | {self.counter: self.index(count)}
             inside = backward._replace(
-                env=inner, active=active, cotangents={}, drifts=[]
+                env=inner,
+                active=active,
+                cotangents={},
+                drifts=[],
+                passes=(*backward.passes, inner[self.counter]),
             )
             found = inside.cotangents
             add_cotangents(
@@ -209,7 +247,7 @@ class Scan(ReversibleNode):
 
             built, pull, inert = jax.vjp(prelude, moving, has_aux=True)
             inner |= built | inert
-            state, cotangent = undo(self._reversible, inside, state, cotangent, own)
+            state, cotangent = through(count, inside, state, cotangent, own)
             add_cotangents(found, pull(or_zeros(found, built))[0].items())
             of_slices = or_zeros(found, active.intersection(self.sliced))
             carry = (
@@ -221,14 +259,14 @@ class Scan(ReversibleNode):
             )
             return carry, (of_slices, inside.drifts)
 
-        of_carried = {
-            var: outer.pop(last) if last in outer else _zero_cotangent(var)
-            for var, (_, last) in self.carried.items()
-            if var in active
-        }
+        lasts = {var: last for var, (_, last) in self.carried.items() if var in active}
+        given = or_zeros(
+            {v: outer.pop(v) for v in lasts.values() if v in outer}, lasts.values()
+        )
+        of_carried = {var: given[last] for var, last in lasts.items()}
         of_shared = or_zeros({}, active.intersection(self._shared))
         start = jnp.int32(self.length - 1), state, cotangent, of_carried, of_shared
-        xs = self.slices(backward.env), per_pass, of_stacked
+        xs = self.slices(backward.env), saved, of_stacked
         (_, state, cotangent, of_carried, of_shared), (of_slices, drifts) = lax.scan(
             one_pass, start, xs, self.length, not self.backwards, self.unroll
         )
@@ -236,14 +274,3 @@ class Scan(ReversibleNode):
         add_cotangents(outer, [*of_shared.items(), *of_carried.items()])
         backward.drifts.extend(drifts)
         return state, cotangent
-
-
-def or_zeros(cotangents: Env, vars_: Any) -> Env:
-    return {
-        var: cotangents[var] if var in cotangents else _zero_cotangent(var)
-        for var in vars_
-    }
-
-
-def _zero_cotangent(var: Var) -> Array:
-    return _private.zeros(_private.cotangent_type(var.aval))

@@ -1,10 +1,10 @@
 """Traced steps, and how each is run forwards and undone."""
 
 import abc
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple, cast, final
 
 import jax
 import jax.numpy as jnp
@@ -12,30 +12,32 @@ import jax.numpy as jnp
 from revcore._base.errors import Label
 from revcore._base.state import Streams
 from revcore._base.types import Array, Tree
-from revcore._numerics.drift import Scale, drift
+from revcore._numerics.fingerprint import fingerprint, misfit
 from revcore._numerics.grid import read
-from revcore._numerics.guard import Guard, Rebuilt, how_rebuilt
-from revcore._numerics.sketch import Sketch, forward_sketch, projections, unmasked
-from revcore._strategies.repair import quantities
+from revcore._numerics.guard import Guard
 
 from .. import _arrays, _private
-from .._arrays import barrier, fence, is_inexact, materialize, views, with_views
+from .._arrays import (
+    barrier,
+    fence,
+    is_inexact,
+    materialize,
+    narrowed,
+    views,
+    with_views,
+)
 from .._trace.jaxpr import TracedFunction, add_cotangents, scaled
 from .._trace.survey import is_fragile, may_differ
 from .._trace.variables import Env, Var, pick, vars_in
-
-
-@jax.tree_util.register_dataclass
-@final
-@dataclass(frozen=True)
-class Drift:
-    """How far one step's replay was from its forward, in each pass of its loops."""
-
-    error: Array
-    label: Label = field(metadata={"static": True})
-    rebuilt: Rebuilt = field(metadata={"static": True})
-    tolerance: float = field(metadata={"static": True})
-    backwards: bool = field(metadata={"static": True})
+from .guard import (
+    Drift,
+    drift_of,
+    nan_factor,
+    packed,
+    record_of,
+    report_drifts,
+    unpacked,
+)
 
 
 class RunningSum(NamedTuple):
@@ -54,22 +56,22 @@ class Backward(NamedTuple):
         active: The vars whose cotangents are wanted.
         guard: What to do about drift.
         tolerance: The relative error that counts as drift.
-        scale: The span's, or `None` if a step that drifts will be recomputed.
-        floors: The least that guarded arrays count for, by their roles.
+        slots: How many states a run of steps that is recomputed may keep.
         cotangents: Of the vars, so far.
         drifts: In the order found.
         masks: Whether a stream whose cotangent is `None` is not to be differentiated.
+        passes: Of the loops around the node.
     """
 
     env: Env
     active: set[Var]
     guard: Guard
     tolerance: float
-    scale: Scale | None
-    floors: dict[Hashable, Array]
+    slots: int
     cotangents: Env
     drifts: list[Drift]
     masks: bool = False
+    passes: tuple[Array, ...] = ()
 
 
 class TracedNode(abc.ABC):
@@ -101,15 +103,29 @@ class ReversibleNode(TracedNode):
     def mark_active(self, active: set[Var]) -> None:
         """Add to `active` the outputs that can have a derivative."""
 
+    @property
     @abc.abstractmethod
-    def sketches(self, saved: Tree) -> Iterator[tuple[Hashable, Array]]:
-        """Those that `record` saved, each with its role. A stream's role is its index."""
+    def result(self) -> Streams:
+        """The types of the state that it gives."""
+
+    def needed(self, state: Streams) -> Streams:
+        """What `redo` needs of its input. `widened` makes a state of it again."""
+        return state
+
+    @abc.abstractmethod
+    def redo(
+        self, backward: Backward, state: Streams, cotangent: Streams, saved: Tree
+    ) -> Streams:
+        """From the true input and the output's cotangent, the input's cotangent."""
 
     @abc.abstractmethod
     def undo(
         self, backward: Backward, state: Streams, cotangent: Streams, saved: Tree
     ) -> tuple[Streams, Streams]:
-        """From the output and its cotangent, the input and its cotangent."""
+        """From the output and its cotangent, the input and its cotangent.
+
+        They are right if no drift that it notes is above its tolerance.
+        """
 
 
 def masked(streams: Streams, like: Streams | None) -> Streams:
@@ -166,7 +182,8 @@ class TracedStep(ReversibleNode):
 
     Attributes:
         reads: The streams that `branch` takes.
-        guarded_streams: The streams of its input that the guard checks.
+        used: The streams of its input on which its derivatives depend.
+        eps: Of the coarsest precision that it computes in.
         revert: `None` unless it is to be undone.
         fence: Whether to keep XLA from fusing it with its neighbours. Outside a scan,
             it would chain their elementwise work, and keep every link's operands.
@@ -174,7 +191,6 @@ class TracedStep(ReversibleNode):
         witness: For sketches of all that it gives, if it may not repeat itself.
         recalled: The vars of the side output, if `revert` takes that, and the types of
             those that it does not read.
-        repairs: Whether its inverse gives only a guess.
     """
 
     label: Label
@@ -182,27 +198,27 @@ class TracedStep(ReversibleNode):
     branch: TracedFunction | None = None
     revert: TracedFunction | None = None
     reads: tuple[int, ...] = ()
-    guarded_streams: tuple[int, ...] = ()
+    used: tuple[int, ...] = ()
     backwards: bool = False
     fence: bool = False
     running_sum: RunningSum | None = None
     witness: Var | None = None
     recalled: tuple[Any, ...] | None = None
-    repairs: bool = False
+    eps: float = 0.0
 
     @property
     def _calls(self) -> list[TracedFunction]:
         return [call for call in (self.branch, self.update) if call is not None]
 
     @property
-    def _hurries(self) -> bool:
-        """Whether sketches try without a mask first. Around a branch that costs memory."""
-        return self.branch is None
+    def result(self) -> Streams:
+        return cast(Streams, self.update.result)
 
     @property
     def inputs(self) -> list[Var]:
         read = inputs_of([*self._calls, *filter(None, [self.revert])])
-        return read + vars_in(self.recalled)
+        total = [self.running_sum.before] if self.running_sum else []
+        return read + vars_in(self.recalled) + total
 
     @property
     def outputs(self) -> list[Var]:
@@ -213,35 +229,48 @@ class TracedStep(ReversibleNode):
         ]
 
     def forward(self, env: Env, state: Streams) -> Streams:
-        return self._apply(env, state, replayed=False)[0]
+        return self._apply(env, state, replayed=False)
 
     def record(self, env: Env, state: Streams, guard: Guard) -> tuple[Streams, Tree]:
-        after, value = self._apply(env, state, replayed=True)
-        sketches = []
+        after = self._apply(env, state, replayed=True)
+        saved = None
         if guard.on_drift != "ignore":
-            # Tying the sketches to the state keeps XLA from putting them off.
-            sketches = [
-                record_of(x, self._hurries) for x in self._guarded(value, state)
-            ]
-            sketches += [env[self.witness]] if self.witness else []
-        total = {}
-        if sums := self.running_sum:
-            total[sums.after] = env[sums.before] + env[sums.term]
-        after, sketches, total = self._fenced_off(after, sketches, total)
+            prints = [_fingerprint(read(state[i]), self.eps) for i in self.used]
+            saved = prints, env[self.witness] if self.witness else None
+        # Tying them to the state keeps XLA from putting them off.
+        total = pick(env, [self.running_sum.after] if self.running_sum else [])
+        after, saved, total = self._fenced_off(after, saved, total)
         env.update(total)
-        return after, sketches
-
-    def sketches(self, saved: Tree) -> Iterator[tuple[Hashable, Array]]:
-        return zip(self._roles(len(saved)), saved, strict=True)
+        return after, saved
 
     def mark_active(self, active: set[Var]) -> None:
         for call in self._calls:
             call.mark_active(active)
+        if self.running_sum:
+            active.add(self.running_sum.after)
+
+    def needed(self, state: Streams) -> Streams:
+        return narrowed(state)
 
     def undo(
         self, backward: Backward, state: Streams, cotangent: Streams, saved: Tree
     ) -> tuple[Streams, Streams]:
-        assert self.revert is not None
+        return self._back(backward, state, cotangent, saved, self.revert)
+
+    def redo(
+        self, backward: Backward, state: Streams, cotangent: Streams, saved: Tree
+    ) -> Streams:
+        return self._back(backward, state, cotangent, saved, None)[1]
+
+    def _back(
+        self,
+        backward: Backward,
+        state: Streams,
+        cotangent: Streams,
+        saved: Tree,
+        revert: TracedFunction | None,
+    ) -> tuple[Streams, Streams]:
+        """With no `revert`, the state is the input."""
         env, active, cotangents = backward.env, backward.active, backward.cotangents
         if (sums := self.running_sum) and sums.after in cotangents:
             of_sum = cotangents.pop(sums.after)
@@ -253,23 +282,21 @@ class TracedStep(ReversibleNode):
                 env, active, cotangents, lambda call, inputs: call(*inputs), inputs
             )
             value = barrier(value)
-        recalled = self.recalled and tuple(
-            env[x] if isinstance(x, Var) else _private.zeros(x) for x in self.recalled
-        )
-        before, _ = self.revert(env, state, recalled or value)
-
-        seen = (
-            [projections_of(x, self._hurries) for x in self._guarded(value, before)]
-            if saved
-            else []
-        )
-        given = before
-        if self.repairs and is_fragile(self.update) and before.specs() == state.specs():
-            # The result will be dropped, so any state that the step can take will do.
-            error = worst_drift(saved[: len(seen)], seen, None, [None] * len(seen))
-            given = jax.tree.map(
-                partial(jnp.where, error > backward.tolerance), state, before
+        given = before = state
+        error = jnp.float32(0)
+        if revert is not None:
+            recalled = self.recalled and tuple(
+                env[x] if isinstance(x, Var) else _private.zeros(x)
+                for x in self.recalled
             )
+            given = before = revert(env, state, recalled or value)[0]
+        if revert is not None and saved:
+            used = [read(before[i]) for i in self.used]
+            error = _misfit(used, saved[0], self.eps)
+            if is_fragile(self.update) and before.specs() == state.specs():
+                # The result will be dropped, so any state that the step can take will do.
+                is_off = error > backward.tolerance
+                given = jax.tree.map(partial(jnp.where, is_off), state, before)
         like = cotangent if backward.masks else None
 
         def update(call: Any, streams: Streams, value: Tree) -> Streams:
@@ -278,30 +305,41 @@ class TracedStep(ReversibleNode):
         after, sides, pull = self.update.vjp(
             env, active, cotangents, update, masked(views(given), like), value
         )
-        if self.witness and saved:
-            seen.append(self.testify(value, after, written | sides)[:, :-1])
-        nan_factor = self._check(backward, how_rebuilt(before), seen, saved)
+        drifts, factor = [], None
+        if saved and self.witness:
+            again = self.testify(value, after, written | sides)
+            drifts.append(drift_of(self.witness, saved[1], again, backward.passes))
+        if revert is None:
+            factor = nan_factor(backward.guard, drifts)
+        if saved and (revert is not None or backward.guard.observer):
+            where = self.label, backward.tolerance, self.backwards
+            drifts.append(Drift(error, backward.passes, *where))
         if self.branch is None:
-            cotangent, _ = pull(scaled(cotangent, nan_factor), nan_factor)
+            cotangent, _ = pull(scaled(cotangent, factor), factor)
         else:
-            cotangent, of_value = pull(cotangent, nan_factor)
-            (of_inputs,) = pull_branch(scaled(of_value, nan_factor), nan_factor)
+            cotangent, of_value = pull(cotangent, factor)
+            (of_inputs,) = pull_branch(scaled(of_value, factor), factor)
             for i, term in zip(self.reads, of_inputs, strict=True):
                 if cotangent[i] is not None:
                     cotangent = cotangent.put([i], [cotangent[i] + term])
+        own = pick(cotangents, self.inputs)
+        if revert is None:
+            before = state.map(lambda _: None)
+            if backward.guard.on_drift == "raise":
+                cotangent, own = report_drifts(backward.guard, drifts, (cotangent, own))
+            drifts = []
         # Finish this step's gradients before the next step's replay starts.
-        before, cotangent, own = self._fenced_off(
-            before, cotangent, pick(cotangents, self.inputs)
+        before, cotangent, own, drifts = self._fenced_off(
+            before, cotangent, own, drifts
         )
         cotangents.update(own)
+        backward.drifts.extend(drifts)
         return before, cotangent
 
     def _fenced_off(self, *parts: Tree) -> Any:
         return fence(parts) if self.fence else barrier(parts)
 
-    def _apply(
-        self, env: Env, state: Streams, *, replayed: bool
-    ) -> tuple[Streams, Tree]:
+    def _apply(self, env: Env, state: Streams, *, replayed: bool) -> Streams:
         value, written = None, Env()
         if self.branch is not None:
             inputs = map(
@@ -314,7 +352,9 @@ class TracedStep(ReversibleNode):
         env.update(sides)
         if self.witness:
             env[self.witness] = self.testify(value, views(state), written | sides)
-        return state, value
+        if sums := self.running_sum:
+            env[sums.after] = env[sums.before] + env[sums.term]
+        return state
 
     def testify(self, value: Tree, after: Streams, written: Env) -> Array:
         """The witness: of the value, perhaps the streams, and floating side outputs."""
@@ -323,74 +363,17 @@ class TracedStep(ReversibleNode):
         given += filter(is_inexact, written.values())
         return jnp.stack([record_of(x).astype(jnp.float32) for x in given])
 
-    def _guarded(self, value: Tree, before: Streams) -> list[Array]:
-        streams = [read(before[i]) for i in self.guarded_streams]
-        parts = [
-            part for x in streams if self.repairs for part in quantities(_arrays, x)
-        ]
-        return [*streams, *jax.tree.leaves(value), *parts]
-
-    def _roles(self, count: int) -> list[Hashable]:
-        streams = self.guarded_streams
-        return [*streams, *((streams, i) for i in range(count - len(streams)))]
-
-    def _check(
-        self, backward: Backward, rebuilt: Rebuilt, seen: list[Array], saved: Tree
-    ) -> Array | None:
-        """Note the replay's drift, and give NaN if it is too large, else 1."""
-        if not saved:
-            return None
-        floors = list(map(backward.floors.get, self._roles(len(saved))))
-        error, tolerance = (
-            worst_drift(saved, seen, backward.scale, floors),
-            backward.tolerance,
-        )
-        backward.drifts.append(
-            Drift(error, self.label, rebuilt, tolerance, self.backwards)
-        )
-        if backward.guard.observer is not None or backward.scale is None:
-            return None
-        return jnp.where(error > tolerance, jnp.nan, 1.0)
-
-
-def unpacked(record: Array) -> Sketch:
-    return Sketch(record[..., :-1], record[..., -1])
-
-
-def _packed(sketch: Sketch) -> Array:
-    return jnp.concat([sketch.projections, sketch.norm[None]])
-
 
 @partial(jax.jit, static_argnums=1)
-def projections_of(x: Array, hurry: bool) -> Array:
-    careful = partial(projections, _arrays, x)
-    if hurry:
-        return _arrays.if_not_finite(unmasked(_arrays, x).projections, careful)
-    return careful()
+def _fingerprint(x: Array, eps: float) -> Array:
+    return packed(fingerprint(_arrays, x, eps))
 
 
-@partial(jax.jit, static_argnums=1)
-def record_of(x: Array, hurry: bool = False) -> Array:
-    """The forward's sketch as one array, which a scan stacks in one operation."""
-
-    def careful() -> Array:
-        return _packed(forward_sketch(_arrays, x))
-
-    if hurry:
-        return _arrays.if_not_finite(_packed(unmasked(_arrays, x)), careful)
-    return careful()
-
-
-@jax.jit
-def worst_drift(
-    kept: list[Array],
-    seen: list[Array],
-    scale: Scale | None,
-    floors: list[Array | None],
-) -> Array:
-    """Over some records, and a replay's projections of the same arrays."""
-    errors = []
-    for record, replayed, floor in zip(kept, seen, floors, strict=True):
-        own = scale if scale is None or floor is None else scale._replace(least=floor)
-        errors.append(drift(_arrays, unpacked(record), replayed, own).max())
-    return jnp.max(jnp.stack([error.astype(jnp.float32) for error in errors]))
+@partial(jax.jit, static_argnums=2)
+def _misfit(arrays: list[Array], kept: list[Array], eps: float) -> Array:
+    """The worst of those of some arrays, and infinite in place of NaN."""
+    worst = jnp.float32(0)
+    for x, own in zip(arrays, kept, strict=True):
+        error = misfit(_arrays, x, unpacked(own), eps)
+        worst = jnp.maximum(worst, error.astype(jnp.float32))
+    return jnp.where(jnp.isnan(worst), jnp.inf, worst)

@@ -15,7 +15,8 @@ from .. import _private
 from .._arrays import anywhere
 from .._trace.variables import Env, Var, pick
 from .groups import ByGroups, GroupGradients, Point
-from .rewind import Stack, rewind
+from .rewind import rewind
+from .stack import Stack
 
 
 class _Progress(NamedTuple):
@@ -53,7 +54,7 @@ class Stopping(ByGroups):
             now, stride, slots, positions = carry
             row = now.index % filled
             slots, positions = (
-                self.put(slots, row, now.working, None),
+                self.shelf.put(slots, row, now.working, None),
                 positions.at[row].set(now.index),
             )
             stop, stride = next_stop(jnp, most, filled, now.index, stride)
@@ -69,7 +70,7 @@ class Stopping(ByGroups):
             now, _, slots, positions = lax.while_loop(
                 lambda carry: self._goes_on(most, carry[0]),
                 leg,
-                (now, jnp.int32(1), self.filled_with(now.working), positions),
+                (now, jnp.int32(1), self.shelf.filled_with(now.working), positions),
             )
             kept = Stack.of(slots, positions, most), now.index
         else:

@@ -106,7 +106,7 @@ class TracedFunction:
         return result, written, pullback
 
 
-def scaled(cotangent: Tree, factor: Array) -> Tree:
+def scaled(cotangent: Tree, factor: Array | None) -> Tree:
     """`cotangent * factor`, wherever that leaves a leaf's type as it is."""
 
     def scale(x: Array) -> Array:

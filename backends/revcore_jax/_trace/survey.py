@@ -13,15 +13,6 @@ from .. import _arrays, _private
 from .jaxpr import TracedFunction
 
 _FOREIGN = {"pure_callback", "ffi_call", "buffer_callback", "rng_uniform"}
-_KINKED = {
-    "max",
-    "min",
-    "abs",
-    "clamp",
-    "select_n",
-    "reduce_window_max",
-    "custom_vjp_call",
-}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
 
 
@@ -45,7 +36,6 @@ def noise_of(*calls: TracedFunction | None) -> Noise:
         if equation.primitive.name in _PRODUCTS and made[0].dtype == jnp.float32:
             made.append(Spec((), _rounded_to(equation.params["precision"])))
         noise.eps = max(noise.eps, coarsest(_arrays, made))
-        noise.kinks |= equation.primitive.name in _KINKED
     return noise
 
 

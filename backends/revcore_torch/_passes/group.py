@@ -16,7 +16,7 @@ from torch import Tensor
 from revcore._base.errors import Label
 from revcore._base.state import Streams
 from revcore._base.types import Function, Tree
-from revcore._numerics.guard import Rebuilt, diverged, overwritten
+from revcore._numerics.guard import diverged, overwritten
 from revcore._program.spans import Kind
 from revcore._program.steps import BoundStep, Update
 
@@ -369,7 +369,7 @@ class BoundGroup(BoundStep):
         blanks = [state[i].new_zeros(()).expand_as(state[i]) for i in unread]
         return state.put(unread, blanks)
 
-    def guarded_streams(self, rebuilt: Rebuilt, state: Streams) -> tuple[int, ...]:
+    def guarded_streams(self, state: Streams) -> tuple[int, ...]:
         skipped = *self.group.constant, *self.group.unread
         return tuple(i for i in range(len(state)) if i not in skipped)
 

@@ -177,7 +177,7 @@ class Frame:
 
     Attributes:
         runner: What fills its residuals, weakly, and `index` its place there.
-        sketches: Where the guard's record of the forward is, and `roles` of its rows.
+        sketches: Where the guard's record of the forward is.
     """
 
     __slots__ = (
@@ -187,7 +187,6 @@ class Frame:
         "context",
         "index",
         "pattern",
-        "roles",
         "runner",
         "sketches",
         "step",
@@ -196,7 +195,6 @@ class Frame:
     runner: Any
     sketches: Any
     pattern: Pattern
-    roles: tuple[Any, ...]
     _outside: Sequence[tuple[weakref.ref[Tensor], int]]
 
     def record(

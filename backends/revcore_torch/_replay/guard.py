@@ -56,11 +56,11 @@ class PendingChecks:
             return
         values = iter(torch.cat([x.to(found[0].device) for x in found]).tolist())
         for span, group in itertools.groupby(about, operator.itemgetter(0)):
-            tolerance, exact = span.tolerance, span.rebuilt != "by inversion"
+            tolerance = span.tolerance
             for _, label, constants, count in group:
                 own = list(itertools.islice(values, count))
-                error = max(evidence(own, constants, exact=exact) if constants else own)
-                span.guard.judge(label, span.rebuilt, error, tolerance)
+                error = max(evidence(own, constants, exact=True) if constants else own)
+                span.guard.judge(label, error, tolerance)
 
     def _compare(self) -> None:
         if waiting := self._waiting:

@@ -1,35 +1,29 @@
-"""The runners that invert."""
+"""The runner that undoes steps."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, cast, final
+from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from revcore._base.state import Streams
-from revcore._base.types import Function, Tree
+from revcore._base.types import Tree
 from revcore._chunked import Chunked, has_chunked_branch, sliced_call
 from revcore._numerics.grid import Accumulator, read
-from revcore._numerics.guard import how_rebuilt
 from revcore._program.coupling import BoundCoupling
 from revcore._program.spans import Kind, Span
 from revcore._program.steps import BoundStep, Update
-from revcore._strategies.binomial import Snapshots
 from revcore._strategies.keeping import Keeping
-from revcore._strategies.repair import Streak, quantities
 
-from .. import _arrays, _private
-from .._arrays import can_read
+from .. import _private
 from .._budget.meter import planes_of
+from .._spill import Spill
 from .checkpoint import SavedState, detached, read_only, writable
 from .frame import Frame
 from .guard import PendingChecks
 from .inputs import as_it_looked
 from .options import CallOptions
-from .sketches import Comparison
 from .slices import Slice, slices_of
 from .span import SpanRunner
 
@@ -55,13 +49,21 @@ class Inverted(SpanRunner):
         self._position = 0
         self._borrows = False  # Whether the cursor has planes of the kept state.
         self._recalled: dict[int, Tree] = {}  # The side outputs that inverses take.
-
-    def begin(self, state: Streams) -> None:
-        self.rebuilt = self._guard.rebuilt = how_rebuilt(state)
-        if self._sketch is not None:
-            self._holes_before = self._sketch_of(state).holes.sum()
+        self._spills: dict[int, dict[int, Spill]] = {}  # By step, and then by stream.
 
     def apply(self, step: BoundStep, state: Streams) -> tuple[Update, Tree, Tree]:
+        index, sums = len(self._frames), {}
+        for i in step.targets(state) if step.kind is Kind.ADDS else ():
+            if type(stream := state[i]) is Accumulator:
+                sums[i], stream.spills = stream, []
+        result = self._apply(step, state)
+        for i, stream in sums.items():
+            if stream.spills:
+                self._spills.setdefault(index, {})[i] = stream.spills[0]
+            stream.spills = None
+        return result
+
+    def _apply(self, step: BoundStep, state: Streams) -> tuple[Update, Tree, Tree]:
         is_module = hasattr(type(holder := step.holder), "_sliced")
         if (is_module or isinstance(holder, _MAY_BE_CHUNKED)) and has_chunked_branch(
             step
@@ -81,8 +83,6 @@ class Inverted(SpanRunner):
     def finish(self, state: Streams) -> None:
         super().finish(state)
         self._kept = self._keep(state)
-        if self._sketch is not None and self._guard.rebuilt == "by inversion":
-            self.options.losses.append(self._guard.ends()[0].lossy)
 
     def _keep(self, state: Streams) -> SavedState:
         if self.keeping is not None and not self.is_offloaded:
@@ -165,23 +165,31 @@ class Inverted(SpanRunner):
         """Replay the step before the cursor, and return its input."""
         step, after, inputs = frame.step, self._cursor, list[Tensor]()
         if type(step) is Slice:
-            return step.shift(
-                after, self._replay_slice(pending, frame, step), undo=True
-            )
+            value = self._replay_slice(pending, frame, step)
+            return self._restored(frame, step.shift(after, value, undo=True))
         reads = step.inputs(after)
         if step.kind is Kind.ADDS:  # That saves nothing, and runs no user's code.
             sides, value, saved = frame.refill(self._evaluate, frame, reads, inputs)
             update = step.revert(after, value, frame.pattern.like, self._project)
             before = update.state
+            if frame.index in self._spills:
+                self._restored(frame, before)
             if sides.aux is not None:
                 update = update._replace(aux=sides.aux)
         else:
             before, update, value, saved = self._undo_in_floating_point(frame, reads)
         self._filled.append(frame)
-        self._check(pending, frame, before, value, update, saved)
+        self._check(pending, frame, value, update, saved)
         for i, view in zip(reads, inputs, strict=False):
             if view.numel() > _DEFERRED and isinstance(after[i], Accumulator):
                 frame.defer(i, view, after[i])
+        return before
+
+    def _restored(self, frame: Frame, before: Streams) -> Streams:
+        """`before`, which a subtraction has just made, with what the step spilled."""
+        for i, spill in self._spills.get(frame.index, {}).items():
+            if spill.values:
+                spill.restore(before[i].planes)
         return before
 
     def _evaluate(
@@ -221,108 +229,3 @@ class Inverted(SpanRunner):
             frame.replay(revert, self._recalled.get(frame.index))
         update, value, saved = frame.refill(update_again)
         return before[0], update, value, saved
-
-
-@final
-class Repaired(Inverted):
-    """Also keeps its first state, and recomputes each step whose inverse has drifted."""
-
-    drifts = True
-
-    def __init__(
-        self, options: CallOptions, keeping: Keeping | None, slots: int | None
-    ) -> None:
-        """With no `slots`, it has as many as its `keeping` has room for."""
-        super().__init__(options, keeping)
-        self._slots, self._streak = slots, Streak()
-        self._snapshots: Snapshots[SavedState] | None = None
-        self._trial: list[Comparison] | None = None
-
-    def begin(self, state: Streams) -> None:
-        self.rebuilt, self._first = how_rebuilt(state), self._keep(state)
-
-    def release(self) -> None:
-        with self._lock:
-            super().release()
-            self._snapshots, self._streak = None, Streak()
-
-    def _undo(self, pending: PendingChecks, frame: Frame) -> Streams:
-        length = len(self._frames)
-        self._slots = self._slots or self._room()
-        self._snapshots = self._snapshots or Snapshots(length, self._slots, self._first)
-        is_kept = self._snapshots.holds(frame.index)
-        if not is_kept and self._streak.tries and can_read(self.options.anchor):
-            guess = self._try_to_undo(pending, frame)
-            self._streak = self._streak.after(np, guess is not None)
-            if guess is not None:
-                return guess
-
-        def advance(index: int, state: Streams) -> Streams:
-            self._empty()
-            self._cursor = state
-            return self._again(pending, self._frames[index])
-
-        self._empty()
-        self._cursor, last = None, self._streak
-        stride = partial(last.stride, np, length, min(self._slots, length))
-        before: Streams = self._snapshots.reach(
-            frame.index, advance, self.options.keep, SavedState.load, stride
-        )
-        advance(frame.index, before)
-        self._streak = last.recomputed(np, is_kept)
-        if on_repair := self._guard.guard.on_repair:
-            on_repair(int(self._streak.repairs - last.repairs))
-        return before
-
-    def _room(self) -> int:
-        assert self.keeping is not None
-        length = len(self._frames)
-        free = self.keeping.free_slots(self, 0, length - 1)
-        return min(1 + max(free, 0), 2 * math.isqrt(length) + 2)
-
-    def spans(self) -> list[Span]:
-        self._slots = self._slots or self._room()
-        return super().spans()
-
-    def _try_to_undo(self, pending: PendingChecks, frame: Frame) -> Streams | None:
-        """The step's input, if the inverse gives that. This waits for the device."""
-        span, self._trial = self._guard, []
-        try:
-            before = super()._undo(pending, frame)
-            error = max(
-                (float(self._error(c, strict=True)) for c in self._trial), default=0.0
-            )
-        except (
-            Exception
-        ):  # A bad guess may crash the step. If the truth does, that raises.
-            return None
-        finally:
-            self._trial = None
-        if error > (limit := span.guard.repair_limit(span.noise)):
-            return None
-        span.guard.judge(frame.step.label, self.rebuilt, error, limit)
-        return before
-
-    def _judge(self, pending: PendingChecks, comparison: Comparison) -> None:
-        if self._trial is None:
-            super()._judge(pending, comparison)
-        else:
-            self._trial.append(comparison)
-
-    def _sketches(
-        self,
-        sketch: Function,
-        step: BoundStep,
-        before: Streams,
-        value: Tree,
-        update: Update,
-    ) -> list[Any]:
-        """A recomputed input is right by itself, so the output must vouch for the step."""
-        sketches = super()._sketches(sketch, step, before, value, update)
-        for i in step.guarded_streams(self.rebuilt, before):
-            sketches += map(sketch, quantities(_arrays, read(before[i]).detach()))
-        if step.kind is Kind.ROUNDS:
-            sketches += (
-                sketch(update.state[i].detach()) for i in step.targets(update.state)
-            )
-        return sketches

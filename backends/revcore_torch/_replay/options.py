@@ -28,7 +28,6 @@ class CallOptions:
 
     Attributes:
         kinds: What frames work out from shapes, by those. A deep model repeats a few.
-        losses: For each span that rounds, whether it has lost elements to an overflow.
         sizes: Those of each kind of step that has been measured.
         runners: For `plan`, all that have been made.
         may_retain: Whether steps may keep their residuals. Hooks around the call would not
@@ -51,7 +50,6 @@ class CallOptions:
         self.table = SketchTable()
         self.anchor = anchor(streams[0].device)
         self.kinds: dict[Any, Any] = {}
-        self.losses: list[Tensor] = []
         self.sizes: dict[Any, Any] = {}
         self.runners: list[Any] | None = None
         is_moved = memory.destination is not None and not isinstance(memory, Budget)

@@ -4,8 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, cast, final
 
@@ -16,8 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from revcore._base.errors import Label
 from revcore._base.types import Function
-from revcore._numerics.drift import Scale, drift, floor_of, scale_of
-from revcore._numerics.guard import Guard, Noise, Rebuilt, coarsest, diverged
+from revcore._numerics.drift import drift
+from revcore._numerics.guard import Guard, Noise, coarsest, diverged
 from revcore._numerics.sketch import (
     Sketch,
     as_reals,
@@ -144,20 +143,14 @@ class SpanGuard:
     """How the replays of one span are judged. It outlives the span's runner.
 
     Attributes:
-        rebuilt: How the replays that it judges come by their input.
-        ends: Gives the span's `Scale`, and the sketches of its last state.
-        alike: For a span that is inverted in floating point, the steps by the roles of
-            their rows. The role of a stream is its index.
+        ends: Gives the sketches of the span's last state.
     """
 
-    ends: Callable[[], tuple[Scale, Sketch]]
+    ends: Callable[[], Sketch]
 
     def __init__(self, guard: Guard) -> None:
         self.guard, self.noise = guard, Noise()
-        self.rebuilt: Rebuilt = "by recomputation"
-        self.alike: dict[tuple[Hashable, ...], list[Entry]] = defaultdict(list)
         self._sketchers: dict[Any, Function] = {}
-        self._scales: dict[Any, Tensor] = {}
         self._all_finite = True
 
     def sketch(self, x: Tensor, sums: Tensor | None = None) -> Sketch:
@@ -194,40 +187,16 @@ class SpanGuard:
 
     def end_with(self, entry: Entry, count: int) -> None:
         """The last state's sketches are the first few of a step's."""
-
-        def ends() -> tuple[Scale, Sketch]:
-            last = unpacked(entry[0].rows(entry[1])[:count])
-            return scale_of(_arrays, last), last
-
-        self.ends = functools.cache(ends)
+        self.ends = lambda: unpacked(entry[0].rows(entry[1])[:count])
 
     @property
     def tolerance(self) -> float:
-        return self.guard.limit(self.rebuilt, self.noise)
-
-    def scales(self, roles: tuple[Hashable, ...], count: int) -> Tensor:
-        """A `Scale` in each row, for a step that has so many."""
-        if (found := self._scales.get((roles, count))) is None:
-            scale = self.ends()[0]
-            scales = [scale._replace(least=self._floors[role]) for role in roles] or [
-                scale
-            ]
-            rows = torch.stack([torch.stack(_together(own)) for own in scales])
-            found = self._scales[roles, count] = rows.expand(count, -1)
-        return found
+        return self.guard.limit(self.noise)
 
     @cached_property
-    def _floors(self) -> dict[Hashable, Tensor]:
-        last = size_in(_arrays, self.ends()[1])
-        sizes: dict[Hashable, list[Tensor]] = defaultdict(list)
-        sizes.update(enumerate([x] for x in last.split(1)))
-        for roles, entries in self.alike.items():
-            rows = torch.stack([table.rows(i).to(last.device) for table, i in entries])
-            for role, own in zip(
-                roles, size_in(_arrays, unpacked(rows)).T, strict=True
-            ):
-                sizes[role].append(own)
-        return {role: floor_of(_arrays, torch.cat(own)) for role, own in sizes.items()}
+    def largest(self) -> Tensor:
+        """The size of the last state's largest stream."""
+        return cast(Tensor, size_in(_arrays, self.ends()).max())
 
 
 _REALS = torch.float32, torch.float64
@@ -237,14 +206,12 @@ class Comparison(NamedTuple):
     """One step: where its forward's sketches are, and what its replay has given.
 
     Attributes:
-        roles: Of its rows, if the span has them.
         constants: How many of the samples, the last ones, are of constants.
     """
 
     span: SpanGuard
     label: Label
     entry: Entry
-    roles: tuple[Hashable, ...]
     constants: int
     projected: list[Tensor]
     samples: list[Tensor]
@@ -261,13 +228,12 @@ def errors(
         operator.itemgetter(0),
     )
     rows, scales = [], []
-    for (span, label, (table, index), roles, *_), count in zip(
+    for (span, label, (table, index), *_), count in zip(
         comparisons, counts, strict=True
     ):
         rows.append(table.rows(index))
         if rows[-1].shape[0] != count:
             raise diverged(label, "gave another number of arrays")
-        scales.append(span.scales(roles, count))
+        scales.append(span.largest.expand(count))
     kept, each = (torch.cat(_together(x)).to(replayed.device) for x in (rows, scales))
-    scale = None if strict else Scale._make([*each[:, :3].T, each[:, 3] > 0])
-    return drift(_arrays, unpacked(kept), replayed, scale), counts
+    return drift(_arrays, unpacked(kept), replayed, None if strict else each), counts

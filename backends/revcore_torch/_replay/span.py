@@ -5,8 +5,6 @@ nothing, stop early, or be followed by another.
 """
 
 import abc
-import math
-import re
 import threading
 import weakref
 from collections import deque
@@ -16,23 +14,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import FunctionCtx
 from torch.nn.functional import pad
 
 from revcore._base.callables import reachable
 from revcore._base.state import Streams
 from revcore._base.types import Function, Tree
-from revcore._numerics.drift import evidence, scale_of
+from revcore._numerics.drift import evidence
 from revcore._numerics.grid import read
-from revcore._numerics.guard import Rebuilt
-from revcore._numerics.sketch import Sketch
 from revcore._offload.queue import SLACK
 from revcore._program.spans import Span
 from revcore._program.steps import BoundLayer, BoundStep, Update
 from revcore._strategies.keeping import Keeping, Sizes
 
-from .. import _arrays, _private
-from .._arrays import can_read, flatten, nodes_since
+from .. import _private
+from .._arrays import can_read, flatten
 from .._budget.meter import state_bytes
 from .._context.watch import Watch
 from .checkpoint import detached
@@ -48,18 +43,15 @@ class SpanRunner(abc.ABC):
     """Steps whose residuals are refilled from kept states.
 
     Attributes:
-        rebuilt: How its steps come by their inputs, which decides what is sketched.
         counts: Whether to count the next step's residuals by their storages.
         watching: The kind of `Watch` for the next step.
         keeping: What decides which states and residuals stay, if it has a choice. The other
             public attributes are those of `revcore._strategies.keeping.Chain`.
     """
 
-    rebuilt: Rebuilt = "by recomputation"
     watching: Any = Watch
     length = planned = 0
     stays_whole = drifts = counts = False
-    _holes_before: Any = math.inf
 
     def __init__(self, options: CallOptions, keeping: Keeping | None = None) -> None:
         self.keeping, self.may_retain = keeping, options.may_retain
@@ -82,9 +74,6 @@ class SpanRunner(abc.ABC):
         if options.runners is not None:
             options.runners.append(self)
 
-    def begin(self, state: Streams) -> None:  # noqa: B027
-        """The first step is about to take `state`."""
-
     def apply(self, step: BoundStep, state: Streams) -> tuple[Update, Tree, Tree]:
         """Run the next step of the forward."""
         frame = Frame()
@@ -92,7 +81,7 @@ class SpanRunner(abc.ABC):
             update, value, aux, samples = frame.record(step, state, self, self._sketch)
         else:
             update, value, aux, samples = self._sized(self.keeping, frame, step, state)
-        self.adopt(frame, state, value, update, samples)
+        self.adopt(frame, value, update, samples)
         # A hook that steps a weight may fire before any residual is read, as a bias's does.
         if self._on_drift == "nan" or frame.context.modules.has_stepping_hooks:
             outputs = list(map(read, update.state)) if value is None else value
@@ -154,12 +143,7 @@ class SpanRunner(abc.ABC):
         return [frame.step for frame in self._frames]
 
     def adopt(
-        self,
-        frame: Frame,
-        before: Streams,
-        value: Tree,
-        update: Update,
-        samples: list[Tensor],
+        self, frame: Frame, value: Tree, update: Update, samples: list[Tensor]
     ) -> None:
         """Take charge of a step that has just run, given samples of its residuals."""
         frame.belong_to(self, len(self._frames))
@@ -167,21 +151,13 @@ class SpanRunner(abc.ABC):
         if self._sketch is None:
             return
         span, step = self._guard, frame.step
-        sketches = self._sketches(self._sketch, step, before, value, update)
+        sketches = self._sketches(self._sketch, step, value, update)
         noise = span.noise
         noise.eps, noise.depth = max(noise.eps, frame.pattern.eps), len(self._frames)
         noise.branches = value is not None or (noise.depth > 1 and noise.branches)
-        if count := len(sketches) + len(samples):
-            frame.sketches, frame.roles = self.options.table.add(sketches, samples), ()
+        if sketches or samples:
+            frame.sketches = self.options.table.add(sketches, samples)
             self.options.table = frame.sketches[0]
-            if span.rebuilt == "by inversion":
-                streams = step.guarded_streams(span.rebuilt, before)
-                roles = *streams, *((streams, i) for i in range(count - len(streams)))
-                frame.roles = self.options.kinds.setdefault(roles, roles)
-                span.alike[roles].append(frame.sketches)
-                if noise.is_coarse and not noise.kinks:
-                    outputs = flatten((value, tuple(update.state)))[0]
-                    noise.kinks = _has_kinks(outputs, frame.context.modules.start)
 
     def finish(self, state: Streams) -> None:
         """The forward has reached `state`, which may be the span's last."""
@@ -190,13 +166,8 @@ class SpanRunner(abc.ABC):
         if type((frame := self._frames[-1]).step) is BoundLayer:
             self._guard.end_with(frame.sketches, len(state))
         else:
-            last = self._sketch_of(state)
-            scale = scale_of(_arrays, last, self._holes_before, state)
-            ends = type(scale)(*map(_private.local, scale)), last
-            self._guard.ends = lambda: ends
-
-    def _sketch_of(self, state: Streams) -> Sketch:
-        return stacked([self._guard.sketch(read(x).detach()) for x in state])
+            last = stacked([self._guard.sketch(read(x).detach()) for x in state])
+            self._guard.ends = lambda: last
 
     def fetch(self, residual: Residual) -> Tensor:
         """The residual's tensor."""
@@ -253,7 +224,7 @@ class SpanRunner(abc.ABC):
         # A router fed with NaN may take any path, and loss scaling must still go on.
         if on_drift == "nan" or (
             on_drift == "raise"
-            and can_read(holes := span.ends()[0].holes)
+            and can_read(holes := span.ends().holes.sum())
             and holes > 0
         ):
             self._nan_factor = self.options.anchor.new_full((), torch.nan)
@@ -281,7 +252,7 @@ class SpanRunner(abc.ABC):
             return update if aux is None else update._replace(aux=aux), value
 
         update, value, saved = frame.refill(again)
-        self._check(pending, frame, state, value, update, saved)
+        self._check(pending, frame, value, update, saved)
         return update, value, saved
 
     def _redo(
@@ -299,7 +270,6 @@ class SpanRunner(abc.ABC):
         self,
         pending: PendingChecks,
         frame: Frame,
-        before: Streams,
         value: Tree,
         update: Update,
         saved: Sequence[Tensor],
@@ -312,9 +282,8 @@ class SpanRunner(abc.ABC):
             span,
             step.label,
             frame.sketches,
-            frame.roles,
             pattern.constants,
-            self._sketches(span.project, step, before, value, update),
+            self._sketches(span.project, step, value, update),
             sample(pattern.picks, saved),
         )
         self._judge(pending, comparison)
@@ -323,9 +292,11 @@ class SpanRunner(abc.ABC):
         if self._on_drift == "raise":
             pending.add(comparison)
             return
-        factor = torch.where(
-            self._error(comparison) > self._guard.tolerance, torch.nan, 1.0
-        )
+        self._spoil(self._error(comparison) > self._guard.tolerance)
+
+    def _spoil(self, is_off: Tensor) -> None:
+        """Make the gradients NaN from here on, if that is true."""
+        factor = torch.where(is_off, torch.nan, 1.0)
         if self._nan_factor is not None:
             factor = self._nan_factor.to(factor.device) * factor
         self._nan_factor = factor
@@ -333,25 +304,22 @@ class SpanRunner(abc.ABC):
     def _error(self, comparison: Comparison, *, strict: bool = False) -> Tensor:
         found, _ = errors([comparison], strict=strict)
         if constants := comparison.constants:
-            exact = self.rebuilt != "by inversion"
-            found = torch.stack(evidence(found.unbind(), constants, exact=exact))
+            found = torch.stack(evidence(found.unbind(), constants, exact=not strict))
         return found.max()
 
     def _sketches(
         self,
         sketch: Function,
         step: BoundStep,
-        before: Streams,
         value: Tree,
         update: Update,
     ) -> list[Any]:
         """Of the guarded streams, the branch's value, and all that it gives on the side."""
-        rebuilt, made = self.rebuilt, update.sketches
+        made, state = update.sketches, update.state
         is_plain = update.aux is None and update.log_det is None
-        if made and is_plain and rebuilt != "by inversion":
+        if made and is_plain:
             return list(made)  # An addition's stream follows from them.
-        state = update.state if rebuilt == "by recomputation" else before
-        streams = [read(state[i]) for i in step.guarded_streams(rebuilt, state)]
+        streams = [read(state[i]) for i in step.guarded_streams(state)]
         others = [] if made else [x for x in flatten(value)[0] if isinstance(x, Tensor)]
         if not is_plain:
             others += _sides(update)
@@ -360,15 +328,6 @@ class SpanRunner(abc.ABC):
             *made,
             *(sketch(x.detach()) for x in others),
         ]
-
-
-_KINKED = re.compile("Relu|Threshold|Hard|Clamp|Abs|Max|Min|Where|Sort|Topk")
-
-
-def _has_kinks(outputs: Sequence[Any], start: int) -> bool:
-    """Whether the graph since node `start` has one, or a `Function` that may hide one."""
-    nodes = nodes_since(start, [x for x in outputs if isinstance(x, Tensor)])
-    return any(_KINKED.search(x.name()) or isinstance(x, FunctionCtx) for x in nodes)
 
 
 def _sides(update: Update) -> list[Tensor]:

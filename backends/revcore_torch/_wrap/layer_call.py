@@ -17,7 +17,7 @@ from torch import Tensor
 from revcore._base.errors import Label
 from revcore._base.state import Streams, flat_tuple
 from revcore._base.types import Function, Tree
-from revcore._numerics.guard import Rebuilt, overwritten
+from revcore._numerics.guard import overwritten
 from revcore._program.spans import Kind
 from revcore._program.steps import BoundStep, Update
 
@@ -264,7 +264,7 @@ class BoundCall(BoundStep):
     def tile_work(self) -> int:
         return self.call.parts.work if self.call.parts else 0
 
-    def guarded_streams(self, rebuilt: Rebuilt, state: Streams) -> tuple[int, ...]:
+    def guarded_streams(self, state: Streams) -> tuple[int, ...]:
         return () if self.call.stop else self.targets(state)
 
     def update(

@@ -89,13 +89,12 @@ class LayerRun(Run):
         self,
         sketch: Function,
         step: BoundStep,
-        before: Streams,
         value: Tree,
         update: Update,
     ) -> list[Any]:
         call = cast(BoundCall, step).call
         inputs = call.part_inputs if call.stop else None
-        return super()._sketches(sketch, step, before, inputs, update)
+        return super()._sketches(sketch, step, inputs, update)
 
     def _fill(self, pending: PendingChecks, index: int) -> None:
         self.keep_input()

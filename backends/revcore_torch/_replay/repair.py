@@ -1,0 +1,246 @@
+"""The runner that undoes steps where it can, and recomputes the others.
+
+Of an exact segment the forward knows which steps those are, so its backward waits for a
+device once. A floating-point one must compare each rebuilt state with its fingerprints.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import final
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from revcore._base.errors import MisshapenError
+from revcore._base.state import Streams
+from revcore._base.types import Tree
+from revcore._numerics.fingerprint import fingerprint, misfit
+from revcore._numerics.grid import is_exact, read
+from revcore._program.spans import Kind, Span
+from revcore._program.steps import BoundStep, Update
+from revcore._strategies.binomial import Snapshots
+from revcore._strategies.keeping import Keeping
+from revcore._strategies.repair import DRIFT_SLOTS, Streak
+
+from .. import _arrays, _private
+from .._arrays import can_read
+from .._spill import differences, total_loss
+from .checkpoint import SavedState, detached
+from .frame import Frame
+from .guard import PendingChecks
+from .modes import Inverted
+from .options import CallOptions
+from .ranks import Ranks
+from .sketches import Comparison, Entry, unpacked
+from .slices import Slice
+from .snapshot import snapshot
+
+# A larger array is fingerprinted in pieces, whose temporaries are then a part of its size.
+_WHOLE, _PIECES = 2**16, 8
+
+
+@final
+class Repaired(Inverted):
+    """Also keeps its first state, and recomputes each step whose inverse has drifted."""
+
+    def __init__(
+        self,
+        options: CallOptions,
+        keeping: Keeping | None,
+        slots: int | None,
+        steps: list[BoundStep],
+        state: Streams,
+    ) -> None:
+        """With no `slots`, it has a few, or as many as its `keeping` has room for."""
+        adds = bool(steps[0].enters) or is_exact(state)
+        self.drifts = not adds and any(step.kind is not Kind.MOVES for step in steps)
+        super().__init__(options, keeping)
+        self._slots, self._entry = slots, steps[0]
+        self._streak = Streak()
+        self._snapshots: Snapshots[SavedState] | None = None
+        self._trial: list[Comparison] | None = None
+        self._fingerprints: dict[int, Entry] = {}
+        self._lossy: set[int] | None = None
+        self._ranks = Ranks()
+        if self._entry.enters:  # The caller's own tensors, which it may write.
+            state = detached(state).map(partial(snapshot, sharing="for good"))
+        self._first = self._keep(state)
+
+    def apply(self, step: BoundStep, state: Streams) -> tuple[Update, Tree, Tree]:
+        index = len(self._frames)
+        result = Inverted.apply(self, step, state)
+        if self.drifts and index:
+            eps, table = self._frames[index].pattern.eps, self.options.table
+            own = [fingerprint(_arrays, x, eps) for x in _pieces(step, state)]
+            self._fingerprints[index] = table.add(own, [])
+            self.options.table = self._fingerprints[index][0]
+        elif step.kind is Kind.MOVES and not self.drifts:
+            self._try_inverse(index, step, state, result[0].state)
+        return result
+
+    def _try_inverse(
+        self, index: int, step: BoundStep, before: Streams, after: Streams
+    ) -> None:
+        """That of a `Rearrange` computes nothing, so the forward can afford it."""
+        old, new = (detached(state.map(read)) for state in (before, after))
+        back = self._frames[index].replay(step.revert, new, None, old).state
+        for i, pair in enumerate(zip(old, back, strict=True)):
+            differs = differences(pair[:1], pair[1:]).any()
+            if not (differs.is_cpu and can_read(differs)) or differs:
+                self._spills.setdefault(index, {})[i] = total_loss(differs)
+
+    def finish(self, state: Streams) -> None:
+        super().finish(state)
+        self._ranks.finish()
+
+    def release(self) -> None:
+        with self._lock:
+            super().release()
+            self._snapshots, self._streak = None, Streak()
+
+    def spans(self) -> list[Span]:
+        if self.drifts and self.keeping is not None and self.keeping.measures:
+            self._slots = self._slots or self._room()
+        return super().spans()
+
+    def _room(self) -> int:
+        if self.keeping is None or not self.keeping.measures:
+            return DRIFT_SLOTS
+        length = len(self._frames)
+        free = self.keeping.free_slots(self, 0, length - 1)
+        return min(1 + max(free, 0), 2 * math.isqrt(length) + 2)
+
+    def _undo(self, pending: PendingChecks, frame: Frame) -> Streams:
+        index, snapshots = frame.index, self._snapshots
+        anchor = self.options.anchor
+        may_wait = anchor.is_cpu or self._on_drift == "raise" or self._slots
+        if not (may_wait and can_read(anchor)):
+            return self._undo_or_spoil(pending, frame)
+        is_kept = snapshots.holds(index) if snapshots else not index
+        if not self.drifts:
+            if self._lossy is None:
+                self._lossy = self._find_lossy()
+            if index not in self._lossy:
+                return Inverted._undo(self, pending, frame)
+        elif not is_kept and self._streak.tries:
+            guess = self._try_to_undo(pending, frame)
+            self._streak = self._streak.after(np, guess is not None)
+            if guess is not None:
+                return guess
+        return self._recompute(pending, frame, is_kept)
+
+    def _find_lossy(self) -> set[int]:
+        """The steps that have spilled more than they had room for."""
+        found = [
+            (i, spill) for i, own in self._spills.items() for spill in own.values()
+        ]
+        device = self.options.anchor.device
+        counts = [spill.count.to(device) for _, spill in found]
+        known = torch.stack(counts).tolist() if counts else []
+        lossy = [False] * len(self._frames)
+        for (i, spill), count in zip(found, known, strict=True):
+            lossy[i] |= count > len(spill.places)
+        touched = {i for (i, _), count in zip(found, known, strict=True) if count}
+        self._spills = {i: self._spills[i] for i in touched if not lossy[i]}
+        return {
+            i for i, is_lossy in enumerate(self._ranks.any(lossy, device)) if is_lossy
+        }
+
+    def _recompute(
+        self, pending: PendingChecks, frame: Frame, is_kept: bool
+    ) -> Streams:
+        """Replay a step from the nearest kept state, and give its input."""
+        length = len(self._frames)
+        if self._snapshots is None:
+            self._granted = min(self._slots or self._room(), length)
+            self._snapshots = Snapshots(length, self._granted, self._first)
+
+        def advance(index: int, state: Streams) -> Streams:
+            self._empty()
+            self._cursor = state
+            return self._again(pending, self._frames[index])
+
+        def load(kept: SavedState) -> Streams:
+            if kept is self._first and self._entry.enters:
+                return detached(self._entry.enter(kept.load()).state)
+            return kept.load()
+
+        self._empty()
+        self._cursor, last = None, self._streak
+        stride = partial(last.stride, np, length, self._granted)
+        before: Streams = self._snapshots.reach(
+            frame.index, advance, self.options.keep, load, stride
+        )
+        advance(frame.index, before)
+        self._streak = last.recomputed(np, is_kept)
+        if on_repair := self._guard.guard.on_repair:
+            on_repair(int(self._streak.repairs - last.repairs))
+        return before
+
+    def _try_to_undo(self, pending: PendingChecks, frame: Frame) -> Streams | None:
+        """The step's input, if the inverse gives that. This waits for the device."""
+        span = self._guard
+        limit = span.guard.repair_limit(span.noise)
+        try:
+            before, errors = self._guess(pending, frame)
+            error = float(errors)
+        except MisshapenError:
+            raise
+        except (
+            Exception
+        ):  # A bad guess may crash the step. If the truth does, it raises.
+            before, error = None, math.inf
+        if self._ranks.any([not error <= limit], self.options.anchor.device)[0]:
+            return None
+        span.guard.judge(frame.step.label, error, limit)
+        return before
+
+    def _guess(self, pending: PendingChecks, frame: Frame) -> tuple[Streams, Tensor]:
+        """What the inverse gives, and its worst error."""
+        self._trial = trial = []
+        try:
+            before = Inverted._undo(self, pending, frame)
+        finally:
+            self._trial = None
+        errors = [self._error(one, strict=True) for one in trial]
+        if (entry := self._fingerprints.get(frame.index)) is not None:
+            step = frame.step.whole if type(frame.step) is Slice else frame.step
+            rows = entry[0].rows(entry[1])
+            for x, row in zip(_pieces(step, before), rows, strict=True):
+                kept = unpacked(row.to(x.device))
+                errors.append(misfit(_arrays, x, kept, frame.pattern.eps))
+        anchor = self.options.anchor
+        return before, torch.stack(
+            [x.to(anchor) for x in errors or [anchor.sum()]]
+        ).max()
+
+    def _undo_or_spoil(self, pending: PendingChecks, frame: Frame) -> Streams:
+        """With no wait there can be no repair, so what would be wrong becomes NaN."""
+        if self.drifts and not frame.index:
+            return self._recompute(pending, frame, is_kept=True)
+        if self.drifts:
+            before, error = self._guess(pending, frame)
+            self._spoil(~(error <= self._guard.guard.repair_limit(self._guard.noise)))
+            return before
+        if self._on_drift == "nan":
+            for spill in self._spills.get(frame.index, {}).values():
+                self._spoil(spill.count > len(spill.places))
+        return Inverted._undo(self, pending, frame)
+
+    def _judge(self, pending: PendingChecks, comparison: Comparison) -> None:
+        if self._trial is None:
+            Inverted._judge(self, pending, comparison)
+        else:
+            self._trial.append(comparison)
+
+
+def _pieces(step: BoundStep, state: Streams) -> Iterator[Tensor]:
+    """What is fingerprinted of a step's input."""
+    for i in step.targets(state):
+        x = _private.local(state[i].detach())
+        if x.numel() <= _WHOLE:
+            yield x
+        else:
+            yield from x.chunk(_PIECES, x.shape.index(max(x.shape)))
