@@ -2,7 +2,3 @@
 
 Start at `rule.py`, and then read `call.py`, which is what a backend lowers.
 """
-
-from .rule import Rule
-
-__all__ = ["Rule"]  # Pickles name them here.

@@ -59,7 +59,8 @@ def test_descriptions_are_values(value):
 
 
 def test_docstring_examples_run():
-    names = [m.name for m in pkgutil.walk_packages(rc.__path__, "revcore.")]
+    names = {m.name for m in pkgutil.walk_packages(rc.__path__, "revcore.")}
+    names |= {rc.Combine.__module__, rc.HostRule.__module__}  # They have no files.
     neutral = [
         name for name in names if not name.startswith(("revcore.torch", "revcore.flax"))
     ]

@@ -11,6 +11,7 @@ import pytest
 
 import revcore as rc
 from tests.harness import ROUNDING, assert_close
+from tests.harness.stores import python
 from tests.stored import objects
 
 FOLDER = Path(__file__).parent / "format_1"
@@ -47,6 +48,16 @@ def test_a_new_pickle_names_the_same_modules(name):
     """An allow-list for `weights_only=True` matches objects by those names."""
     old, new = (FOLDER / f"{name}.pkl").read_bytes(), COMPUTATIONS[name][0]
     assert modules_named(pickle.dumps(new)) == modules_named(old) != set()
+
+
+@pytest.mark.parametrize(
+    "name", ["_combine Combine", "_host_rule HostRule", "_host_rule_shelf Shelf"]
+)
+def test_a_module_that_has_no_file_can_be_the_first_that_a_pickle_names(name):
+    module, member = name.split()
+    data = f"crevcore.{module}\n{member}\n.".encode()
+    result = python("-c", f"import pickle; pickle.loads({data!r})")
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_loaded_add_is_still_known_to_be_exact():

@@ -1,4 +1,0 @@
-"""Where pickles look for these names. See `stored_as`."""
-
-# ruff: noqa: F401
-from ._rule.host_cache import Shelf
