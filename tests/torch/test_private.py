@@ -1,13 +1,16 @@
 """Each private Torch call still does what we rely on."""
 
+import ast
 import collections
 import copy
 import functools
 import pickle
+import re
 import sys
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -83,7 +86,7 @@ def test_writing_a_modules_tables_rebinds_its_attributes():
     assert norm.weight is norm.running_var is x
 
 
-def test_fsdp_marks_every_module_that_it_manages():
+def test_fsdp_marks_every_module_that_it_manages_and_reshards_when_asked():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
     from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -95,6 +98,12 @@ def test_fsdp_marks_every_module_that_it_manages():
     )
     try:
         fully_shard(model, mesh=init_device_mesh(torch.get_default_device().type, (1,)))
+        sharded = model[0].weight
+        assert type(_private.local(sharded)) is torch.Tensor
+        model.unshard()
+        assert _private.local(model[0].weight) is model[0].weight is not sharded
+        _private.reshard(model)
+        assert model[0].weight is sharded
     finally:
         torch.distributed.destroy_process_group()
     assert _private.is_fully_sharded(model[0])
@@ -575,6 +584,13 @@ def test_an_assignment_to_data_is_heard_and_a_light_mode_needs_no_compiler():
         _private.give_storage(y, torch.ones(2).untyped_storage())
         x.data = y
         assert any(z is y for z in heard)
+
+        del tensor._ASSIGNMENTS  # Its callback goes with it.
+        sides = []
+        listening = _private.on_data_assignment(sides.extend)
+        heard.clear()
+        (x := torch.ones(2)).data = y
+        assert not heard and {id(x), id(y)} <= set(map(id, sides))
     """
     result = python("-c", script)
     assert result.returncode == 0, result.stderr
@@ -828,3 +844,96 @@ def test_the_compiler_can_be_the_first_to_load_the_backend(call):
     )
     result = python("-c", script)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_custom_node_can_be_made_to_hand_out_the_very_weight():
+    seen, weight = [], nn.Parameter(torch.ones(2))
+
+    class Keeps(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.clone()
+
+    def pack(x):
+        seen.append(_private.is_custom_save())
+        return x.detach()
+
+    with saved_tensors_hooks(pack, lambda x: x), Functions():
+        y, _ = Keeps.apply(weight), weight.sin()
+    assert seen == [True, False]
+    assert y.grad_fn.saved_tensors[0] is not weight
+    y.grad_fn.__class__ = _private.with_own_weights(type(y.grad_fn))
+    assert y.grad_fn.saved_tensors[0] is weight
+
+
+def test_modes_can_be_pushed_and_popped_without_entering_them():
+    x, functions, operations = torch.ones(2), Functions(), Operations()
+    _private.push_function_mode(functions)
+    _private.push_dispatch_mode(operations)
+    x.sin()
+    _private.pop_dispatch_modes(0)
+    _private.pop_function_mode()
+    x.sin()
+    assert (functions.count, operations.count) == (1, 1)
+
+
+def test_compiling_a_module_in_place_sets_its_override():
+    module = nn.Identity()
+    module.compile(backend="eager")
+    assert vars(module)[_private.CALL_OVERRIDE] is _private.call_override(module)
+
+
+def test_torchs_own_operators_tag_their_draws():
+    rand = torch.ops.aten.rand.default
+    assert rand.namespace in _private.OWN_NAMESPACES
+    assert torch.Tag.nondeterministic_seeded in rand.tags
+
+
+@pytest.mark.slow
+def test_a_traced_checkpoint_can_be_made_an_ordinary_call():
+    torch.compiler.reset()
+    inside, outside = [], []
+
+    @_private.run_while_tracing
+    def uncheck():
+        node, graph = _private.traced_checkpoint()
+        inside.extend(x.target for x in graph.nodes)
+        _private.leave_unchecked(node)
+
+    def model(x):
+        y = checkpoint(lambda x: x.sin(), x, use_reentrant=False)
+        uncheck()
+        return y
+
+    def backend(graph, _):
+        outside.extend(x.target for x in graph.graph.nodes)
+        return graph
+
+    x = torch.zeros((), requires_grad=True)
+    torch.compile(model, backend=backend, fullgraph=True)(x).backward()
+    assert x.grad == 1
+    assert "sin" in inside
+    assert torch.ops.higher_order.wrap in outside
+    assert torch.ops.higher_order.tag_activation_checkpoint not in outside
+
+
+def defined_in(path):
+    for statement in ast.parse(path.read_text()).body:
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            yield statement.name
+        elif isinstance(statement, ast.AnnAssign):
+            yield statement.target.id
+        elif isinstance(statement, ast.Assign):
+            target = statement.targets[0]
+            yield from (x.id for x in getattr(target, "elts", [target]))
+
+
+def test_every_name_is_defined_once_and_used_and_tested():
+    folder = Path(_private.__file__).parent
+    names = [name for path in folder.glob("*.py") for name in defined_in(path)]
+    assert len(names) == len(set(names))
+    offered = {name for name in names if not name.startswith("_")} - {"F"}
+    for paths in folder.parent.rglob("*.py"), [Path(__file__)]:
+        text = "".join(path.read_text() for path in paths)
+        assert not offered - set(re.findall(r"_private\.(\w+)", text))

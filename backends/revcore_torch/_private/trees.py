@@ -1,0 +1,17 @@
+"""The registry that Torch and the libraries around it put their containers in."""
+
+from typing import Any
+
+import torch.utils._pytree as pytree
+
+tree_flatten = pytree.tree_flatten
+tree_unflatten = pytree.tree_unflatten
+
+
+def node_kind(node: Any) -> Any:
+    """How Torch's pytrees take `node` apart, or `None` for a leaf.
+
+    Their own `tree_flatten` leaves a reference cycle behind at each call.
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/_pytree.py#L1471
+    """
+    return pytree.SUPPORTED_NODES.get(pytree._get_node_type(node))
