@@ -12,21 +12,19 @@ from revcore._base.callables import Transparent
 from revcore._base.types import Array, Tree
 from revcore._program.slices import Piece, SlicedCall, SliceRun, runs_of
 from revcore._run import run
-from revcore._steps.steps import Coupling, Repeat
+from revcore._steps.steps import Layer, Repeat
 from revcore._strategies.strategies import Reverse
 
 from ._arrays import mesh_axes, sharded_over
 
-_RECOMPUTE = Reverse(every=1, on_drift="ignore")
+_RECOMPUTE = Reverse(on_drift="ignore")
 
 
 def over_slices(call: SlicedCall) -> Tree:
-    """The results are the side outputs of couplings that add nothing."""
+    """The results are the side outputs of layers that pass a scalar on."""
 
-    def body(x: Tree) -> Coupling:
-        return Coupling(
-            partial(_Aside(call.piece), *x), update=0, reads=(), has_aux=True
-        )
+    def body(x: Tree) -> Layer:
+        return Layer(partial(_Aside(call.piece), *x), has_aux=True)
 
     results = []
     for slices in runs_of(call.sizes):
@@ -34,9 +32,7 @@ def over_slices(call: SlicedCall) -> Tree:
         repeat = Repeat(
             body, (indices, [_stacked(call.axis, slices, x) for x in call.arrays])
         )
-        (stacked,) = run(
-            repeat, (jnp.zeros(()),), batch_dims=0, memory=_RECOMPUTE, exact=False
-        ).aux
+        (stacked,) = run(repeat, jnp.zeros(()), batch_dims=0, memory=_RECOMPUTE).aux
         call.join([jax.tree.map(lambda x: x[0], stacked)])  # To check it.
         results.append(stacked)
     return jax.tree.map(
@@ -52,8 +48,8 @@ class _Aside(Transparent):
     def __name__(self) -> str:
         return self.piece.title
 
-    def __call__(self, index: Array, slices: list[Array]) -> tuple[Array, Tree]:
-        return jnp.zeros(()), self.piece(index, slices)
+    def __call__(self, index: Array, slices: list[Array], state: Array) -> Tree:
+        return state, self.piece(index, slices)
 
 
 def _stacked(axis: int, slices: SliceRun, x: Array) -> Array:

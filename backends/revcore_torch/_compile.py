@@ -25,7 +25,7 @@ from revcore._program.steps import BoundStep
 from revcore._steps.steps import Bijection, Coupling, Layer, Repeat
 from revcore._strategies.strategies import Store
 
-from . import _chunked, _execute, _private
+from . import _execute, _private, _slices
 from ._arrays import flatten
 from ._context.discovery import listening
 
@@ -51,7 +51,7 @@ def _slices_with_replays(callback: Any, call: SlicedCall) -> Tree:
         call = replace(
             call, piece=replace(call.piece, fn=_compiled(callback, call.piece.fn))
         )
-    return _chunked.over_slices(call)
+    return _slices.over_slices(call)
 
 
 def execute(program: Program, state: Streams) -> Outcome:

@@ -152,3 +152,20 @@ def _nbytes(recipe: Operation) -> int:
 
 def _tile_rows(recipe: Operation) -> int:
     return online.head_rows(recipe.tiling.grid.height, recipe.given, recipe.widest)
+
+
+def tables_in(model: nn.Module) -> list[nn.Embedding]:
+    return [m for m in model.modules() if isinstance(m, nn.Embedding)]
+
+
+def head_names(model: nn.Module, layers: Sequence[nn.Module]) -> list[str]:
+    """The names of the `Linear` modules outside `layers` that have a head's shape."""
+    tables = tables_in(model)
+    inside = {m for layer in layers for m in layer.modules()}
+    return [
+        name
+        for name, m in model.named_modules()
+        if isinstance(m, nn.Linear)
+        and m not in inside
+        and is_head(m.out_features, m.in_features, tables)
+    ]

@@ -1,6 +1,5 @@
 """`wrap`: a strategy for a model that runs its own loop."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Self, final
 
@@ -11,13 +10,13 @@ from revcore._base.callables import name_of
 from revcore._base.errors import warn
 from revcore._program.spans import Strategy
 from revcore._run import REVERSE, check_strategy
-from revcore._strategies.strategies import Reverse
 
 from .. import _private
 from . import classes
 from .cache import positional_names
 from .find import Stack, count_weights, has_forward, layers_of, stacks_in
-from .head import is_head
+from .head import head_names, tables_in
+from .report import report, title
 from .setup import UNSEEN, LayerRole, ModelRole, Setup
 
 
@@ -63,18 +62,6 @@ def wrap(
     return Wrapping(None, [Stack("", list(map(_private.uncompiled, modules)))], memory)
 
 
-def _tables(model: nn.Module) -> list[nn.Embedding]:
-    return [m for m in model.modules() if isinstance(m, nn.Embedding)]
-
-
-def _heads(model: nn.Module, tables: Sequence[nn.Embedding]) -> list[str]:
-    return [
-        name
-        for name, m in model.named_modules()
-        if isinstance(m, nn.Linear) and is_head(m.out_features, m.in_features, tables)
-    ]
-
-
 @final
 class Wrapping:
     """What `wrap` returns. Print it, best after a training step."""
@@ -94,7 +81,9 @@ class Wrapping:
                 )
                 roles.setdefault(layer, role)
         for holder in self._holders():
-            roles[holder] = ModelRole(setup, positional_names(holder), _tables(holder))
+            roles[holder] = ModelRole(
+                setup, positional_names(holder), tables_in(holder)
+            )
         for module in (*roles, *(model.modules() if model is not None else ())):
             _refuse_if_wrapped(module)
         for module in model.modules() if model is not None else ():
@@ -102,7 +91,7 @@ class Wrapping:
         for module, own in roles.items():
             classes.assign(module, own)
         self._modules = list(roles)
-        if model is not None and not stacks and not self._head_names():
+        if model is not None and not stacks and not head_names(model, []):
             warn(
                 f"`wrap` found no stack of layers and no head in {name_of(model)}, so it "
                 "saves nothing. Pass the list of modules that the model loops over."
@@ -120,32 +109,11 @@ class Wrapping:
         self.remove()
 
     def __repr__(self) -> str:
-        title = "layers" if self._model is None else name_of(self._model)
-        lines = [f"{title}: {_in_words(self.memory)}"]
         if not self._modules:
-            return f"{title}: no longer wrapped"
-        notes = self._setup.notes
-        for name, layers in self._stacks:
-            kinds = ", ".join(
-                f"{n} x {k}" for k, n in Counter(map(name_of, layers)).items()
-            )
-            parts = notes[name]
-            if self._model is None:
-                parts = "not tiled: only a whole model is"
-            lines.append(
-                f"  stack {name}: {kinds}; {parts}".replace("stack :", "stack:")
-            )
-        if self._model is not None:
-            heads = ", ".join(self._head_names())
-            missed = "left alone: the latest forward made no plain product with it"
-            note = notes.get("head", "lazy in a training step" if heads else "")
-            note = note or (missed if heads else "none found")
-            lines.append(f"  head {heads}: {note}".replace(" :", ":"))
-            if alone := ", ".join(self._left_alone(self._model)):
-                lines.append(f"  left alone, as they are in no stack: {alone}")
-            if not (self._stacks or heads):
-                lines.append("  Nothing can be saved.")
-        return "\n".join(lines)
+            return f"{title(self._model)}: no longer wrapped"
+        return "\n".join(
+            report(self._model, self._stacks, self.memory, self._setup.notes)
+        )
 
     def _holders(self) -> list[nn.Module]:
         """The model, and each module in it through which a stack may be called."""
@@ -166,25 +134,6 @@ class Wrapping:
         assert module is not None
         return module
 
-    def _head_names(self) -> list[str]:
-        assert self._model is not None
-        inside = {m for layer in self.layers for m in layer.modules()}
-        names = _heads(self._model, _tables(self._model))
-        return [n for n in names if self._model.get_submodule(n) not in inside]
-
-    def _left_alone(self, module: nn.Module, prefix: str = "") -> Iterable[str]:
-        heads = self._head_names()
-        for key, child in _private.uncompiled(module).named_children():
-            name, child = prefix + key, _private.uncompiled(child)
-            if name in heads or child in self.layers or not count_weights(child):
-                continue
-            if any(
-                f"{n}.".startswith(f"{name}.") for n in (*heads, *dict(self._stacks))
-            ):
-                yield from self._left_alone(child, f"{name}.")
-            else:
-                yield name
-
 
 def _refuse_if_wrapped(module: nn.Module) -> None:
     if (role := classes.role_of(module)) is not None and role.setup.has_handle:
@@ -193,7 +142,3 @@ def _refuse_if_wrapped(module: nn.Module) -> None:
             f"{place} ({name_of(module)}) is wrapped already. Call `remove()` on the "
             "handle that `wrap` returned first."
         )
-
-
-def _in_words(memory: Strategy) -> str:
-    return "keeps each layer's input" if isinstance(memory, Reverse) else repr(memory)
