@@ -46,7 +46,7 @@ class Measurement(NamedTuple):
     eps: float = 0.0
 
 
-class Rehearsal(NamedTuple):
+class TrialStep(NamedTuple):
     """One measured step of a wrapped model.
 
     Attributes:
@@ -69,7 +69,7 @@ class WrappedModel(Protocol):
     def measure_gradients(self, memory: Strategy, guard: Guard) -> Measurement:
         """Differentiate its loss, or else its outputs against `cotangent`s."""
 
-    def rehearse(self) -> Rehearsal:
+    def try_step(self) -> TrialStep:
         """Run a step under its strategy."""
 
 

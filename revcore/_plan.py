@@ -83,7 +83,7 @@ def plan(
 
 
 def _plan_model(model: WrappedModel) -> Plan:
-    layers, extra, curve = model.rehearse()
+    layers, extra, curve = model.try_step()
     rows = tuple(Row(str(label), how, kept) for label, how, kept in layers)
     return Plan(rows, max(size for _, size in curve), extra, tuple(curve))
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +30,7 @@ def freeze(f: Function, x: Array) -> tuple[Array, Function]:
     if initializing():
         f(x)  # Linen makes its variables in this call, which must not be traced.
     scope = TraceScope()
-    label = cast(Label, f"residual({name_of(f)})")  # It only opens error messages.
+    label = Label((), f"residual({name_of(f)})")
     call, made = trace(scope, label, lambda f, x: (f(x), None), jax.typeof(x), holder=f)
     made()
     given = dict(scope.given)

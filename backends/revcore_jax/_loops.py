@@ -46,7 +46,7 @@ def without_effects(fn: Function, state: Streams) -> Any:
     return fn()
 
 
-def rehearse(fn: Function, state: Streams) -> None:
+def try_out(fn: Function, state: Streams) -> None:
     """Tracing finds the mistakes, and values are known only when the program runs."""
 
 

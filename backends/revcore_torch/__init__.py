@@ -9,7 +9,7 @@ from ._loops import (
     announce,
     as_carry,
     as_outputs,
-    rehearse,
+    try_out,
     unless_stopped,
     without_effects,
     zero_after,

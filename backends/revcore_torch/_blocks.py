@@ -1,7 +1,7 @@
 """The part of the `Engine` that serves the residual block."""
 
 import contextlib
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ def freeze(f: Function, x: Tensor) -> tuple[Tensor, Function]:
             "transforms. Use `torch.autograd.grad`, and batch along the first axis."
         )
     context, settings, tracker = ForwardContext(), Settings([x]), ModuleTracker()
-    label = cast(Label, f"residual({name_of(f)})")  # It only opens error messages.
+    label = Label((), f"residual({name_of(f)})")
 
     def run(x: Tensor, grad_enabled: bool) -> Any:
         with torch.set_grad_enabled(grad_enabled):

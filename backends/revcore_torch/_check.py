@@ -13,13 +13,13 @@ from revcore._program.program import Program
 from . import _arrays, _private
 from ._arrays import flatten, graph_behind, is_inexact, leaves_of, trainable
 from ._budget.meter import Meter
-from ._context.sandbox import sandbox
+from ._context.trial import trial
 from ._execute import execute
 
 
 def measure_gradients(program: Program, state: Streams) -> Measurement:
     state = state.map(trainable)
-    with sandbox(program.steps, state), Meter() as meter:
+    with trial(program.steps, state), Meter() as meter:
         gradients, outputs = _differentiate(program, state)
     return Measurement(gradients, meter.peak_of_what_was_freed(), outputs)
 

@@ -21,7 +21,7 @@ from revcore._strategies.strategies import Budget, Store
 
 from . import _private
 from ._arrays import can_read, flatten, is_inexact
-from ._budget.ledger import Ledger, ledger_for
+from ._budget.storages import StorageBudget, storage_budget
 from ._context.discovery import listening
 from ._context.forward import interruptible
 from ._passes.loop import run_loop
@@ -44,7 +44,7 @@ def execute(
     keeping = (
         None if isinstance(memory, Store) else open_keeping(memory, ends_kept=True)
     )
-    if isinstance(keeping, Ledger):
+    if isinstance(keeping, StorageBudget):
         keeping.least = 0
     tracker = options.tracker
     tracker.is_listening = keeping is not None
@@ -54,7 +54,7 @@ def execute(
         else:
             steps = cast(list[BoundStep], program.nodes(unroll))
             outcome = _run(steps, memory, options, keeping, state)
-    if isinstance(keeping, Ledger):
+    if isinstance(keeping, StorageBudget):
         keeping.conclude()
     _spoil_if_lossy(outcome, options.losses)
     options.table.gather()
@@ -66,7 +66,7 @@ def execute(
 
 def open_keeping(memory: Strategy, *, ends_kept: bool) -> Keeping:
     if isinstance(memory, Budget):
-        return ledger_for(memory)
+        return storage_budget(memory)
     return keeping_for(memory, ends_kept=ends_kept)
 
 

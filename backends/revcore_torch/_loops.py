@@ -15,7 +15,7 @@ from revcore._base.types import Function
 
 from . import _private
 from ._context.discovery import named_by
-from ._context.sandbox import sandbox
+from ._context.trial import trial
 
 _TENSOR = frozenset({Tensor})
 
@@ -56,14 +56,14 @@ def _tensors(leaves: Sequence[Any], beside: Sequence[Any]) -> list[Tensor]:
     ]
 
 
-def rehearse(fn: Function, state: Streams) -> Any:
+def try_out(fn: Function, state: Streams) -> Any:
     if (
         torch.compiler.is_compiling()
         or not torch.is_grad_enabled()
         or _private.in_func_transform()
     ):
         return None
-    with sandbox(fn, state), _private.no_saved_tensor_hooks():
+    with trial(fn, state), _private.no_saved_tensor_hooks():
         return fn(
             tuple(x.detach().requires_grad_(x.requires_grad).clone() for x in state)
         )
@@ -72,7 +72,7 @@ def rehearse(fn: Function, state: Streams) -> Any:
 def without_effects(fn: Function, state: Streams) -> Any:
     if torch.compiler.is_compiling():
         return fn()
-    with contextlib.suppress(Exception), sandbox(fn, state), torch.no_grad():
+    with contextlib.suppress(Exception), trial(fn, state), torch.no_grad():
         return fn()
     return None
 

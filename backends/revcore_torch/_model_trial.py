@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, final
 
 import torch
@@ -11,15 +12,15 @@ from revcore._base.backend import Backend
 from revcore._base.callables import name_of
 from revcore._base.errors import Label
 from revcore._check import cotangent
-from revcore._engine import Measurement, Rehearsal
+from revcore._engine import Measurement, TrialStep
 from revcore._numerics.guard import Guard
 from revcore._program.spans import Strategy
 
 from . import _arrays
 from ._arrays import is_inexact, trainable
 from ._budget.meter import Meter
-from ._context.sandbox import sandbox
 from ._context.settings import Autocast
+from ._context.trial import trial
 from ._wrap.arguments import Template, tensors_in
 from ._wrap.classes import role_of
 from ._wrap.layer_call import LayerCall, streams
@@ -27,14 +28,16 @@ from ._wrap.run import LayerRun
 from ._wrap.setup import Setup
 
 
-def trial_of(model: nn.Module, inputs: Any, memory: Strategy | None) -> "Trial | None":
+def trial_of(
+    model: nn.Module, inputs: Any, memory: Strategy | None
+) -> "ModelTrial | None":
     """`None` if nothing in `model` is wrapped."""
     setups = dict.fromkeys(r.setup for m in model.modules() if (r := role_of(m)))
-    return Trial(model, inputs, list(setups), memory) if setups else None
+    return ModelTrial(model, inputs, list(setups), memory) if setups else None
 
 
 @final
-class Trial:
+class ModelTrial:
     """A `revcore._engine.WrappedModel`."""
 
     backend: Backend = _arrays
@@ -48,13 +51,10 @@ class Trial:
     ) -> None:
         self._model, self._setups, self._given = model, setups, memory
         self.memory = memory or setups[0].memory
-        if isinstance(inputs, Mapping):
-            self._inputs = Template(((), dict(inputs)))
-        else:
-            self._inputs = Template(
-                (inputs if type(inputs) is tuple else (inputs,), {})
-            )
-        self._tensors = self._inputs.settle()
+        args = inputs if type(inputs) is tuple else (inputs,)
+        is_named = isinstance(inputs, Mapping)
+        self._inputs = Template(((), dict(inputs)) if is_named else (args, {}))
+        self._tensors = self._inputs.take_tensors()
         self._tensors = [trainable(x) if x.requires_grad else x for x in self._tensors]
 
     def measure_gradients(self, memory: Strategy, guard: Guard) -> Measurement:
@@ -66,26 +66,24 @@ class Trial:
         outputs = [x.detach() for x in outputs]
         return Measurement(gradients, meter.peak_of_what_was_freed(), outputs, eps)
 
-    def rehearse(self) -> Rehearsal:
+    def try_step(self) -> TrialStep:
         calls: list[tuple[LayerCall, LayerRun, int]] = []
         costs: list[int] = []
+        replayed: list[int] = []
 
         def log(call: LayerCall, run: LayerRun) -> None:
             calls.append((call, run, len(run.sizes) - 1))
             costs.append(meter.cost - sum(costs))
+            call.on_replay = partial(replayed.append, costs[-1])
 
         with self._under(self.memory, self.memory.guard, log), Meter() as meter:
             outputs, forward = self._forward(), meter.cost or 1
             layers = [_row(*entry) for entry in calls]
-            counts = [call.replays for call, *_ in calls]
             calls.clear()
             gradients = self._backward(outputs)
         del gradients
-        extra = sum(
-            len(count) * cost for count, cost in zip(counts, costs, strict=True)
-        )
         timeline = [(cost / forward, size) for cost, size in meter.timeline()]
-        return Rehearsal(layers, extra / forward, timeline)
+        return TrialStep(layers, sum(replayed) / forward, timeline)
 
     @contextlib.contextmanager
     def _under(
@@ -100,9 +98,8 @@ class Trial:
                 )
                 setup.local.trial, setup.local.log = (own, guard), log
                 setup.local.forward = None
-            with sandbox(
-                self._model, streams([*self._tensors, *self._model.parameters()])
-            ):
+            tensors = streams([*self._tensors, *self._model.parameters()])
+            with trial(self._model, tensors):
                 yield
         finally:
             for setup in self._setups:
@@ -138,4 +135,4 @@ def _row(call: LayerCall, run: LayerRun, index: int) -> tuple[Label, str, int]:
         how, kept = "stored", kept + sizes.saved
     else:
         how = f"recomputed from {f'{back} back' if back else 'its input'}"
-    return call.label, how + ", tiled" * call.is_tiled, kept
+    return call.label, f"{how}, tiled" if call.is_tiled else how, kept

@@ -10,7 +10,7 @@ from revcore._strategies.costs import Profile, peak, undo_cost
 from revcore._strategies.strategies import Budget, Checkpoint, Store
 
 from ._arrays import trainable
-from ._context.sandbox import sandbox
+from ._context.trial import trial
 from ._execute import execute
 from ._replay.span import SpanRunner
 
@@ -22,7 +22,7 @@ def profile_steps(program: Program, state: Streams) -> StepProfiles:
         program = replace(program, memory=Checkpoint(1))
     elif isinstance(memory, Budget):  # It must not share with a forward that waits.
         program = replace(program, memory=replace(memory))
-    with sandbox(program.steps, state):
+    with trial(program.steps, state):
         outcome = execute(program, state, runners)
     labels, profiles, spans = [], list[Profile](), []
     for runner in runners:

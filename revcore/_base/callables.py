@@ -72,9 +72,10 @@ def _open(holder: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     if isinstance(holder, Transparent):
         record: Any = holder
         names = [field.name for field in dataclasses.fields(record)]
-        return [
-            getattr(record, name) for name in names
-        ], lambda new: dataclasses.replace(record, **dict(zip(names, new, strict=True)))
+        parts = [getattr(record, name) for name in names]
+        return parts, lambda new: dataclasses.replace(
+            record, **dict(zip(names, new, strict=True))
+        )
     return [], list
 
 

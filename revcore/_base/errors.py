@@ -24,7 +24,7 @@ class Label:
 
     Attributes:
         path: Its position in the flattened list, after those of the `Repeat`s that
-            hold it, outermost first.
+            hold it, outermost first. Empty for a function that is not a step.
         name: What the user would call it.
         passes: The slice of each of those `Repeat`s, where known.
         through: For a group of the innermost one's passes, the last of them.
@@ -36,6 +36,8 @@ class Label:
     through: int | None = None
 
     def __str__(self) -> str:
+        if not self.path:
+            return self.name
         *outer, position = self.path
         text = f"Step {position} ({self.name})"
         for depth, repeat in reversed(list(enumerate(outer))):

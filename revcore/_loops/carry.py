@@ -39,7 +39,7 @@ class Loops(Protocol):
     def as_outputs(self, leaves: Sequence[Any], state: Sequence[Array]) -> list[Array]:
         """As arrays that hold nothing but their own elements, for a step's `y`."""
 
-    def rehearse(self, fn: Function, state: Streams) -> Any:
+    def try_out(self, fn: Function, state: Streams) -> Any:
         """`fn(state)`, leaving no trace. `None` if it is traced, or has no backward."""
 
     def without_effects(self, fn: Function, state: Streams) -> Any:
@@ -72,7 +72,7 @@ def backend_for(owner: str, arrays: Tree, functions: Tree) -> Backend:
     return next((b for b in in_use if reachable(functions, b.array_type)), in_use[0])
 
 
-def leaves_of(owner: str, what: str, backend: Backend, tree: Tree) -> Streams:
+def checked_leaves(owner: str, what: str, backend: Backend, tree: Tree) -> Streams:
     """Those of `tree`, if each is a number or an array that the backend can take."""
     leaves = streams_of(backend, tree)
     for i, x in enumerate(leaves):
@@ -112,7 +112,9 @@ class Carry:
         self, origin: str, tree: Tree, before: Sequence[Array], *, strict: bool = True
     ) -> tuple[Array, ...]:
         """Those of what `origin` returned, which must be like the ones that it took."""
-        given = leaves_of(self.owner, f"the carry from {origin}", self.backend, tree)
+        given = checked_leaves(
+            self.owner, f"the carry from {origin}", self.backend, tree
+        )
         if (new := given.arranged_as(self.structure)) is None:
             took, gave = (
                 s.build(iter(["*"] * len(s.paths)))

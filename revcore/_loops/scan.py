@@ -18,7 +18,7 @@ from .._run import prepare
 from .._steps.loop import Loop, Transition
 from .._steps.steps import Layer, Repeat
 from .._strategies.strategies import Checkpoint, Reverse
-from .carry import MOST_STEPS, Carry, backend_for, leaves_of, loops_of
+from .carry import MOST_STEPS, Carry, backend_for, checked_leaves, loops_of
 from .progress import Progress, Reporter
 
 CHECKPOINT = Checkpoint()
@@ -96,7 +96,7 @@ class Outputs:
         return self._first is not None
 
     def streams(self, y: Tree, state: Sequence[Array]) -> tuple[Array, ...]:
-        given = leaves_of(self._owner, "`y`", self._backend, y)
+        given = checked_leaves(self._owner, "`y`", self._backend, y)
         leaves = Streams.of(
             loops_of(self._backend).as_outputs(given, state), given.structure
         )
@@ -164,7 +164,7 @@ class Body(Transparent):
         return advance
 
     def __call__(self, own: tuple[list[Array], Array | None]) -> Any:
-        forward = _Forward(self, *own)
+        forward = _Pass(self, *own)
         if self.inverse is None:
             return Layer(forward, has_aux=True)
         return Transition(forward, partial(_backward, self, own[0]))
@@ -186,7 +186,7 @@ class Body(Transparent):
 
 @final
 @dataclass(frozen=True)
-class _Forward(Transparent):
+class _Pass(Transparent):
     body: Body
     x: list[Array]
     index: Array | None
@@ -203,7 +203,7 @@ class _Forward(Transparent):
             is_first and body.inverse is not None
         ):  # To refuse one of the wrong form now.
             both = Streams.of((*new, *y), flat_tuple(len(new) + len(y)))
-            loops.rehearse(partial(_try_inverse, body, self.x, len(new)), both)
+            loops.try_out(partial(_try_inverse, body, self.x, len(new)), both)
         if body.tell is not None:
             both = loops.announce(body.tell, self.index, (*new, *y))
             new, y = both[: len(new)], both[len(new) :]
@@ -258,8 +258,8 @@ def bind_scan(
         unroll = natural("scan", "unroll", unroll)
     owner, backend = f"scan({name_of(f)})", backend_for("scan", (init, xs), f)
     first, given = (
-        leaves_of(owner, "`init`", backend, init),
-        leaves_of(owner, "`xs`", backend, xs),
+        checked_leaves(owner, "`init`", backend, init),
+        checked_leaves(owner, "`xs`", backend, xs),
     )
     xp, count = backend.xp, _length(owner, given, length)
     device = next(

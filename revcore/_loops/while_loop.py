@@ -23,7 +23,7 @@ from .._program.spans import Strategy
 from .._run import prepare
 from .._steps.loop import Loop
 from .._steps.steps import Layer, Repeat
-from .carry import MOST_STEPS, Carry, backend_for, form_of, leaves_of, loops_of
+from .carry import MOST_STEPS, Carry, backend_for, checked_leaves, form_of, loops_of
 from .progress import Progress, Reporter
 from .scan import CHECKPOINT
 
@@ -194,7 +194,7 @@ def bind_while_loop(
         backend_for("while_loop", init, (cond, body)),
     )
     first, xp, loops = (
-        leaves_of(owner, "`init`", backend, init),
+        checked_leaves(owner, "`init`", backend, init),
         backend.xp,
         loops_of(backend),
     )

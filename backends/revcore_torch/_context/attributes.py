@@ -24,7 +24,7 @@ TORCHS_OWN = frozenset(vars(nn.Module())) | {_private.CALL_OVERRIDE}
 
 @final
 class Attributes:
-    """`add` each module before it runs, and `settle` after the step.
+    """`add` each module before it runs, and `end_step` after the step.
 
     Attributes:
         has_tensors: Whether any is a tensor, before the step or after it.
@@ -47,7 +47,7 @@ class Attributes:
                 self._names += names
                 self._values += map(table.__getitem__, names)
 
-    def settle(self, read: set[int] | None) -> None:
+    def end_step(self, read: set[int] | None) -> None:
         """Keep what a replay may need. `read` has the ids of the tensors used, if known."""
         now = list(map(dict.get, self._tables, self._names, itertools.repeat(_ABSENT)))
         self.are_changed = any(map(operator.is_not, now, self._values))

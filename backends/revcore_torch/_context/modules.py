@@ -34,7 +34,7 @@ _requires_grad = operator.attrgetter("requires_grad")
 
 @final
 class ModuleStates:
-    """The modules of one step. `add` each before it runs, and `settle` after the step.
+    """The modules of one step. `add` each before it runs, and `end_step` after the step.
 
     Attributes:
         watched: The parameters and buffers that the step did not write.
@@ -114,7 +114,7 @@ class ModuleStates:
                     _private.version(x),
                 )
 
-    def settle(self, read: set[int] | None, *, attributes: bool = True) -> None:
+    def end_step(self, read: set[int] | None, *, attributes: bool = True) -> None:
         """Keep copies of the buffers that the step may have written. Watch the rest.
 
         Args:
@@ -137,7 +137,7 @@ class ModuleStates:
             self._set_aside_written(versions)
         if not attributes:
             self._attributes = Attributes()
-        self._attributes.settle(read)
+        self._attributes.end_step(read)
         tensors, has_tensors = self.watched, self._attributes.has_tensors
         self._flags = list(map(_requires_grad, tensors))
         self.stashes = self._find_stashes() if has_tensors else ()

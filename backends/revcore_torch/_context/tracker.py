@@ -52,7 +52,7 @@ class SharedModel:
         self.root, self.states = root, ModuleStates()
         self.buffered = [m for m in modules if len(_private.buffers(m))]
         self.states.add(m for m in modules if not len(_private.buffers(m)))
-        self.states.settle(set(), attributes=False)
+        self.states.end_step(set(), attributes=False)
         self._checked_in: int | None = None
 
     def has_changed(self) -> bool:
@@ -109,7 +109,7 @@ class ModuleTracker:
         """Finish the step, which has `read` these, and give the shared models in it."""
         states, self._states, met = self._states, None, tuple(self._met)
         assert states is not None
-        states.settle(None if self.is_blind else read)
+        states.end_step(None if self.is_blind else read)
         while self._large:
             root, modules, size = self._large.pop()
             # A root with a shared model inside it was not searched to the end.

@@ -59,7 +59,7 @@ SCALARS = frozenset({int, float, bool, slice, type(None), type(...)})
 
 @functools.lru_cache(maxsize=4096)
 def kind_of(func: Any) -> int:
-    name = name_of(func)
+    name = operation_name(func)
     is_attribute = getattr(func, "__name__", "") in ("__get__", "__set__")
     overloads = _private.overloads(func, name)
     if is_attribute and func.__name__ == "__set__":
@@ -77,7 +77,7 @@ def kind_of(func: Any) -> int:
     return kind
 
 
-def name_of(func: Any) -> str:
+def operation_name(func: Any) -> str:
     """That of a function, a method, an operator or an attribute."""
     name: str = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
@@ -285,7 +285,9 @@ _WRITING_KEYWORDS = frozenset("out inplace max_norm".split())
 def _targets(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """What the call will write."""
     found = [kwargs.get("out")]
-    if name_of(func) in _NORMS:  # No schema says that they update their statistics.
+    if (
+        operation_name(func) in _NORMS
+    ):  # No schema says that they update their statistics.
         is_functional = hasattr(func, "__code__")
         flags = kwargs.get("training"), kwargs.get("use_input_stats"), *args[5:6]
         found += args[1:3] if is_functional else args[3:5]
@@ -305,7 +307,7 @@ def _needs_no_old_values(func: Any, given: list[Any], kwargs: dict[str, Any]) ->
         return False
     if (
         "out" in kwargs
-        or name_of(func) in _LINEAR_WRITES
+        or operation_name(func) in _LINEAR_WRITES
         or not torch.is_grad_enabled()
     ):
         return True

@@ -87,7 +87,7 @@ class Lazy(Hollow):
     def __torch_function__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = name_of(func), kwargs or {}
+        name, kwargs = call_name(func), kwargs or {}
         with _private.without_subclasses():
             if name in _DESCRIPTIONS or not (lazies := hollow_among(args, kwargs)):
                 with Recording(name):
@@ -103,7 +103,7 @@ class Lazy(Hollow):
         return func(*args, **kwargs)
 
 
-def name_of(func: Any) -> str:
+def call_name(func: Any) -> str:
     """That of a function or a method, or of the attribute that is being read."""
     if func is torch.ops.aten.detach.default:  # A dispatch mode passes autograd's on.
         return "detach"

@@ -118,7 +118,7 @@ class OffloadStore:
         with saved_tensors_hooks(self._pack, self._unpack):
             yield
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Send off what is free to leave, and wait until it has."""
         with self._guarded():
             self._sweep()
@@ -167,7 +167,7 @@ class OffloadStore:
     def _block_of(self, x: Tensor) -> StorageBlock | None:
         if not _private.holds_data(x) or (_is_weight(x) and not self._immediately):
             return None
-        if not is_plain(x):
+        if not has_one_storage(x):
             if self._destination is not None and (self._immediately or x.requires_grad):
                 warn(
                     f"A saved {type(x).__name__} of {x.dtype} and layout {x.layout} "
@@ -275,7 +275,7 @@ class OffloadStore:
             self._arriving.clear()
 
 
-def is_plain(x: Tensor) -> bool:
+def has_one_storage(x: Tensor) -> bool:
     """Whether `x` is a view of one storage, and no more."""
     return (
         type(x) in (Tensor, nn.Parameter)

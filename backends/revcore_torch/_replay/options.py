@@ -66,7 +66,7 @@ class CallOptions:
     def settle(self) -> None:
         """Wait for kept states to reach their folder, so that a full disk raises now."""
         if self.store and self.destination and self.destination.folder:
-            self.store.settle()
+            self.store.flush()
 
     def keep(self, state: Streams) -> SavedState:
         hooks = self.store.hooks() if self.store else contextlib.nullcontext()

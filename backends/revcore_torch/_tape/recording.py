@@ -37,7 +37,7 @@ class TorchRecording:
             with listening(lambda module, _: called.append(module)):
                 output = self._run(fn, given)
             self._roots, self._structure = _private.tree_flatten(output)
-            self._store.settle()
+            self._store.flush()
         except BaseException:
             self._store.close("their forward failed.")
             raise

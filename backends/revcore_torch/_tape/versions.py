@@ -18,7 +18,7 @@ from revcore._offload.destination import array_changed, weight_changed
 from .. import _private
 from .._arrays import Watch
 from .._offload.copies import as_bytes
-from .._offload.store import SavedTensor, is_plain
+from .._offload.store import SavedTensor, has_one_storage
 
 # Words to sum at a time, since they are first widened. Fewer would idle an accelerator.
 _CHUNK, _DEVICE_CHUNK = 2**20, 2**22
@@ -81,7 +81,7 @@ def _data(x: object) -> Tensor | None:
     if isinstance(x, Tensor) and hasattr(x, "to_local"):  # A shard of a DTensor.
         with torch.no_grad():
             x = x.to_local()
-    if isinstance(x, Tensor) and is_plain(x) and _private.holds_data(x):
+    if isinstance(x, Tensor) and has_one_storage(x) and _private.holds_data(x):
         return x.detach()
     return None
 

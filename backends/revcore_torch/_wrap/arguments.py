@@ -37,7 +37,7 @@ class Template:
     """Any tree of containers, dataclasses and plain objects.
 
     Attributes:
-        tensors: The distinct ones, in order. `settle` lets go of them.
+        tensors: The distinct ones, in order. `take_tensors` lets go of them.
     """
 
     def __init__(self, tree: Any) -> None:
@@ -47,7 +47,7 @@ class Template:
         self._nodes = [x for x in self._seen.values() if type(x) is _Node]
         self._seen.clear()
 
-    def settle(self) -> list[Tensor]:
+    def take_tensors(self) -> list[Tensor]:
         """Drop what has a graph, and give the tensors. Other objects stay themselves."""
         for node in self._nodes:
             is_container = isinstance(node.original, list | dict | tuple)
@@ -113,8 +113,8 @@ def _opened(x: Any, depth: int) -> tuple[list[Any], Callable[..., Any], int] | N
         return list(x), kind, depth
     if kind is dict:
         return list(x.values()), partial(_with_keys, list(x)), depth
-    is_plain = kind.__new__ in _PLAIN_MAKERS and not hasattr(kind, "__del__")
-    if is_plain and not (callable(x) or isinstance(x, ModuleType | enum.Enum)):
+    is_copyable = kind.__new__ in _PLAIN_MAKERS and not hasattr(kind, "__del__")
+    if is_copyable and not (callable(x) or isinstance(x, ModuleType | enum.Enum)):
         fields = dict(_fields(x)) if depth else {}
         rebuild = partial(_with_fields, kind, list(fields))
         return (list(fields.values()), rebuild, depth - 1) if fields else None

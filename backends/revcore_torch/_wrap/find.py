@@ -13,14 +13,14 @@ _LISTS = nn.ModuleList, nn.ModuleDict
 _CONTAINERS = (*_LISTS, nn.Sequential)
 
 
-class Stack(NamedTuple):
+class LayerStack(NamedTuple):
     """Layers in the order in which they are listed, and the name of what lists them."""
 
     name: str
     layers: list[nn.Module]
 
 
-def stacks_in(module: nn.Module, name: str = "") -> Iterator[Stack]:
+def stacks_in(module: nn.Module, name: str = "") -> Iterator[LayerStack]:
     """The outermost ones, unless their layers are only stages that hold others."""
     children = _children(module)
     blocks = [child for child in children.values() if _is_block(child)]
@@ -35,7 +35,7 @@ def stacks_in(module: nn.Module, name: str = "") -> Iterator[Stack]:
     stages = _stages_among(layers)
     layers = [layer for layer in layers if layer not in stages]
     if layers:
-        yield Stack(name, layers)
+        yield LayerStack(name, layers)
     for key, child in children.items():
         if not any(child is layer for layer in layers):
             yield from stacks_in(child, f"{name}.{key}".lstrip("."))

@@ -16,8 +16,8 @@ from revcore._strategies import online
 from revcore._strategies.keeping import Keeping
 
 from .. import _private
-from .._budget.ledger import BetweenLayers, Ledger
 from .._budget.meter import state_bytes
+from .._budget.storages import BetweenLayers, StorageBudget
 from .._context.forward import interruptible
 from .._context.settings import Settings
 from .._execute import can_replay, open_keeping, warn_of_duals
@@ -122,7 +122,9 @@ class _Forward:
         self._table = 0  # The gradient of the largest embedding, and so of a head.
         # The model's head and loss come between its last layer and the backward.
         self._keeping = open_keeping(self._memory, ends_kept=False)
-        self._ledger = self._keeping if isinstance(self._keeping, Ledger) else None
+        self._budget = (
+            self._keeping if isinstance(self._keeping, StorageBudget) else None
+        )
 
     @property
     def outputs(self) -> Any:
@@ -131,18 +133,18 @@ class _Forward:
     @contextlib.contextmanager
     def around(self, role: ModelRole, model: nn.Module) -> Iterator[None]:
         """The model's own code, in which a head is lazy and a budget counts."""
-        head = Head(role.tables, self._setup, self._ledger)
+        head = Head(role.tables, self._setup, self._budget)
         if model.training:
             self._modes.append(LazyProducts(head))
             self._setup.notes["head"] = ""
         else:
             self._setup.notes["head"] = "whole: the model is in evaluation mode"
-        if self._ledger is not None:
+        if self._budget is not None:
             tables = [t for t in role.tables if t.weight.requires_grad and not t.sparse]
             if not any(map(_private.is_fully_sharded, (model, *model.children()))):
                 self._table = max((t.weight.nbytes for t in tables), default=0)
-            self._ledger.require_alone(self._table, "an embedding's gradient")
-            head.counter = BetweenLayers(self._ledger)
+            self._budget.require_alone(self._table, "an embedding's gradient")
+            head.counter = BetweenLayers(self._budget)
             self._modes.append(head.counter)
         try:
             with contextlib.ExitStack() as stack:
@@ -159,8 +161,8 @@ class _Forward:
                 f"{name_of(model)} called none of its wrapped layers, so none is "
                 "recomputed. If it runs them as `layer.forward(x)`, write `layer(x)`."
             )
-        if self._ledger is not None:
-            self._ledger.require(lambda: 0, "what the model keeps outside its layers")
+        if self._budget is not None:
+            self._budget.require(lambda: 0, "what the model keeps outside its layers")
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
@@ -183,9 +185,9 @@ class _Forward:
             self._setup.notes[role.stack] = "not tiled: left to the compiler"
         elif self._setup.is_whole and state[0].ndim > 1:
             call.tiles = self._tiles(role, run, call, self._seen.get(kind))
-        if (ledger := self._ledger) is not None:
-            ledger.note([x for x in (*state, *call.others) if x.grad_fn is not None])
-            ledger.note([x.values() for x in call.others if x.layout == torch.jagged])
+        if (budget := self._budget) is not None:
+            budget.note([x for x in (*state, *call.others) if x.grad_fn is not None])
+            budget.note([x.values() for x in call.others if x.layout == torch.jagged])
         autocast = tuple(run.settings.autocast.dtypes.items())
         result = run.extend(call, role.remaining, (kind, call.tiles, autocast))
         if (parts := call.parts) is not None:
@@ -225,9 +227,9 @@ class _Forward:
         # An enclosing checkpoint replays this layer alone, and must see the same choice.
         if _private.saved_tensor_hooks() is not None:
             return True
-        if self._ledger is not None:
+        if self._budget is not None:
             each = state + seen.saved + seen.spared if seen else 64 * state
-            if (role.remaining + 3) * each <= self._ledger.room - self._table:
+            if (role.remaining + 3) * each <= self._budget.room - self._table:
                 self._setup.notes[role.stack] = "not tiled: the budget has room"
                 return False
         if seen is None or not seen.spared:

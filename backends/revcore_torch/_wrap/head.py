@@ -13,7 +13,7 @@ from revcore._base.sizes import format_size
 from revcore._strategies import online
 
 from .. import _private
-from .._budget.ledger import Ledger
+from .._budget.storages import StorageBudget
 from .._lazy.recipe import Operation
 from .._lazy.source import Source
 from .._lazy.tiles import cut
@@ -41,12 +41,12 @@ class Head(Source):
         self,
         tables: Sequence[nn.Embedding],
         setup: Setup,
-        ledger: Ledger | None,
+        budget: StorageBudget | None,
     ) -> None:
         super().__init__()
         self._tables = tables
         self._notes, self.pending = setup.notes, setup.pending
-        self._ledger = ledger
+        self._budget = budget
         self._words: set[int] = set()
         self._has_lost = False
         self.counter: object = None
@@ -75,14 +75,14 @@ class Head(Source):
         self._words.add(words)
         if not self._has_lost:
             self._notes["head"] = note
-        if (ledger := self._ledger) is not None:
+        if (budget := self._budget) is not None:
             is_tied = any(
                 _private.share_storage(weight, t.weight) for t in self._tables
             )
             if weight.requires_grad and is_tied:
-                ledger.reserved = weight.nbytes  # It waits for the embedding's.
-                ledger.require_alone(weight.nbytes, "a tied embedding's two gradients")
-            ledger.make_room(lambda: is_copied * weight.nbytes)
+                budget.reserved = weight.nbytes  # It waits for the embedding's.
+                budget.require_alone(weight.nbytes, "a tied embedding's two gradients")
+            budget.make_room(lambda: is_copied * weight.nbytes)
         return True
 
     def _note(self, note: str) -> None:
@@ -95,8 +95,8 @@ class Head(Source):
         self._lose(
             f"made whole for `{cause}`", size, f"`{cause}` needs", "they are made"
         )
-        if self._ledger is not None:
-            self._ledger.require(
+        if self._budget is not None:
+            self._budget.require(
                 lambda: 3 * size, f"the whole logits that `{cause}` needs"
             )
         return _tile_rows(recipe)
@@ -129,18 +129,18 @@ class Head(Source):
     @contextlib.contextmanager
     def reading(self, read: Operation, copies: int) -> Iterator[int]:
         size = read.tiling.grid.size or _tile_rows(read)
-        if (ledger := self._ledger) is not None:
+        if (budget := self._budget) is not None:
             each = read.inner + copies * 4 * read.widest
             each += read.inner if len(read.earlier) > 1 else 0
             fixed = sum(4 * x.value.numel() for x in read.operands() if x.requires_grad)
-            fixed -= min(fixed, ledger.reserved)
-            if not ledger.make_room(lambda: fixed + size * each):
+            fixed -= min(fixed, budget.reserved)
+            if not budget.make_room(lambda: fixed + size * each):
                 # Later reads must use the same tiles, and may take more for each row.
                 most = max(each, 5 * 4 * read.widest)
-                size = read.tiling.grid.size or max((ledger.room - fixed) // most, 1)
-                ledger.require(lambda: fixed + size * each, "the head")
-            for run in ledger.runs()[-1:]:
-                ledger.thin(run)
+                size = read.tiling.grid.size or max((budget.room - fixed) // most, 1)
+                budget.require(lambda: fixed + size * each, "the head")
+            for run in budget.runs()[-1:]:
+                budget.thin(run)
         with _private.lifted(self.counter):
             yield size
 

@@ -52,7 +52,7 @@ class LayerCall:
         tiles: Whether its token-wise `parts` are looked for.
         choices: Which of those its first call tiled.
         stop: The part with which it has saved all that its backward needs, if any.
-        replays: An entry for each so far.
+        on_replay: Called at each replay, if `plan` has set it.
         is_last_replay: Whether the next replay's output is of no use, so that it may be
             left lazy.
         part_inputs: What the guard checks in place of its output, if it has a `stop`.
@@ -96,7 +96,7 @@ class LayerCall:
         self.parts: Parts | None = None
         self.part_inputs: list[Tensor] = []
         self.result: Any = None
-        self.replays: list[None] = []
+        self.on_replay: Function | None = None
         self.choices: Choices | None = None
 
     def __call__(self, state: Streams) -> Streams:
@@ -114,7 +114,7 @@ class LayerCall:
                 self._writes = True
                 if i not in self._places:
                     raise self._changed(tensors[i])
-        self._template.settle()
+        self._template.take_tensors()
         outputs, self._given = _outputs(self.result, tensors, versions), None
         last = self.parts and self.parts.last
         self.choices = self.parts.choices if self.parts else None
@@ -123,7 +123,8 @@ class LayerCall:
         return streams(outputs or [state[0].new_zeros(())])
 
     def _again(self, state: Streams) -> Streams:
-        self.replays.append(None)
+        if self.on_replay is not None:
+            self.on_replay()
         own = state.map(torch.clone) if self._writes else state
         given = dict(zip(self._places, own, strict=False))
         tensors = [
@@ -200,7 +201,7 @@ def _real(result: Any, parts: Parts) -> Any:
     ours = [x for x in template.tensors if isinstance(x, Hollow | Real)]
     if parts.is_coasting or not ours:
         return result
-    return template.fill([as_plain(x, "the result") for x in template.settle()])
+    return template.fill([as_plain(x, "the result") for x in template.take_tensors()])
 
 
 def _outputs(result: Any, given: list[Tensor], versions: list[int]) -> list[Tensor]:

@@ -10,7 +10,7 @@ from revcore._program.spans import Strategy
 from revcore._strategies.strategies import Reverse
 
 from .. import _private
-from .find import Stack, count_weights
+from .find import LayerStack, count_weights
 from .head import head_names
 from .setup import Notes
 
@@ -20,7 +20,10 @@ def title(model: nn.Module | None) -> str:
 
 
 def report(
-    model: nn.Module | None, stacks: Sequence[Stack], memory: Strategy, notes: Notes
+    model: nn.Module | None,
+    stacks: Sequence[LayerStack],
+    memory: Strategy,
+    notes: Notes,
 ) -> Iterator[str]:
     """The report's lines. `model` is `None` if only a list of layers was wrapped."""
     how = "keeps each layer's input" if isinstance(memory, Reverse) else repr(memory)

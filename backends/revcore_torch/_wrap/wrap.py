@@ -14,7 +14,7 @@ from revcore._run import REVERSE, check_strategy
 from .. import _private
 from . import classes
 from .cache import positional_names
-from .find import Stack, count_weights, has_forward, layers_of, stacks_in
+from .find import LayerStack, count_weights, has_forward, layers_of, stacks_in
 from .head import head_names, tables_in
 from .report import report, title
 from .setup import UNSEEN, LayerRole, ModelRole, Setup
@@ -59,7 +59,9 @@ def wrap(
             f"`wrap` takes a model or its layers, but got {describe(layers)}. Pass an "
             "`nn.Module`, or a list of modules such as `model.transformer.h`."
         )
-    return Wrapping(None, [Stack("", list(map(_private.uncompiled, modules)))], memory)
+    return Wrapping(
+        None, [LayerStack("", list(map(_private.uncompiled, modules)))], memory
+    )
 
 
 @final
@@ -67,7 +69,7 @@ class Wrapping:
     """What `wrap` returns. Print it, best after a training step."""
 
     def __init__(
-        self, model: nn.Module | None, stacks: Sequence[Stack], memory: Strategy
+        self, model: nn.Module | None, stacks: Sequence[LayerStack], memory: Strategy
     ) -> None:
         self.memory, self._model, self._stacks = memory, model, stacks
         self.layers = [layer for stack in stacks for layer in stack.layers]

@@ -140,7 +140,7 @@ def test_a_state_is_written_once_unless_it_changed(tmp_path):
         torch.zeros(8),
     )
     first, second = keep(store, x.chunk(2)), keep(store, x)
-    store.settle()
+    store.flush()
     assert on_disk(tmp_path) == 32
     third = keep(store, x.add_(1))
     assert third.load().tree().tolist() == [1] * 8

@@ -19,7 +19,7 @@ from .watch import Watch
 
 
 @contextlib.contextmanager
-def sandbox(holder: object, state: Streams) -> Iterator[None]:
+def trial(holder: object, state: Streams) -> Iterator[None]:
     """Turn autograd on, and afterwards put back the generators, modules and tensors."""
     seen: set[nn.Module] = set()
     undo, journal = Undo(), Journal()

@@ -15,31 +15,31 @@ from .meter import allocated, storages
 
 class _Local(threading.local):
     def __init__(self) -> None:
-        self.ledgers = weakref.WeakValueDictionary[int, "Ledger"]()
+        self.budgets = weakref.WeakValueDictionary[int, "StorageBudget"]()
 
 
 _LOCAL = _Local()
 
 
-def ledger_for(budget: Budget) -> "Ledger":
+def storage_budget(strategy: Budget) -> "StorageBudget":
     """Forwards with one `Budget` object that wait for their backward together share it."""
     # An enclosing checkpoint expects its replay to keep just what its forward did.
     if _private.saved_tensor_hooks() is not None:
-        return Ledger(budget)
-    ledger = _LOCAL.ledgers.get(id(budget))
-    if ledger is None or not ledger.runs():
-        ledger = _LOCAL.ledgers[id(budget)] = Ledger(budget)
-    ledger.earlier, ledger.least = ledger.alive, None
-    return ledger
+        return StorageBudget(strategy)
+    budget = _LOCAL.budgets.get(id(strategy))
+    if budget is None or not budget.runs():
+        budget = _LOCAL.budgets[id(strategy)] = StorageBudget(strategy)
+    budget.earlier, budget.least = budget.alive, None
+    return budget
 
 
 @final
-class Ledger(ByteBudget):
+class StorageBudget(ByteBudget):
     """Follows the storages that it is told of, until they are freed."""
 
-    def __init__(self, budget: Budget) -> None:
-        super().__init__(budget.nbytes)
-        self._budget = budget  # So that its id stays its own.
+    def __init__(self, strategy: Budget) -> None:
+        super().__init__(strategy.nbytes)
+        self._strategy = strategy  # So that its id stays its own.
         self._storages: dict[int, Any] = {}
 
     def note(self, *tensors: Any) -> None:
@@ -50,10 +50,10 @@ class Ledger(ByteBudget):
                     self._follow(storage)
 
     def _follow(self, storage: torch.UntypedStorage) -> None:
-        key, size, ledger = id(storage), storage.nbytes(), weakref.ref(self)
+        key, size, budget = id(storage), storage.nbytes(), weakref.ref(self)
 
         def freed(_: object) -> None:
-            if (own := ledger()) is not None:
+            if (own := budget()) is not None:
                 del own._storages[key]
                 own.alive -= size
 
@@ -63,13 +63,13 @@ class Ledger(ByteBudget):
 
 @final
 class BetweenLayers(_private.TorchDispatchMode):
-    """Tells a ledger of what a model allocates outside its layers."""
+    """Tells a budget of what a model allocates outside its layers."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, budget: StorageBudget) -> None:
         super().__init__()
-        self._ledger = ledger
+        self._budget = budget
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -80,8 +80,8 @@ class BetweenLayers(_private.TorchDispatchMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         if new := allocated((args, kwargs), result):
-            self._ledger.note(*new)
+            self._budget.note(*new)
             # The next operation, or this one's backward, may take a few times as much.
             need = 3 * max(storage.nbytes() for storage in new)
-            self._ledger.make_room(lambda: need)
+            self._budget.make_room(lambda: need)
         return result
