@@ -91,7 +91,7 @@ def _is_building_us(module: object) -> bool:
 def warn_of_unowned(
     templates: Templates, kind: Any, holds_us: Callable[[Any], bool]
 ) -> None:
-    """For each module that was taken for the container's parent, and is not."""
+    """Warn of each module that was taken for the container's parent, and is not."""
     for module in find(templates, kind):
         if not (holds_us(module) or _is_building_us(module)):
             warn(
@@ -133,7 +133,7 @@ class Container:
         return iter(self._steps())
 
     def __getitem__(self, index: int | slice) -> Any:
-        """One step; or for a slice a container of those, which shares their modules."""
+        """One step; or for a slice a container of steps, which shares their modules."""
         if not isinstance(index, slice):
             return self._steps()[index]
         maker: Any = type(self)
@@ -148,7 +148,7 @@ class Container:
         return True  # Like any module, even with no steps.
 
     def _steps(self) -> list[Step]:
-        """With the modules and arrays that the container holds now."""
+        """The steps, with the modules and arrays that the container holds now."""
         raise NotImplementedError
 
     def _invoke(self, entry: Function, args: Any, keywords: dict[str, Any]) -> Any:
@@ -163,7 +163,7 @@ class Invocation:
 
     Attributes:
         code_of: Gives the function whose signature is that of calling a module.
-        keywords: For the functions that take them.
+        keywords: The keyword arguments, for the functions that take them.
     """
 
     container: Container

@@ -33,11 +33,11 @@ class Measurement(NamedTuple):
     """One forward and backward.
 
     Attributes:
-        gradients: Of the state and of all else that has one, in an order that depends
+        gradients: The state's gradients and all others, in an order that depends
             on the steps alone.
         peak: The most bytes alive at once, the weights and these gradients apart.
         outputs: The floating streams of the last state, and the floating side outputs.
-        eps: Of a precision that it computed in and that its arrays do not show, if any.
+        eps: The epsilon of any precision that it used and that its arrays do not show.
     """
 
     gradients: list[Array]
@@ -78,7 +78,7 @@ class Recording(Protocol):
 
     Attributes:
         output: What the function returned, cut off from any graph.
-        leaves: Those of `output`, with `None` for each that takes no cotangent.
+        leaves: The leaves of `output`, with `None` for each that takes no cotangent.
         nbytes: See `Tape.nbytes`.
     """
 
@@ -90,7 +90,7 @@ class Recording(Protocol):
         """What `cotangent` has in the place of each leaf, or a `ValueError`."""
 
     def backward(self, cotangents: Sequence[Array | None], keep: bool) -> Tree:
-        """From the cotangents of the leaves, those of the arguments."""
+        """The arguments' cotangents, from those of the leaves."""
 
     def close(self) -> None:
         """Free all that was saved."""

@@ -117,7 +117,7 @@ def _compiled(callback: Any, fn: Function) -> Function:
 
 
 def _kind(fn: Any) -> Hashable:
-    """The same for functions that can share a graph, such as the layers of a stack."""
+    """A key that is equal for functions that can share a graph, as a stack's layers can."""
     if isinstance(fn, partial):
         return _kind(fn.func), *map(_kind, filter(callable, fn.args))
     if isinstance(fn, torch.nn.Module):

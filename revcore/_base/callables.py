@@ -35,7 +35,7 @@ def substitute(holder: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
 def _substituted(
     holder: Any, kind: Any, replace: Callable[[Any], Any]
 ) -> tuple[Any, bool]:
-    """And whether that is a new object. Torch's compiler cannot ask that of a tuple."""
+    """The result, and whether it is new, which Torch's compiler cannot ask of a tuple."""
     if isinstance(holder, kind):
         return (other := replace(holder)), other is not holder
     parts, rebuild = _open(holder)

@@ -99,7 +99,7 @@ class Structure:
         return cast(int, key) if fits else None
 
     def indices(self, position: int) -> tuple[int, ...]:
-        """Those of the streams in one child."""
+        """The indices of the streams in one child."""
         start = sum(len(child.paths) for child in self.children[:position])
         return tuple(range(start, start + len(self.children[position].paths)))
 

@@ -34,10 +34,10 @@ class Loops(Protocol):
     def as_carry(
         self, leaves: Sequence[Any], beside: Sequence[Any], step: Function
     ) -> list[Array]:
-        """As arrays. A number's dtype suits those `beside` it, or `step(leaves)`."""
+        """`leaves` as arrays. A number's dtype suits `beside`, or `step(leaves)`."""
 
     def as_outputs(self, leaves: Sequence[Any], state: Sequence[Array]) -> list[Array]:
-        """As arrays that hold nothing but their own elements, for a step's `y`."""
+        """The leaves of a step's `y`, as arrays that hold only their own elements."""
 
     def try_out(self, fn: Function, state: Streams) -> Any:
         """`fn(state)`, leaving no trace. `None` if it is traced, or has no backward."""
@@ -60,7 +60,7 @@ def loops_of(backend: Backend) -> Loops:
 
 
 def backend_for(owner: str, arrays: Tree, functions: Tree) -> Backend:
-    """That of the arguments, else of what the functions close over, else the one in use."""
+    """The backend of `arrays`, else of what `functions` close over, else the one in use."""
     if framework := next(frameworks_in(arrays), None):
         return load(framework)
     in_use = [load(name) for name in reversed(FRAMEWORKS) if sys.modules.get(name)]
@@ -73,7 +73,7 @@ def backend_for(owner: str, arrays: Tree, functions: Tree) -> Backend:
 
 
 def checked_leaves(owner: str, what: str, backend: Backend, tree: Tree) -> Streams:
-    """Those of `tree`, if each is a number or an array that the backend can take."""
+    """The leaves of `tree`, if each is a number or an array that the backend can take."""
     leaves = streams_of(backend, tree)
     for i, x in enumerate(leaves):
         if not isinstance(x, (backend.array_type, np.ndarray, np.generic, *_NUMBERS)):
@@ -105,13 +105,13 @@ class Carry:
         return cls(owner, backend, init.structure, loose)
 
     def tree(self, state: Sequence[Array]) -> Tree:
-        """From the first streams of a state. Any others are the loop's own."""
+        """The carry, from a state's first streams. Any others are the loop's own."""
         return self.structure.build(iter(state))
 
     def streams(
         self, origin: str, tree: Tree, before: Sequence[Array], *, strict: bool = True
     ) -> tuple[Array, ...]:
-        """Those of what `origin` returned, which must be like the ones that it took."""
+        """The streams that `origin` returned, which must be like those that it took."""
         given = checked_leaves(
             self.owner, f"the carry from {origin}", self.backend, tree
         )

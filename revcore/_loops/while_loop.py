@@ -162,7 +162,7 @@ class _Body(Transparent):
 
 
 class WhileCall(NamedTuple):
-    """One call."""
+    """One call of `while_loop`."""
 
     program: Program
     state: Streams

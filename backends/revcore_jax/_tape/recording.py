@@ -157,5 +157,5 @@ def _refuse_folder(destination: Destination | None) -> None:
 
 
 def _checksum(x: object) -> int | None:
-    """Of a NumPy array that `fn` closed over. JAX's own cannot be written to."""
+    """The checksum of a closed-over NumPy array. JAX's own cannot be written to."""
     return zlib.crc32(x.tobytes()) if isinstance(x, np.ndarray) else None

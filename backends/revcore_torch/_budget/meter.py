@@ -58,7 +58,7 @@ class Meter(_private.TorchDispatchMode):
         watch: Called after each allocation with the bytes alive and its own size.
 
     Attributes:
-        sizes: Of the storages that are still alive, by their `id`.
+        sizes: The bytes of the storages that are still alive, by their `id`.
         peak: The most bytes that have been alive.
         largest: The largest allocation.
         cost: Floating-point operations, and a share for each element written.
@@ -106,7 +106,7 @@ class Meter(_private.TorchDispatchMode):
         return max(itertools.accumulate(self._changes, initial=0))
 
     def timeline(self) -> list[tuple[int, int]]:
-        """The same bytes, against the cost so far."""
+        """The bytes that `peak_of_what_was_freed` counts, against the cost so far."""
         sizes = itertools.accumulate(self._changes, initial=0)
         return list(zip([0, *self._times], sizes, strict=True))
 

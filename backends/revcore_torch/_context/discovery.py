@@ -40,12 +40,12 @@ _QUIET = [
 
 
 def listeners() -> list[Listener]:
-    """Those of this thread."""
+    """This thread's listeners."""
     return _LISTENERS.get(threading.get_ident(), [])
 
 
 def set_listeners(own: list[Listener]) -> None:
-    """Make these the listeners of this thread. The hooks exist while there are any."""
+    """Make `own` the listeners of this thread. The hooks exist while there are any."""
     filters = cast(list[Any], warnings.filters)
     with _LOCK:
         if own:

@@ -31,7 +31,7 @@ LOCAL = _Local()
 
 
 def default_generator(device: torch.device) -> Any:
-    """That of a device, or the like of one."""
+    """A device's default generator, or a stand-in for it."""
     return torch.default_generator if device.type == "cpu" else _OfDevice(device)
 
 
@@ -104,7 +104,7 @@ class Draws:
 
     @classmethod
     def unseen(cls, before: Tensor, after: Tensor) -> "Draws":
-        """For a step during which the generator moved, though we saw no draw."""
+        """The draws of a step in which the generator moved, though we saw no draw."""
         draws = cls()
         draws.starts = {0: _compact(before), -1: _compact(after)}
         return draws

@@ -50,7 +50,7 @@ class History:
     """The writes to one tensor.
 
     Attributes:
-        steps: Those that have written it.
+        steps: The steps that have written it.
         tracked: The first of them at whose start it had a graph.
     """
 
@@ -223,7 +223,7 @@ class Journal:
 
 
 def _changed_nothing(write: Write, step: int, x: Tensor) -> bool:
-    """As when a layer puts a weight back. Only on the CPU is it free to look."""
+    """Whether a write left `x` as it was. Only on the CPU is it free to look."""
     old = write.old
     if write[::2] != (step, None) or (old.shape, old.dtype) != (x.shape, x.dtype):
         return False

@@ -39,9 +39,9 @@ class ModuleStates:
     Attributes:
         watched: The parameters and buffers that the step did not write.
         start: The number of the step's first node in the graph.
-        names: Those of its functions that matter to a replay.
+        names: The names in its functions that matter to a replay.
         stashes: Where it has left tensors with a graph, as in `self.loss = ...`.
-        has_stepping_hooks: Whether an optimiser may step those during the backward.
+        has_stepping_hooks: Whether an optimiser may step its weights during the backward.
     """
 
     __slots__ = (

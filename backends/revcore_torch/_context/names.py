@@ -16,7 +16,7 @@ _LIBRARIES = "torch", "revcore"
 
 
 class Name(NamedTuple):
-    """One that a replay must set, or must not.
+    """A name that a replay must set, or must not.
 
     Attributes:
         module: What it was bound to, if a loop over layers may bind it to another.
@@ -44,7 +44,7 @@ class Name(NamedTuple):
 
 
 def names_in(fn: FunctionType, depth: int = 2) -> list[Name]:
-    """Those of modules, and those to which it assigns, as in `total = total + loss`."""
+    """The names in `fn` of modules, and of what it assigns, as in `total += loss`."""
     code, found = fn.__code__, []
     assigned = _assigned(code)
     for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):

@@ -53,7 +53,7 @@ class Autocast:
 
 
 class Switches(NamedTuple):
-    """Those that choose kernels, and what sets their older twins."""
+    """The switches that choose kernels, and the calls that restore their older forms."""
 
     values: list[Any]
     older: list[Callable[[], object]]
@@ -127,7 +127,7 @@ class Settings:
         return states
 
     def switches(self) -> Switches:
-        """Those that choose kernels, now. Steps that agree share one object.
+        """The current switches. Steps that agree share one object.
 
         Read them after a step: Torch settles its order of attention kernels at first use.
         """

@@ -44,8 +44,8 @@ class SharedModel:
 
     Attributes:
         root: What holds them, so that its id stays its own.
-        buffered: Those with buffers. Only a step's own record shows what it wrote.
-        states: Of the others.
+        buffered: The modules with buffers. Only a step's record shows what it wrote.
+        states: The states of the other modules.
     """
 
     def __init__(self, root: object, modules: list[nn.Module]) -> None:

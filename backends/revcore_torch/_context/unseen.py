@@ -36,7 +36,7 @@ class Suspects:
             )
 
     def tell(self, watch: Watch) -> None:
-        """Of those that have been written."""
+        """Tell `watch` of the suspects that have been written."""
         for x, version, copy in self._found:
             is_written = _private.version(x) != version or _IS_STATE.get(x, False)
             if not is_written and copy is not None and can_shield(x):

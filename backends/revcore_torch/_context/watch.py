@@ -78,7 +78,7 @@ def kind_of(func: Any) -> int:
 
 
 def operation_name(func: Any) -> str:
-    """That of a function, a method, an operator or an attribute."""
+    """The name of a function, a method, an operator or an attribute."""
     name: str = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         name = getattr(func.__self__, "__name__", name)
@@ -86,7 +86,7 @@ def operation_name(func: Any) -> str:
 
 
 def _may_draw(func: Any, name: str) -> bool:
-    """For a function that is written in Python, this looks at the names that it uses."""
+    """Whether `func` may draw. A Python function is judged by the names that it uses."""
     for own in (name, *getattr(getattr(func, "__code__", None), "co_names", ())):
         for op in _private.overloads(func if own is name else None, own):
             is_foreign = op.namespace not in _private.OWN_NAMESPACES
@@ -101,14 +101,14 @@ class Watch(TorchFunctionMode):
     Args:
         own: The step's own tensors, which it is free to write.
         readers: Give the default generators' states.
-        is_shared: Whether another thread may be using that of the CPU.
+        is_shared: Whether another thread may be using the CPU's generator.
 
     Attributes:
         read: The ids of what the step has read, and `written` the older tensors by theirs.
-        generators: Those that it has named, each with its state before that.
+        generators: The generators that it has named, each with its state before that.
         has_drawn: Whether it has moved a default generator, if only for a while.
         drew_under: The saved-tensor hooks under which it may have drawn.
-        leaves: Those to whose `.grad` a `backward` of its own has added.
+        leaves: The leaves to whose `.grad` a `backward` of its own has added.
         sees_all: False if the step is known to run compiled or scripted code.
     """
 
@@ -152,7 +152,7 @@ class Watch(TorchFunctionMode):
         return result
 
     def own(self, tensors: Sequence[Tensor]) -> None:
-        """These are the step's own too."""
+        """Count `tensors` among the step's own."""
         self._made.update(map(id, tensors))
         self.read.difference_update(map(id, tensors))
 

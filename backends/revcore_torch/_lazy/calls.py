@@ -27,7 +27,7 @@ from .tensor import Hollow, Real, hollow_among, is_plain, make_real, printed
 
 
 def _names(text: str) -> frozenset[str]:
-    """These, as functions, as operators and in place."""
+    """The names in `text`, as functions, as operators and in place."""
     forms = "{}", "{}_", "__{}__", "__r{}__", "__i{}__"
     return frozenset(form.format(name) for name in text.split() for form in forms)
 
@@ -104,7 +104,7 @@ class Lazy(Hollow):
 
 
 def call_name(func: Any) -> str:
-    """That of a function or a method, or of the attribute that is being read."""
+    """The name of a function or a method, or of the attribute that is being read."""
     if func is torch.ops.aten.detach.default:  # A dispatch mode passes autograd's on.
         return "detach"
     name: str = getattr(func, "__name__", "")
@@ -124,7 +124,7 @@ def may_be_lazy() -> bool:
 
 
 def _outside_inference_mode() -> contextlib.AbstractContextManager[object]:
-    """That mode would hand `Recording` its operations whole, and give no counters."""
+    """Inference mode would hand `Recording` its operations whole, with no counters."""
     stack = contextlib.ExitStack()
     if torch.is_inference_mode_enabled():
         stack.enter_context(torch.inference_mode(False))

@@ -59,7 +59,7 @@ class Tiling:
         self.grid, self.origins = grid, origins
 
     def of(self, rows: Indices | None) -> "Tiling":
-        """That of a matrix that takes these rows of ours, or all."""
+        """The tiling of a matrix that takes these rows of ours, or all."""
         return self if rows is None else Tiling(self.grid, self.origins[rows])
 
     @functools.cached_property
@@ -70,7 +70,7 @@ class Tiling:
         return _Sorted(rows, starts, np.argsort(rows))
 
     def tiles(self) -> list[int]:
-        """Those that have rows. A matrix with no rows has one, which is empty."""
+        """The tiles that have rows. A matrix with no rows has one, which is empty."""
         return np.flatnonzero(np.diff(self._sorted.starts)).tolist() or [0]
 
     def rows(self, tile: int) -> Indices:

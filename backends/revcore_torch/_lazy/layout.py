@@ -65,7 +65,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, like: Tensor, axis: int) -> "Layout":
-        """That of a new, dense tensor."""
+        """The layout of a new, dense tensor."""
         height, width = math.prod(resized(like.shape, axis)), like.shape[axis]
         return cls(height, width, like.stride(axis) if width > 1 and height else 1)
 
@@ -123,7 +123,7 @@ def miniature(x: Tensor) -> Tensor:
 
 
 def enlarged_strides(small: Tensor, shape: Sequence[int]) -> list[int]:
-    """Those of a dense tensor of `shape`, whose axes are in the order of `small`."""
+    """The strides of a dense tensor of `shape`, with its axes ordered as in `small`."""
     axes = list(zip(shape, small.stride(), strict=True))
     return [
         math.prod(size or 1 for size, other in axes if other < stride)

@@ -40,7 +40,7 @@ from .tensor import Hollow, hollow_among
 from .tiles import Backward, as_tuple, cut, evaluate, gradients, total, waste, wide
 
 Wanted: TypeAlias = Literal["rows", "column", "sum"]
-"""Of a recipe's results: all; the one column of each, without its axis; or their sum."""
+"""What a read takes: all rows, their one column without its axis, or their sum."""
 
 
 def _same(x: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ class Read:
 
     Attributes:
         direct: For each argument that is lazy and has a gradient, by position, its edge.
-        operands: Those of the whole recipe that have one, by the `id` of their edges.
+        operands: The whole recipe's operands that have one, by the `id` of their edges.
     """
 
     early: "_Early | None" = None
@@ -251,7 +251,7 @@ def _pays(recipe: Operation) -> bool:
 
 
 def _may_be_early(source: Source, recipe: Operation) -> bool:
-    """One at a time, as each holds a weight's gradient until its backward."""
+    """Only one read may be early, as each holds a weight's gradient until its backward."""
     # Loss scaling must reach a gradient in float16 before that underflows.
     matrices = [*recipe.examples(), *(x.value for x in recipe.operands())]
     return (
@@ -380,7 +380,7 @@ class _Tiled(torch.autograd.Function):
 def _whole_gradients(
     own: Read, cotangents: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """Those of the arguments of `own`, with all their rows at once, and differentiable."""
+    """Differentiable gradients of the arguments of `own`, with all rows at once."""
     recipe, tensors = own.recipe, []
     inputs: dict[int, Tensor] = {}
     with torch.enable_grad(), without_autocast(recipe.examples()[0].device):

@@ -28,7 +28,7 @@ class Observers:
     """Whether anything can see the gradient of the tensors that share some contents.
 
     Attributes:
-        tensors: Those that are still lazy, weakly.
+        tensors: The tensors that are still lazy, weakly.
     """
 
     def __init__(self) -> None:

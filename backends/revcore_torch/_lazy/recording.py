@@ -39,7 +39,7 @@ class Recording(_private.LightDispatchMode):
 
     Args:
         cause: The name of the user's call, in case they cannot.
-        weight: That of `linear`, whose gradient then need not pass through a transpose.
+        weight: The weight of `linear`, so that its gradient needs no transpose.
     """
 
     def __init__(self, cause: str = "", weight: Tensor | None = None) -> None:
@@ -350,7 +350,7 @@ def _along_a_row(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _normalised(func: Any, args: Any) -> Any:
-    """Its result, and then the statistics that its backward needs."""
+    """A normalisation's result, and then the statistics that its backward needs."""
     x, (fn, tensors) = args[0], _bound(func, args, {})
     results = []
     for i in range(3 if func is aten.native_layer_norm.default else 2):

@@ -130,7 +130,7 @@ def _take_along(func: Function, input: Any, indices: Tensor, dim: Any = None) ->
 
 
 def _one_of_each_row(func: Function, x: Any, index: Any) -> Any:
-    """As in `x[torch.arange(len(x)), labels]`."""
+    """One entry of each row, as in `x[torch.arange(len(x)), labels]`."""
     if type(index) is not tuple or _axis(x, -1) is None or not 1 < len(index) == x.ndim:
         return NotImplemented
     if not all(is_plain(i) and i.dtype == torch.int64 and i.ndim for i in index):
@@ -235,7 +235,7 @@ def _pointwise_loss(func: Function, input: Any, target: Any, **options: Any) -> 
 def _summed_cross_entropy(
     ignored: int, disposable: bool, logits: Tensor, labels: Tensor
 ) -> Any:
-    """Of a column of labels. Both passes work in one array: `logits`, if `disposable`."""
+    """The loss for a column of labels. Both passes work in `logits`, if `disposable`."""
     return _CrossEntropy.apply(
         logits, labels.expand(len(logits), 1), ignored, disposable
     )
@@ -273,4 +273,4 @@ REDUCTIONS: dict[str, Function] = {
     "kl_div": _pointwise_loss,
     "mse_loss": _pointwise_loss,
 }
-"""By the name of the function that each serves."""
+"""The reductions, by the name of the function that each serves."""

@@ -29,7 +29,7 @@ class Contents:
     """What a lazy tensor shares with its views, in place of a storage.
 
     Attributes:
-        recipe: For its matrix. It gives way to `storage` when the contents are filled.
+        recipe: How to make its matrix, until the contents are filled into `storage`.
         is_narrow: Whether a product has narrowed its rows again, which ends a part.
     """
 
@@ -122,7 +122,7 @@ class Hollow(Tensor):
 
     @classmethod
     def of(cls, contents: Contents, like: Tensor) -> "Hollow":
-        """One with the shape, strides and offset of `like`."""
+        """A lazy tensor with the shape, strides and offset of `like`."""
         x: Hollow = _private.wrapper(cls, like, contents.dtype, contents.device)
         x.contents = contents
         contents.observers.tensors[id(x)] = x

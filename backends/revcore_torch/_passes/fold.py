@@ -124,7 +124,7 @@ class Cutting(TorchFunctionMode):
         trusted: The ids of the forward's older tensors, if they can all serve as they are.
 
     Attributes:
-        cuts: Those leaves, by the ids of the tensors.
+        cuts: The leaves, by the ids of the tensors that they stand for.
         is_done: Whether it has met all the trusted ones, so that no name was rebound.
     """
 

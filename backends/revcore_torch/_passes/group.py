@@ -51,9 +51,9 @@ class Body(NamedTuple):
     """A loop's code.
 
     Attributes:
-        passes: That of a `revcore._steps.loop.Passing`.
+        passes: The method of a `revcore._steps.loop.Passing`.
         stops: Whether the loop ends when the carry's last stream is false.
-        ancestry: Of the tensors that it closes over.
+        ancestry: The ancestry of the tensors that it closes over.
         writes: The streams that it writes in place, and so gets a copy of in each pass.
     """
 
@@ -125,7 +125,7 @@ class Group:
         way: What is to become of its graph; and after the forward, what did.
         count: How many passes it may make; and after the forward, how many it did.
         constant: The streams that it has passed through.
-        written: Those that it has written in place, and `unread` those that it has only
+        written: The streams that it has written in place, and `unread` those only
             written into. No replay needs their old values.
         could_fold: Whether its graph could have been folded, and `gradients` the bytes
             of the closed-over tensors' gradients.

@@ -108,7 +108,7 @@ class _Loop:
         return [x.flip(0) if len(x) > 1 else x for x in xs] if self._reverse else xs
 
     def _size(self, done: int) -> int:
-        """Of the group that follows so many passes."""
+        """The size of the group that follows so many passes."""
         remaining = self._length - done
         if self._is_plain:
             return min(_PLAIN_GROUP, remaining)

@@ -37,7 +37,7 @@ class Template:
     """Any tree of containers, dataclasses and plain objects.
 
     Attributes:
-        tensors: The distinct ones, in order. `take_tensors` lets go of them.
+        tensors: Its distinct tensors, in order. `take_tensors` lets go of them.
     """
 
     def __init__(self, tree: Any) -> None:
@@ -61,7 +61,7 @@ class Template:
         return tensors
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:
-        """The tree as it was, with these in the places of its own."""
+        """The tree as it was, with `tensors` in the places of its own."""
         return _built(self._root, tensors, {})
 
     def _open(self, x: Any, depth: int) -> Any:

@@ -15,7 +15,7 @@ _NAMES = "cache", "past_key_values", "cache_params", "past_buckets_states", "sta
 
 
 class MissingCacheError(RuntimeError, AttributeError):
-    """It is an `AttributeError` too, so that `hasattr` works on a `NoCache`."""
+    """Raised by a `NoCache`. It is an `AttributeError` too, so that `hasattr` works."""
 
     def __init__(self, *_: object) -> None:
         super().__init__(
@@ -27,7 +27,7 @@ class MissingCacheError(RuntimeError, AttributeError):
 
 @final
 class NoCache:
-    """It can be passed around as a cache can, and every use of it raises."""
+    """A stand-in that can be passed around as a cache can, and raises at every use."""
 
     def __init__(self, *_: object) -> None:
         """`DataParallel` gathers an output by calling its class on an iterator."""
@@ -51,7 +51,7 @@ _NO_CACHE = NoCache()
 
 
 def positional_names(model: nn.Module) -> list[str] | None:
-    """Those of its arguments, if it has a cache that its config may turn on by default."""
+    """The model's positional names, if its config may turn on a cache by default."""
     try:
         parameters = inspect.signature(model.forward).parameters
     except (TypeError, ValueError):  # A scripted module has no signature.

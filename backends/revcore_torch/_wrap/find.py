@@ -21,7 +21,7 @@ class LayerStack(NamedTuple):
 
 
 def stacks_in(module: nn.Module, name: str = "") -> Iterator[LayerStack]:
-    """The outermost ones, unless their layers are only stages that hold others."""
+    """The outermost stacks, unless their layers are only stages that hold others."""
     children = _children(module)
     blocks = [child for child in children.values() if _is_block(child)]
     kinds = Counter(map(_kind, blocks))
@@ -42,7 +42,7 @@ def stacks_in(module: nn.Module, name: str = "") -> Iterator[LayerStack]:
 
 
 def layers_of(sequence: nn.Sequential) -> list[nn.Module]:
-    """Its modules, with a stage's own layers in the place of that."""
+    """The modules of `sequence`, with each stage replaced by its layers."""
     modules: list[nn.Module] = list(map(_private.uncompiled, sequence))
     stages = [x for x in _stages_among(modules) if isinstance(x, nn.Sequential)]
     return [

@@ -50,7 +50,7 @@ class LayerCall:
         takes: Which of the `previous` outputs it is given, unchanged.
         state: Its own tensors, until it has run; `others` are the remaining ones.
         tiles: Whether its token-wise `parts` are looked for.
-        choices: Which of those its first call tiled.
+        choices: Which parts its first call tiled.
         stop: The part with which it has saved all that its backward needs, if any.
         on_replay: Called at each replay, if `plan` has set it.
         is_last_replay: Whether the next replay's output is of no use, so that it may be
@@ -205,7 +205,7 @@ def _real(result: Any, parts: Parts) -> Any:
 
 
 def _outputs(result: Any, given: list[Tensor], versions: list[int]) -> list[Tensor]:
-    """Its streams, less those that the layer has only passed through."""
+    """The streams of `result`, less those that the layer has only passed through."""
     pairs = zip(given, versions, strict=True)
     passed = {id(x) for x, version in pairs if _private.version(x) == version}
     return [x for x in tensors_in(result) if is_stream(x) and id(x) not in passed]
@@ -222,7 +222,7 @@ def _ends_with(part: Tiled, outputs: list[Tensor], start: int) -> bool:
 
 
 def _nodes(pending: list[Any], start: int) -> set[Any]:
-    """These nodes and those behind them since node `start`, but for the leaves."""
+    """The `pending` nodes and those behind them since node `start`, but for the leaves."""
     found = set()
     while pending:
         node = pending.pop()

@@ -36,9 +36,9 @@ class Choices(NamedTuple):
     """What one call did. Its wide products are counted from one, in the order made.
 
     Attributes:
-        lazy: Those products that were.
-        tiled: For each part that was, the latest product before its end.
-        inside: The products in those parts.
+        lazy: The products that were lazy.
+        tiled: For each tiled part, the latest product before its end.
+        inside: The products in the tiled parts.
     """
 
     lazy: list[int]
@@ -48,10 +48,10 @@ class Choices(NamedTuple):
 
 @final
 class Parts(Source):
-    """Tiles them.
+    """Tiles the token-wise parts of one call of a layer.
 
     Args:
-        width: Of the layer's stream.
+        width: The width of the layer's stream.
         before: For a replay, the choices of the forward, which it must repeat. A hook may
             have kept the forward from tiling a part, and do nothing now.
         stop: The part, counted from one, from which on results are left lazy.

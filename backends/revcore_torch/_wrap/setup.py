@@ -32,7 +32,7 @@ class Setup:
 
     Attributes:
         is_whole: Whether a model was wrapped, and not only its layers.
-        sizes: Under a `Budget`, those of each kind of call that has been seen.
+        sizes: Under a `Budget`, the sizes of each kind of call that has been seen.
         pending: The gradients that its losses have taken ahead of their backward.
         local: This thread's forward; and for `check` and `plan`, a `trial` strategy to use
             in place of `memory`, and a `log` to tell of each call.
@@ -80,10 +80,10 @@ class LayerRole:
 @final
 @dataclass(eq=False)
 class ModelRole:
-    """That of a module that holds stacks.
+    """The role of a module that holds stacks.
 
     Attributes:
-        arguments: The names of its positional ones, if it takes `use_cache`.
+        arguments: The names of its positional arguments, if it takes `use_cache`.
         tables: Its embeddings.
     """
 

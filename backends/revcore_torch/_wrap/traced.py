@@ -20,7 +20,7 @@ def checkpointed(fn: Function, args: Any) -> Any:
 
 @_private.run_while_tracing
 def _keep_if_stateful() -> None:
-    """The compiler would replay it on the state that its forward has left."""
+    """Undo a stateful layer's checkpoint, whose replay would see the updated state."""
     node, graph = _private.traced_checkpoint()
     if _updates_what_it_reads(graph):
         _private.leave_unchecked(node)
