@@ -43,7 +43,8 @@ class Part:
 
 def take_apart(steps: Steps, kind: Any) -> tuple[Templates, dict[Part, Any]]:
     """The steps with a `Part` for each instance of `kind` in them, and those."""
-    templates, parts = [], {}
+    templates = []
+    parts = {}
     for position, step in enumerate(flatten_steps(steps)):
         if not isinstance(step, Step):
             raise not_a_step(Label((position,), name_of_step(step)), step)
@@ -172,7 +173,8 @@ class Invocation:
 
     def call(self, entry: Function, steps: list[Step], args: tuple[Any, ...]) -> Any:
         """Run `forward`, `inverse` or `run`."""
-        state, own = self._split(args[0] if len(args) == 1 else args), self.container
+        state = self._split(args[0] if len(args) == 1 else args)
+        own = self.container
         unused = set(self.keywords)
         steps = [self._route(step, unused) for step in steps]
         # What a Repeat's steps take is known only once its body has run.
@@ -236,7 +238,8 @@ class Invocation:
                 f"got {describe(x)}. Pass one array of even size there, or leave "
                 "`split_axis` out and pass the streams."
             )
-        half, before = x.shape[axis] // 2, (slice(None),) * (axis % x.ndim)
+        half = x.shape[axis] // 2
+        before = (slice(None),) * (axis % x.ndim)
         return x[(*before, slice(half))], x[(*before, slice(half, None))]
 
     def _join(self, state: State) -> State:

@@ -21,7 +21,8 @@ class Tape:
     __module__ = "revcore"
 
     def __init__(self, backend: Backend, recording: Recording) -> None:
-        self._backend, self._output = backend, recording.output
+        self._backend = backend
+        self._output = recording.output
         self._recording: Recording | None = recording
         self._spent = ""
 

@@ -19,7 +19,8 @@ from ._trace.variables import Env, TraceScope, look_up
 
 
 def measure_gradients(program: Program, state: Streams) -> Measurement:
-    scope, bound = TraceScope(trial=True), program.nodes(rolled)
+    scope = TraceScope(trial=True)
+    bound = program.nodes(rolled)
     tracer = SpanTracer(program, scope, jax.tree.map(jax.typeof, state))
     nodes = tracer.spans(bound, spans_for(program, bound, state))
     weights = {var: x for var, x in scope.given.items() if is_inexact(x)}

@@ -55,7 +55,8 @@ class _Aside(Transparent):
 def _stacked(axis: int, slices: SliceRun, x: Array) -> Array:
     axis %= x.ndim
     _, offset, size, number = slices
-    axes, x = mesh_axes(x, axis), sharded_over(None, x, axis)
+    axes = mesh_axes(x, axis)
+    x = sharded_over(None, x, axis)
     x = lax.slice_in_dim(x, offset, offset + size * number, axis=axis)
     shape = *x.shape[:axis], number, size, *x.shape[axis + 1 :]
     return sharded_over(axes, jnp.moveaxis(x.reshape(shape), axis, 0), axis + 1)

@@ -26,7 +26,8 @@ def as_carry(
     types = tuple(map(jax.typeof, arrays))
     if not any(aval.weak_type for aval in types):
         return arrays
-    scope, label = TraceScope(trial=True), Label((0,), "the body")
+    scope = TraceScope(trial=True)
+    label = Label((0,), "the body")
     after = trace(scope, label, lambda step, x: (step(x), None), types, holder=step)[
         0
     ].result

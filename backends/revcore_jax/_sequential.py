@@ -45,7 +45,9 @@ class Sequential(nnx.Module, Container):
         exact: Exact = True,
         split_axis: int | None = None,
     ) -> None:
-        self.memory, self.exact, self.split_axis = memory, exact, split_axis
+        self.memory = memory
+        self.exact = exact
+        self.split_axis = split_axis
         templates, parts = take_apart(steps, (nnx.Pytree, nnx.Variable, jax.Array))
         self._templates = nnx.static(templates)
         held: list[dict[str, Any]] = [{} for _ in templates]

@@ -36,7 +36,9 @@ def freeze(f: Function, x: Tensor) -> tuple[Tensor, Function]:
             "residual: neither its inverse nor `log_det=True` runs under torch.func "
             "transforms. Use `torch.autograd.grad`, and batch along the first axis."
         )
-    context, settings, tracker = ForwardContext(), Settings([x]), ModuleTracker()
+    context = ForwardContext()
+    settings = Settings([x])
+    tracker = ModuleTracker()
     label = Label((), f"residual({name_of(f)})")
 
     def run(x: Tensor, grad_enabled: bool) -> Any:
@@ -70,7 +72,8 @@ class _Implicit(torch.autograd.Function):
     def forward(
         ctx: Any, iterate: Tensor, x: Tensor, f: Function, solve: Solver
     ) -> Any:
-        ctx.f, ctx.solve = f, solve
+        ctx.f = f
+        ctx.solve = solve
         ctx.save_for_backward(x)
         return x.clone()
 

@@ -49,7 +49,9 @@ class ModelTrial:
         setups: list[Setup],
         memory: Strategy | None,
     ) -> None:
-        self._model, self._setups, self._given = model, setups, memory
+        self._model = model
+        self._setups = setups
+        self._given = memory
         self.memory = memory or setups[0].memory
         args = inputs if type(inputs) is tuple else (inputs,)
         is_named = isinstance(inputs, Mapping)
@@ -77,7 +79,8 @@ class ModelTrial:
             call.on_replay = partial(replayed.append, costs[-1])
 
         with self._under(self.memory, self.memory.guard, log), Meter() as meter:
-            outputs, forward = self._forward(), meter.cost or 1
+            outputs = self._forward()
+            forward = meter.cost or 1
             layers = [_row(*entry) for entry in calls]
             calls.clear()
             gradients = self._backward(outputs)
@@ -96,7 +99,8 @@ class ModelTrial:
                     if memory is self.memory and not self._given
                     else memory
                 )
-                setup.local.trial, setup.local.log = (own, guard), log
+                setup.local.trial = (own, guard)
+                setup.local.log = log
                 setup.local.forward = None
             tensors = streams([*self._tensors, *self._model.parameters()])
             with trial(self._model, tensors):
@@ -129,10 +133,12 @@ class ModelTrial:
 
 
 def _row(call: LayerCall, run: LayerRun, index: int) -> tuple[Label, str, int]:
-    back, sizes = index - run.start_of(index), run.sizes[index]
+    back = index - run.start_of(index)
+    sizes = run.sizes[index]
     kept = 0 if back or run.is_offloaded else sizes.state
     if index in run.retained:
-        how, kept = "stored", kept + sizes.saved
+        how = "stored"
+        kept = kept + sizes.saved
     else:
         how = f"recomputed from {f'{back} back' if back else 'its input'}"
     return call.label, f"{how}, tiled" if call.is_tiled else how, kept

@@ -16,7 +16,8 @@ from ._replay.span import SpanRunner
 
 
 def profile_steps(program: Program, state: Streams) -> StepProfiles:
-    state, memory = state.map(trainable), program.memory
+    state = state.map(trainable)
+    memory = program.memory
     runners: list[SpanRunner] = []
     if isinstance(memory, Store):  # What that would keep may not fit.
         program = replace(program, memory=Checkpoint(1))
@@ -24,7 +25,9 @@ def profile_steps(program: Program, state: Streams) -> StepProfiles:
         program = replace(program, memory=replace(memory))
     with trial(program.steps, state):
         outcome = execute(program, state, runners)
-    labels, profiles, spans = [], list[Profile](), []
+    labels = []
+    profiles = list[Profile]()
+    spans = []
     for runner in runners:
         start = len(profiles)
         for span in runner.spans():

@@ -53,7 +53,9 @@ class Sequential(nn.Module, Container):
         split_axis: int | None = None,
     ) -> None:
         super().__init__()
-        self.memory, self.exact, self.split_axis = memory, exact, split_axis
+        self.memory = memory
+        self.exact = exact
+        self.split_axis = split_axis
         # A chunked module keeps the keys that it had before it was a module.
         own = [substitute(step, ChunkedModule, plain) for step in flatten_steps(steps)]
         self._templates, parts = take_apart(own, (nn.Module, Tensor))

@@ -20,7 +20,8 @@ def over_slices(call: SlicedCall) -> Tree:
     slices = zip(*(x.split(call.sizes, call.axis) for x in call.arrays), strict=True)
     if not can_replay(REVERSE):
         return call.join([call.piece(i, own) for i, own in enumerate(slices)])
-    options, results = CallOptions(REVERSE.guard, REVERSE, call.arrays), []
+    options = CallOptions(REVERSE.guard, REVERSE, call.arrays)
+    results = []
     for i, own in enumerate(slices):
         label = Label((i,), call.piece.title)
         one = LayerCall(label, call.piece, call.piece, (i, own), {})

@@ -39,7 +39,8 @@ def _substituted(
     if isinstance(holder, kind):
         return (other := replace(holder)), other is not holder
     parts, rebuild = _open(holder)
-    new, changed = [], False
+    new = []
+    changed = False
     for part in parts:
         part, is_new = _substituted(part, kind, replace)
         new.append(part)

@@ -56,7 +56,8 @@ def warn(message: str) -> None:
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and _is_ours(frame):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 

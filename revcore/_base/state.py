@@ -105,7 +105,8 @@ class Structure:
 
     def name(self, index: int) -> str:
         """What an error calls a stream, such as `1` or `'E'.0`."""
-        names, node = [], self
+        names = []
+        node = self
         for key in self.paths[index]:
             position = cast(int, key) if node.ordered else node.keys.index(key)
             names.append(repr(node.keys[position]))
@@ -150,7 +151,8 @@ class Streams(tuple[Any, ...]):
         return Streams.of(map(by_path.get, structure.paths), structure)
 
 
-ONE_ARRAY, _NONE = Structure(), Structure(lambda _: None)
+ONE_ARRAY = Structure()
+_NONE = Structure(lambda _: None)
 
 
 def _new_tuple(count: int) -> Structure:
@@ -169,7 +171,9 @@ def _take_apart(backend: Backend, node: Tree, leaves: list[Any]) -> Structure:
     if node is None:
         return _NONE
     if type(node) in (tuple, list):
-        keys, children, rebuild = range(len(node)), node, type(node)
+        keys = range(len(node))
+        children = node
+        rebuild = type(node)
     elif framework_of(node) or (opened := backend.open_node(node)) is None:
         leaves.append(node)
         return ONE_ARRAY

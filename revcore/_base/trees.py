@@ -22,7 +22,8 @@ class Skeleton:
     def __init__(
         self, leaves: list[Any], rebuild: Callable[[Sequence[Any]], Tree]
     ) -> None:
-        self._leaves, self._rebuild = leaves, rebuild
+        self._leaves = leaves
+        self._rebuild = rebuild
 
     def objects(self) -> list[Any]:
         """The leaves that are not arrays."""

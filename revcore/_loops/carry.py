@@ -138,7 +138,8 @@ class Carry:
 
     def checker(self, origin: str) -> Function:
         """`streams`, in a few calls for as long as all is as it was the last time."""
-        take, forms = self.structure.take, list[Any]()
+        take = self.structure.take
+        forms = list[Any]()
 
         def check(tree: Tree, before: Sequence[Array]) -> Sequence[Array]:
             new: list[Array] = []

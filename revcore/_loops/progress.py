@@ -16,7 +16,8 @@ class Reporter:
         self.restart()
 
     def restart(self) -> None:
-        self._done, self._undone = 0, math.inf
+        self._done = 0
+        self._undone = math.inf
 
     def __call__(self, step: int, backward: bool) -> None:
         if backward and step < self._undone:

@@ -72,7 +72,8 @@ def scan(
     )
     backend = call.program.backend
     run = partial(engine_of(backend).execute, call.program, call.state)
-    carry, outputs = call.body.carry, call.body.outputs
+    carry = call.body.carry
+    outputs = call.body.outputs
     if not call.is_empty:
         outcome = run()
         return carry.tree(outcome.state), outputs.tree(*outcome.stacked_aux(backend))
@@ -87,7 +88,8 @@ class Outputs:
     """The structure of a step's `y`, once one has shown it."""
 
     def __init__(self, owner: str, backend: Backend) -> None:
-        self._owner, self._backend = owner, backend
+        self._owner = owner
+        self._backend = backend
         self._first: Streams | None = None
         self._copies = loops_of(backend).as_outputs
 
@@ -114,7 +116,8 @@ class Outputs:
     def quickly(self, y: Tree, state: Sequence[Array]) -> Sequence[Array]:
         """`streams`, in a few calls if all is as it should be."""
         new: list[Array] = []
-        first, kind = self._first, self._backend.array_type
+        first = self._first
+        kind = self._backend.array_type
         if first is not None and first.structure.take(y, new):
             if not new:
                 return new
@@ -148,15 +151,19 @@ class Body(Transparent):
         return name_of(self.f)
 
     def passes(self, call: Function) -> Function:
-        f, tell, outputs = self.f, self.tell, self.outputs.quickly
-        carry, inputs = self.carry.structure.packer(), self.inputs.packer()
+        f = self.f
+        tell = self.tell
+        outputs = self.outputs.quickly
+        carry = self.carry.structure.packer()
+        inputs = self.inputs.packer()
         check = self.carry.checker("`f`")
 
         def advance(x: Sequence[Array], state: Sequence[Array]) -> Any:
             result = call(f, carry(state), inputs(x))
             if type(result) is not tuple or len(result) != 2:
                 self._require_pair(result)
-            new, y = check(result[0], state) or state, outputs(result[1], state)
+            new = check(result[0], state) or state
+            y = outputs(result[1], state)
             if tell is not None:
                 loops_of(self.carry.backend).announce(tell, x[-1], (*new, *y))
             return new, y
@@ -196,9 +203,12 @@ class _Pass(Transparent):
         return name_of(self.body.f)
 
     def __call__(self, state: tuple[Array, ...]) -> tuple[Tree, Tree]:
-        body, loops = self.body, loops_of(self.body.carry.backend)
-        is_first, (new, y) = not body.outputs.is_known, body.step(self.x, state)
-        new, y = new or state, body.outputs.streams(y, state)
+        body = self.body
+        loops = loops_of(self.body.carry.backend)
+        is_first = not body.outputs.is_known
+        new, y = body.step(self.x, state)
+        new = new or state
+        y = body.outputs.streams(y, state)
         if (
             is_first and body.inverse is not None
         ):  # To refuse one of the wrong form now.
@@ -256,16 +266,17 @@ def bind_scan(
     )
     if not isinstance(unroll, bool):
         unroll = natural("scan", "unroll", unroll)
-    owner, backend = f"scan({name_of(f)})", backend_for("scan", (init, xs), f)
-    first, given = (
-        checked_leaves(owner, "`init`", backend, init),
-        checked_leaves(owner, "`xs`", backend, xs),
-    )
-    xp, count = backend.xp, _length(owner, given, length)
+    owner = f"scan({name_of(f)})"
+    backend = backend_for("scan", (init, xs), f)
+    first = checked_leaves(owner, "`init`", backend, init)
+    given = checked_leaves(owner, "`xs`", backend, xs)
+    xp = backend.xp
+    count = _length(owner, given, length)
     device = next(
         (backend.device_of(x) for x in (*first, *given) if framework_of(x)), None
     )
-    loops, arrays = loops_of(backend), [x for x in (*first, *given) if framework_of(x)]
+    loops = loops_of(backend)
+    arrays = [x for x in (*first, *given) if framework_of(x)]
     stacked = [
         x if framework_of(x) else loops.as_outputs([x], arrays)[0] for x in given
     ]

@@ -59,11 +59,9 @@ def while_loop(
     program, state, step = bind_while_loop(
         cond, body, init, max_steps=max_steps, memory=memory, progress=progress
     )
-    backend, engine, xp = (
-        program.backend,
-        engine_of(program.backend),
-        program.backend.xp,
-    )
+    backend = program.backend
+    engine = engine_of(program.backend)
+    xp = program.backend.xp
     *last, _, going = engine.execute(program, state).state
     if program.guard.on_drift == "nan" and any(map(backend.is_inexact, last)):
         factor = xp.where(going, math.nan, 1.0)
@@ -101,7 +99,8 @@ class _Step(Transparent):
         )
 
     def _advance(self, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        new, count = self.apply(state), state[-2]
+        new = self.apply(state)
+        count = state[-2]
         if self.tell is not None:
             new = loops_of(self.carry.backend).announce(self.tell, count, new)
         return *new, count + 1, self.goes_on(new, count)
@@ -146,10 +145,12 @@ class _Body(Transparent):
 
     def passes(self, call: Function) -> Function:
         step = self.step
-        carry, check = step.carry.structure.packer(), step.carry.checker("`body`")
+        carry = step.carry.structure.packer()
+        check = step.carry.checker("`body`")
 
         def advance(x: Sequence[Array], state: Sequence[Array]) -> Any:
-            new, count = check(call(step.body, carry(state)), state), state[-2]
+            new = check(call(step.body, carry(state)), state)
+            count = state[-2]
             if step.tell is not None:
                 loops_of(step.carry.backend).announce(step.tell, count, new)
                 count = count + 1
@@ -189,15 +190,11 @@ def bind_while_loop(
         raise ValueError(
             f"while_loop: `max_steps` is {most}, but may be at most 2**29."
         )
-    owner, backend = (
-        f"while_loop({name_of(body)})",
-        backend_for("while_loop", init, (cond, body)),
-    )
-    first, xp, loops = (
-        checked_leaves(owner, "`init`", backend, init),
-        backend.xp,
-        loops_of(backend),
-    )
+    owner = f"while_loop({name_of(body)})"
+    backend = backend_for("while_loop", init, (cond, body))
+    first = checked_leaves(owner, "`init`", backend, init)
+    xp = backend.xp
+    loops = loops_of(backend)
     step = _Step(
         cond, body, Carry.of(owner, backend, first), progress and Reporter(progress)
     )
@@ -210,5 +207,6 @@ def bind_while_loop(
         count += loops.zero_after(step.tell.restart)
     memory = CHECKPOINT if memory is None else memory
     program, state = prepare([], (*arrays, count, going), memory, exact=False)
-    steps, loop = Repeat(_Body(step), length=most), Loop(stops=True, is_passing=True)
+    steps = Repeat(_Body(step), length=most)
+    loop = Loop(stops=True, is_passing=True)
     return WhileCall(replace(program, steps=steps, loop=loop), state, step)

@@ -48,7 +48,8 @@ class File:
             date = time.time_ns() - _BACKDATE_NS
             with contextlib.suppress(OSError):  # Not every file system allows it.
                 os.utime(self._path, ns=(date, date))
-            self._size, self._date = len(data), self._path.stat().st_mtime_ns
+            self._size = len(data)
+            self._date = self._path.stat().st_mtime_ns
         trim_if_grown()
 
     def read_into(self, buffer: memoryview) -> None:

@@ -55,7 +55,8 @@ def batch_norm_leaky_relu(
     """
     op = "batch_norm_leaky_relu"
     xp = rules_of(x, op).backend.xp
-    slope, eps = _number(op, "slope", slope), _number(op, "eps", eps, zero=True)
+    slope = _number(op, "slope", slope)
+    eps = _number(op, "eps", eps, zero=True)
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"{op}: `axis` is {axis}, but `x` has {x.ndim} axes.")
     if statistics is None and math.prod(x.shape) <= x.shape[axis]:
@@ -74,7 +75,8 @@ def batch_norm_leaky_relu(
             )
         return xp.reshape(xp.astype(vector, wide_of(x), copy=False), shape)
 
-    weight, bias = spread("weight", weight), spread("bias", bias)
+    weight = spread("weight", weight)
+    bias = spread("bias", bias)
     if statistics is not None:
         given = spread("mean", statistics[0]), spread("variance", statistics[1])
         y, _ = _BATCH_NORM(x, weight, bias, given, slope=slope, eps=eps)
@@ -117,7 +119,8 @@ def _batch_norm_leaky_relu(
         mean = total(lambda x: x, shape, x) / count
         variance = total(lambda x, mean: (x - mean) ** 2, shape, x, mean) / count
     else:
-        count, (mean, variance) = None, given
+        count = None
+        mean, variance = given
 
     def layers(x: Array, mean: Array, scale: Array, bias: Array) -> Array:
         z = (x - mean) * scale + bias
@@ -133,7 +136,8 @@ def _batch_norm_backward(residuals: Tree, cotangent: Tree, needs: Tree) -> Tree:
     """With z the activation's input and h the normalised x, so z = weight * h + bias."""
     y, weight, bias, variance, count, slope, eps = residuals
     g, d_statistics = cotangent
-    xp, shape = xp_of(y), tuple(weight.shape)
+    xp = xp_of(y)
+    shape = tuple(weight.shape)
     deviation = xp.sqrt(variance + eps)
     scale = weight / deviation
 

@@ -16,7 +16,9 @@ from .._rule.dispatch import rules_for
 
 # A formula has a handful of temporaries, each a piece long. Much smaller pieces than
 # this would spend their time in Python, or on an accelerator in launching kernels.
-_PIECES, _SMALLEST, _SMALLEST_ON_DEVICE = 128, 2**16, 2**23
+_PIECES = 128
+_SMALLEST = 2**16
+_SMALLEST_ON_DEVICE = 2**23
 
 
 def rules_of(x: Array, op: str = "An op") -> Rules:
@@ -58,7 +60,8 @@ def multiply(formula: Function, x: Array, *others: Array) -> Array:
 def total(formula: Function, shape: tuple[int, ...], x: Array, *others: Array) -> Array:
     """`formula(x, *others)`, summed in `wide_of(x)` over the axes where `shape` has 1."""
     rules = rules_of(x)
-    xp, dtype = xp_of(x), wide_of(x)
+    xp = xp_of(x)
+    dtype = wide_of(x)
     axes = tuple([axis for axis, size in enumerate(shape) if size == 1])
 
     def summed(*operands: Array) -> Array:
@@ -84,10 +87,8 @@ def wide_of(x: Array) -> Any:
 
 def _pieces(x: Array) -> Iterator[tuple[slice, ...]]:
     """Blocks that tile `x`, cut along as few leading axes as will do."""
-    shape, smallest = (
-        x.shape,
-        _SMALLEST if rules_of(x).is_readable(x) else _SMALLEST_ON_DEVICE,
-    )
+    shape = x.shape
+    smallest = _SMALLEST if rules_of(x).is_readable(x) else _SMALLEST_ON_DEVICE
     limit = max(smallest, math.prod(shape) // _PIECES)
     cuts = []
     for axis, size in enumerate(shape):

@@ -33,7 +33,8 @@ def scale_where(x: Array, condition: Array, factor: Array | float) -> Array:
 
 def _aligned(name: str, operand: Any, x: Array, kind: str) -> Array:
     """`operand` with the rank of `x`."""
-    xp, framework = xp_of(x), framework_of(x)
+    xp = xp_of(x)
+    framework = framework_of(x)
     if framework_of(operand) != framework or not xp.isdtype(operand.dtype, kind):
         raise TypeError(
             f"scale_where: `{name}` is {describe(operand)}, but must be a {kind} "
@@ -51,7 +52,8 @@ def _aligned(name: str, operand: Any, x: Array, kind: str) -> Array:
 
 
 def _scaled(x: Array, condition: Array, factor: Any) -> Array:
-    xp, dtype = xp_of(x), wide_of(x)
+    xp = xp_of(x)
+    dtype = wide_of(x)
     if not isinstance(factor, float):
         return multiply(lambda c, f: xp.where(c, f, 1.0), x, condition, factor)
     return multiply(
@@ -70,7 +72,8 @@ def _backward(residuals: Tree, cotangent: Array, needs: Tree) -> Tree:
     condition, factor, y = residuals
     d_x = d_factor = None
     if needs[2]:
-        xp, dtype = xp_of(y), wide_of(y)
+        xp = xp_of(y)
+        dtype = wide_of(y)
         # Below this, an `x` of order one keeps under half of its digits in `y`.
         limits = xp.finfo(y.dtype)
         least = float(limits.smallest_normal) * float(limits.eps) ** 0.5

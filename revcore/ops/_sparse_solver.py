@@ -37,7 +37,8 @@ class SparseSolver:
             raise ValueError(
                 f"SparseSolver: `size` is {size!r}, but must be 1 or more."
             )
-        rows, columns = _indices("rows", rows, size), _indices("columns", columns, size)
+        rows = _indices("rows", rows, size)
+        columns = _indices("columns", columns, size)
         if len(rows) != len(columns):
             raise ValueError(
                 f"SparseSolver: there are {len(rows)} rows and {len(columns)} columns, "
@@ -67,7 +68,8 @@ class SparseSolver:
             numpy.linalg.LinAlgError: If the matrix is singular to the precision of
                 `values`. Under `jit` this arrives inside JAX's own error.
         """
-        system, framework = self._system, framework_of(b)
+        system = self._system
+        framework = framework_of(b)
         if (
             framework is None
             or framework_of(values) != framework
@@ -99,7 +101,9 @@ class _System:
     """The NumPy side of a solver."""
 
     def __init__(self, rows: Any, columns: Any, size: int) -> None:
-        self.rows, self.columns, self.size = rows, columns, size
+        self.rows = rows
+        self.columns = columns
+        self.size = size
         self._alive = weakref.WeakValueDictionary[tuple[str, bytes], Factors]()
         self._latest: Factors | None = None
         self._lock = threading.Lock()

@@ -23,7 +23,8 @@ class LU:
     """Stands for the `SuperLU` that `factorise()` returns, on any thread."""
 
     def __init__(self, factorise: Callable[[], Any]) -> None:
-        self._factorise, self._key = factorise, object()
+        self._factorise = factorise
+        self._key = object()
         weakref.finalize(self, _WORKER.discard, self._key)
         _WORKER.make(self._key, factorise)
 

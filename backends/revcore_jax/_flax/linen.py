@@ -82,7 +82,8 @@ def _is_bound(x: object) -> bool:
 
 def _scopes(modules: list[Any]) -> dict[tuple[Any, ...], Scope]:
     """The outermost scopes of `modules`, and of the modules that are their fields."""
-    found, pending = {}, list(filter(_is_bound, modules))
+    found = {}
+    pending = list(filter(_is_bound, modules))
     while pending:
         module = pending.pop()
         found[_address(module.scope)] = module.scope

@@ -106,7 +106,8 @@ def call_and_collect(fn: Function, args: Tree) -> tuple[Tree, dict[Any, Any]]:
     fn = substitute(fn, nnx.Module, lambda module: twins[id(module)])
     modules = _modules(fn, args)
     before = {path: x.get_raw_value() for path, x in _variables(modules).items()}
-    result, after = fn(*args), _variables(modules).items()
+    result = fn(*args)
+    after = _variables(modules).items()
     return result, {p: x for p, x in after if x.get_raw_value() is not before.get(p)}
 
 

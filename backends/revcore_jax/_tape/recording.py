@@ -140,7 +140,8 @@ class _PureCall:
         if self.nnx:
             result, changes = self.nnx.call_and_collect(self._fn, args)
         else:
-            result, changes = self._fn(*args), []
+            result = self._fn(*args)
+            changes = []
         leaves, self.structure = jax.tree.flatten(result)
         arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
         self.static = [None if i in arrays else x for i, x in enumerate(leaves)]

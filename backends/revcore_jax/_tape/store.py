@@ -73,7 +73,8 @@ class OffloadStore:
         finish(filed.written for filed in self._filed)
         for filed in self._filed:
             filed.file.remove()
-        self._held, self._filed = [], []
+        self._held = []
+        self._filed = []
 
 
 @final
@@ -85,7 +86,8 @@ class _Filed:
             raise no_folder(
                 "for arrays that are spread over several processes", "leave it out"
             )
-        self._shape, self._dtype = x.shape, x.dtype
+        self._shape = x.shape
+        self._dtype = x.dtype
         self._sharding = x.sharding if x.committed else None
         self.file = File(folder)
         job = partial(_write, self.file, x)

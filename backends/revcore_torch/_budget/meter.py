@@ -111,7 +111,8 @@ class Meter(_private.TorchDispatchMode):
         return list(zip([0, *self._times], sizes, strict=True))
 
     def _note(self, storage: torch.UntypedStorage) -> None:
-        key, size = id(storage), storage.nbytes()
+        key = id(storage)
+        size = storage.nbytes()
 
         def freed(_: object) -> None:
             del self._births[key], self.sizes[key]
@@ -124,7 +125,8 @@ class Meter(_private.TorchDispatchMode):
         self._changes.append(size)
         self._times.append(self.cost)
         self._alive += size
-        self.peak, self.largest = max(self.peak, self._alive), max(self.largest, size)
+        self.peak = max(self.peak, self._alive)
+        self.largest = max(self.largest, size)
         self.cost += ELEMENT_COST * size // 4
         if self._watch is not None:
             self._watch(self._alive, size)

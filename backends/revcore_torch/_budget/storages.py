@@ -29,7 +29,8 @@ def storage_budget(strategy: Budget) -> "StorageBudget":
     budget = _LOCAL.budgets.get(id(strategy))
     if budget is None or not budget.runs():
         budget = _LOCAL.budgets[id(strategy)] = StorageBudget(strategy)
-    budget.earlier, budget.least = budget.alive, None
+    budget.earlier = budget.alive
+    budget.least = None
     return budget
 
 
@@ -50,7 +51,9 @@ class StorageBudget(ByteBudget):
                     self._follow(storage)
 
     def _follow(self, storage: torch.UntypedStorage) -> None:
-        key, size, budget = id(storage), storage.nbytes(), weakref.ref(self)
+        key = id(storage)
+        size = storage.nbytes()
+        budget = weakref.ref(self)
 
         def freed(_: object) -> None:
             if (own := budget()) is not None:

@@ -125,7 +125,8 @@ class _Cut:
     """A tensor without its graph."""
 
     def __init__(self, x: Tensor) -> None:
-        self._itself, self.values = weakref.ref(x), x.detach()
+        self._itself = weakref.ref(x)
+        self.values = x.detach()
 
     def load(self) -> Tensor:
         if (x := self._itself()) is not None:

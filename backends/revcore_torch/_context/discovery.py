@@ -103,7 +103,8 @@ def behind_compiled_function(fn: FunctionType) -> list[nn.Module] | None:
             continue
         seen.add(id(fn))
         if (source := _private.compiled_source(fn)) is not None:
-            named, compiled = [source], True
+            named = [source]
+            compiled = True
         else:
             named = [x for x in named_by(fn) if compiled or callable(x)]
         if compiled:

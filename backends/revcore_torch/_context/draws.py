@@ -112,7 +112,8 @@ class Draws:
     def note(self, start: Tensor, end: Tensor) -> None:
         if self._end is None or not self._end.equal(start):
             self.starts[self.count] = _compact(start)
-        self.count, self._end = self.count + 1, end
+        self.count = self.count + 1
+        self._end = end
 
     def close(self) -> None:
         self._end = None
@@ -200,7 +201,8 @@ def _draw(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         own: Any = draws.own
         if draws.count in draws.starts:
             own.set_state(draws.starts[draws.count].get_state())
-        start, result = own.get_state(), _with(own, func, args, kwargs)
+        start = own.get_state()
+        result = _with(own, func, args, kwargs)
         end = own.get_state()
         draws.count += not start.equal(end)
     if not start.equal(end):

@@ -75,13 +75,16 @@ class ForwardContext:
         watching: type[Watch] = Watch,
     ) -> T:
         """`fn(*args)`, which runs the user's code in `holder` on its `own` tensors."""
-        self.settings, self._journal = settings, tracker.journal
-        self._number, depth = tracker.journal.step, _LOCAL.depth
+        self.settings = settings
+        self._journal = tracker.journal
+        self._number = tracker.journal.step
+        depth = _LOCAL.depth
         # The step around it has the lock, and on a device waits for this one's backward.
         self._is_inner = depth > 0
         listeners = None if tracker.is_listening else discovery.listeners()
         stack = draws.LOCAL.stack
-        is_shared, drawn = draws.is_shared(), None
+        is_shared = draws.is_shared()
+        drawn = None
         locked = not depth and settings.lock.acquire(True, _PATIENCE)
         try:
             _LOCAL.depth = depth + 1
@@ -133,7 +136,8 @@ class ForwardContext:
     def _in_reach(self, holder: object) -> list[Tensor]:
         """The tensors of the step's modules and functions, but for copied buffers."""
         found = self.modules.uncopied()
-        pending, seen = find(holder, FunctionType), set[int]()
+        pending = find(holder, FunctionType)
+        seen = set[int]()
         for fn in pending:
             if id(fn) not in seen and len(seen) < _MOST_FUNCTIONS:
                 seen.add(id(fn))
@@ -150,7 +154,8 @@ class ForwardContext:
         before: list[Tensor],
         after: list[Tensor],
     ) -> None:
-        settings, states = self.settings, list(watch.generators.values())
+        settings = self.settings
+        states = list(watch.generators.values())
         if drawn is not None and drawn.count:
             drawn.close()
             self._draws = drawn
@@ -174,7 +179,8 @@ class ForwardContext:
         Args:
             protect: Tensors of no module, to which `fn` may write unseen.
         """
-        lock, depth = self.settings.lock, _LOCAL.depth
+        lock = self.settings.lock
+        depth = _LOCAL.depth
         grad_enabled = torch.is_grad_enabled()
         locked = not (depth or self._is_inner) and lock.acquire(True, _PATIENCE)
         try:
@@ -244,7 +250,8 @@ class ForwardContext:
             if leaf is not None:
                 undo.callback(setattr, leaf, "grad", leaf.grad)
                 leaf.grad = None
-        stores, journal = Stores(() if is_current else self.modules.hooks()), Journal()
+        stores = Stores(() if is_current else self.modules.hooks())
+        journal = Journal()
         journal.keeps_all = True
         if stores.tensors:
             _private.push_function_mode(Watch(journal))
@@ -287,7 +294,8 @@ def interruptible(fn: F) -> F:
 
     @wraps(fn)
     def call(*args: Any) -> Any:
-        restore, listeners = _private.thread_state(), discovery.listeners()
+        restore = _private.thread_state()
+        listeners = discovery.listeners()
         depth = len(draws.LOCAL.stack)
         try:
             return fn(*args)

@@ -114,7 +114,8 @@ class History:
         ):
             for i in range(known, start):
                 self._undone.pop(i).apply(past)
-            known, self._past = start, (start, past)
+            known = start
+            self._past = (start, past)
         while stop not in (known, len(writes)) and writes[stop].view is not None:
             stop += 1
         if stop != known:
@@ -144,7 +145,8 @@ class Journal:
         self._first_read: dict[int, int] = {}
 
     def history_of(self, x: Tensor) -> History:
-        key, journal = id(x), weakref.ref(self)
+        key = id(x)
+        journal = weakref.ref(self)
 
         def forget(_: object) -> None:
             if (own := journal()) is not None:
@@ -178,7 +180,8 @@ class Journal:
         for key, history in list(self.histories.items()):
             if only is not None and key not in only:
                 continue
-            x, writes = history.tensor(), history.writes
+            x = history.tensor()
+            writes = history.writes
             if x is not None and writes and writes[-1].step >= step and can_shield(x):
                 past = history.before(step, x)
                 if past.shape == x.shape:
@@ -200,7 +203,8 @@ class Journal:
     def restore(self, undo: Undo, step: int) -> None:
         """Give the tensors that `step` has used their values of then, until `undo` ends."""
         for key, history in list(self.histories.items()):
-            writes, x = history.writes, history.tensor()
+            writes = history.writes
+            x = history.tensor()
             is_read = self._first_read.get(key, step + 1) <= step
             is_outdated = is_read and bool(writes) and writes[-1].step >= step
             if x is None or not (is_outdated or step in history.steps):

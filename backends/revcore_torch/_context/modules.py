@@ -74,7 +74,9 @@ class ModuleStates:
         self.start = _private.next_node_number()
 
     def add(self, modules: Iterable[nn.Module]) -> None:
-        records, weights, new = self.records, list[Tensor](), []
+        records = self.records
+        weights = list[Tensor]()
+        new = []
         for module in modules:
             if id(module) in records:
                 continue
@@ -138,7 +140,8 @@ class ModuleStates:
         if not attributes:
             self._attributes = Attributes()
         self._attributes.end_step(read)
-        tensors, has_tensors = self.watched, self._attributes.has_tensors
+        tensors = self.watched
+        has_tensors = self._attributes.has_tensors
         self._flags = list(map(_requires_grad, tensors))
         self.stashes = self._find_stashes() if has_tensors else ()
         self._stateful = bool(self._buffers or self._written or self._hooks)

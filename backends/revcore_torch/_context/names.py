@@ -45,7 +45,8 @@ class Name(NamedTuple):
 
 def names_in(fn: FunctionType, depth: int = 2) -> list[Name]:
     """The names in `fn` of modules, and of what it assigns, as in `total += loss`."""
-    code, found = fn.__code__, []
+    code = fn.__code__
+    found = []
     assigned = _assigned(code)
     for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The cell is empty.
@@ -62,10 +63,8 @@ def names_in(fn: FunctionType, depth: int = 2) -> list[Name]:
     table = fn.__globals__
     for name in table.keys() & code.co_names:
         if (is_module := isinstance(x := table[name], nn.Module)) or name in assigned:
-            get, put = (
-                partial(table.__getitem__, name),
-                partial(table.__setitem__, name),
-            )
+            get = partial(table.__getitem__, name)
+            put = partial(table.__setitem__, name)
             found.append(Name(get, put, x if is_module else None))
     return found
 

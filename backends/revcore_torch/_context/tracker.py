@@ -49,7 +49,8 @@ class SharedModel:
     """
 
     def __init__(self, root: object, modules: list[nn.Module]) -> None:
-        self.root, self.states = root, ModuleStates()
+        self.root = root
+        self.states = ModuleStates()
         self.buffered = [m for m in modules if len(_private.buffers(m))]
         self.states.add(m for m in modules if not len(_private.buffers(m)))
         self.states.end_step(set(), attributes=False)
@@ -107,7 +108,9 @@ class ModuleTracker:
 
     def end(self, read: set[int] | None) -> tuple[SharedModel, ...]:
         """Finish the step, which has `read` these, and give the shared models in it."""
-        states, self._states, met = self._states, None, tuple(self._met)
+        states = self._states
+        self._states = None
+        met = tuple(self._met)
         assert states is not None
         states.end_step(None if self.is_blind else read)
         while self._large:
@@ -160,7 +163,8 @@ class ModuleTracker:
         return [m for root in roots or () for m in self._add_tree(root, whole=True)]
 
     def _add_tree(self, root: nn.Module, *, whole: bool = False) -> list[nn.Module]:
-        modules, seen = [root], {id(root)}
+        modules = [root]
+        seen = {id(root)}
         for module in modules:
             if not whole and id(module) in self._shared:
                 self._meet(module)

@@ -22,7 +22,8 @@ from .watch import Watch
 def trial(holder: object, state: Streams) -> Iterator[None]:
     """Turn autograd on, and afterwards put back the generators, modules and tensors."""
     seen: set[nn.Module] = set()
-    undo, journal = Undo(), Journal()
+    undo = Undo()
+    journal = Journal()
     journal.keeps_all = True
     watch = Watch(journal)
 

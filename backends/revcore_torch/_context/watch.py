@@ -53,7 +53,11 @@ _PASSING = (
 
 # What a function may do, other than read its arguments and make a tensor. These are bits,
 # since an enumeration's own operators would take longer than a small operation.
-DESCRIBES, ALIASES, WRITES, DRAWS, DIFFERENTIATES = 1, 2, 4, 8, 16
+DESCRIBES = 1
+ALIASES = 2
+WRITES = 4
+DRAWS = 8
+DIFFERENTIATES = 16
 SCALARS = frozenset({int, float, bool, slice, type(None), type(...)})
 
 
@@ -130,7 +134,8 @@ class Watch(TorchFunctionMode):
         self.generators: dict[int, tuple[Generator, Tensor]] = {}
         self._made = set(map(id, own))
         self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
-        self._readers, self._is_shared = readers, is_shared
+        self._readers = readers
+        self._is_shared = is_shared
         self._start = _private.next_node_number()
 
     @_private.never_traced
@@ -162,7 +167,8 @@ class Watch(TorchFunctionMode):
     def note_unseen(self, x: Tensor, old: Tensor | None) -> None:
         """The step has written `x` behind its back."""
         assert self.journal is not None
-        history, step = self.journal.history_of(x), self.journal.step
+        history = self.journal.history_of(x)
+        step = self.journal.step
         self.written[id(x)] = x
         history.steps.add(step)
         history.writes += [] if old is None else [Write(step, old)]
@@ -278,7 +284,8 @@ class Watch(TorchFunctionMode):
             )
 
 
-_SMALL, _LARGE = 2**12, 2**22  # Elements.
+_SMALL = 2**12  # Elements.
+_LARGE = 2**22  # Elements.
 _WRITING_KEYWORDS = frozenset("out inplace max_norm".split())
 
 

@@ -87,7 +87,8 @@ class Lazy(Hollow):
     def __torch_function__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = call_name(func), kwargs or {}
+        name = call_name(func)
+        kwargs = kwargs or {}
         with _private.without_subclasses():
             if name in _DESCRIPTIONS or not (lazies := hollow_among(args, kwargs)):
                 with Recording(name):
@@ -162,7 +163,8 @@ def record(x: Hollow, func: Function, name: str, args: Any, kwargs: Any) -> Any:
             return result
         if name in _VIEWS and result.contents is x.contents:
             return result
-        node, contents = _private.base(result).grad_fn, result.contents
+        node = _private.base(result).grad_fn
+        contents = result.contents
     if not isinstance(recipe := contents.recipe, Operation):
         return result
     if node is not None:
@@ -236,7 +238,9 @@ def as_linear(name: str, args: Any, kwargs: Any) -> Product | None:
     """The call's arguments, if it is a product with a matrix."""
     if name == "linear":
         given = dict(zip(["input", "weight", "bias"], args, strict=False)) | kwargs
-        x, weight, bias = given["input"], given["weight"], given.get("bias")
+        x = given["input"]
+        weight = given["weight"]
+        bias = given.get("bias")
     elif kwargs or len(args) != 2 + (name == "addmm"):
         return None
     else:

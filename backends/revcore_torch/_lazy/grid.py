@@ -56,7 +56,8 @@ class Tiling:
     """The tiles of a matrix whose rows are derived from the `origins` of a grid."""
 
     def __init__(self, grid: Grid, origins: Indices) -> None:
-        self.grid, self.origins = grid, origins
+        self.grid = grid
+        self.origins = origins
 
     def of(self, rows: Indices | None) -> "Tiling":
         """The tiling of a matrix that takes these rows of ours, or all."""

@@ -72,7 +72,8 @@ class Layout(NamedTuple):
     def window(self, x: Tensor) -> Window | None:
         """What a view shows, from its strides; `None` unless its rows are of our rows."""
         height, width, step = self
-        sizes, strides = list(x.shape), x.stride()
+        sizes = list(x.shape)
+        strides = x.stride()
         along = [
             d
             for d in range(-x.ndim, 0)

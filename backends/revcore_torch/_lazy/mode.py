@@ -62,7 +62,8 @@ class LazyProducts(TorchFunctionMode):
 
     def _lazy_twin(self, x: Tensor) -> Any:
         """A lazy tensor that stands for `x`, so that Torch's product of it is lazy too."""
-        source, like = self.source, _private.hollow(x.shape, None)
+        source = self.source
+        like = _private.hollow(x.shape, None)
         sharing = source.sharing if x.requires_grad else "never"
         operand = Operand(x, -1, sharing, source.edge_to(x))
         source.started(operand)

@@ -67,7 +67,9 @@ class Read:
         axis: int,
         wanted: Wanted = "rows",
     ) -> None:
-        self.shape, self.axis, self.wanted = resized(shape, axis), axis, wanted
+        self.shape = resized(shape, axis)
+        self.axis = axis
+        self.wanted = wanted
         self.recipe = Operation(fn, arguments, int(np.prod(self.shape)))
         self.recipe.is_linear = fn is _same
         self.direct: dict[int, Tensor] = {}
@@ -182,7 +184,8 @@ def _identity(x: Hollow, window: Window) -> Read | None:
 def _evaluated(
     source: Source, own: Read, tensors: Sequence[Tensor], copies: int
 ) -> tuple[Tensor, ...] | None:
-    recipe, early = own.recipe, None
+    recipe = own.recipe
+    early = None
     with source.reading(recipe, copies) as size:
         cut(recipe, size)
         if source.lasting and not _pays(recipe):
@@ -276,7 +279,9 @@ def end_part(x: Hollow) -> None:
     The node goes after the one that they have, as that of an in-place operation would.
     Where that cannot be done, this does nothing, and they are made whole when they must.
     """
-    contents, source, recipe = x.contents, x.contents.source, x.contents.recipe
+    contents = x.contents
+    source = x.contents.source
+    recipe = x.contents.recipe
     if not isinstance(recipe, Operation) or recipe.is_used or _is_observed(recipe):
         return
     if source.is_coasting or not source.under_own_hooks():
@@ -381,7 +386,8 @@ def _whole_gradients(
     own: Read, cotangents: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """Differentiable gradients of the arguments of `own`, with all rows at once."""
-    recipe, tensors = own.recipe, []
+    recipe = own.recipe
+    tensors = []
     inputs: dict[int, Tensor] = {}
     with torch.enable_grad(), without_autocast(recipe.examples()[0].device):
         for i, x in enumerate(recipe.arguments):

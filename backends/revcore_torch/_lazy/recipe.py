@@ -55,7 +55,8 @@ class Operand:
     def __init__(
         self, x: Tensor, axis: int, sharing: Sharing, edge: Tensor | None = None
     ) -> None:
-        self.axis, self.device = axis, x.device
+        self.axis = axis
+        self.device = x.device
         self.requires_grad = x.requires_grad and torch.is_grad_enabled()
         self.edge = edge_to(x) if self.requires_grad and edge is None else edge
         with torch.no_grad():
@@ -124,8 +125,10 @@ class Operation:
         height: int,
         example: Any = None,
     ) -> None:
-        self.fn, self.arguments = fn, tuple(arguments)
-        self.height, self.example = height, example
+        self.fn = fn
+        self.arguments = tuple(arguments)
+        self.height = height
+        self.example = example
         self.switches = Switches.now() if fn is product else None
         taken = [
             (x.recipe, x.rows)

@@ -44,7 +44,8 @@ class Recording(_private.LightDispatchMode):
 
     def __init__(self, cause: str = "", weight: Tensor | None = None) -> None:
         super().__init__()
-        self._cause, self._weight = cause, weight
+        self._cause = cause
+        self._weight = weight
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -189,7 +190,8 @@ def _product(args: Any, given: Tensor | None) -> Any:
     *biases, x, matrix = args
     if not (isinstance(x, Hollow) and all(map(is_plain, (matrix, *biases)))):
         return NotImplemented
-    window, width = x.window(), matrix.shape[-1]
+    window = x.window()
+    width = matrix.shape[-1]
     if window is None or window.axis != -1 or not x.is_floating_point():
         return NotImplemented
     if any(bias.shape != (width,) for bias in biases) or not (
@@ -203,7 +205,8 @@ def _product(args: Any, given: Tensor | None) -> Any:
         and given is not None
         and _private.share_storage(given, matrix)
     ):
-        weight.edge, weight.axis = edge_to(given), -1
+        weight.edge = edge_to(given)
+        weight.axis = -1
     if not source.lasting:
         # As in a layer that is not tiled, which may restore its weight afterwards.
         weight.saved = matrix.detach().T
@@ -211,7 +214,8 @@ def _product(args: Any, given: Tensor | None) -> Any:
     arguments += [Operand(bias, -1, "never") for bias in biases]
     example = product(*map(example_of, arguments))
     recipe = Operation(product, arguments, len(x), example)
-    recipe.is_linear, recipe.is_disposable = not weight.requires_grad, True
+    recipe.is_linear = not weight.requires_grad
+    recipe.is_disposable = True
     is_first = all(one.fn is not product for one in recipe.earlier)
     is_narrow = not (is_first or online.widens(recipe.given, width))
     return _new([x], recipe, _private.hollow((len(x), width), None), -1, is_narrow)
@@ -306,10 +310,12 @@ def _has_tensors(kwargs: dict[str, Any]) -> bool:
 
 def _in_place(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A write to all of some contents gives them another recipe."""
-    x, func = args[0], _private.without_write(func)
+    x = args[0]
+    func = _private.without_write(func)
     if not isinstance(x, Hollow) or func is None or not _is_elementwise(func):
         return NotImplemented
-    contents, window = x.contents, x.window()
+    contents = x.contents
+    window = x.window()
     height, width, _ = contents.layout
     if window is None or window.axis is None or x.numel() != height * width:
         return NotImplemented
@@ -333,7 +339,8 @@ def _in_place(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _along_a_row(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A softmax, or a mean that keeps its axis."""
     x, dim, flag = args
-    window, dims = x.window(), dim if isinstance(dim, list) else [dim]
+    window = x.window()
+    dims = dim if isinstance(dim, list) else [dim]
     if window is None or (axis := window.axis) is None:
         return NotImplemented
     is_mean = func is aten.mean.dim
@@ -351,7 +358,8 @@ def _along_a_row(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _normalised(func: Any, args: Any) -> Any:
     """A normalisation's result, and then the statistics that its backward needs."""
-    x, (fn, tensors) = args[0], _bound(func, args, {})
+    x = args[0]
+    fn, tensors = _bound(func, args, {})
     results = []
     for i in range(3 if func is aten.native_layer_norm.default else 2):
 
@@ -369,7 +377,8 @@ def _normalised(func: Any, args: Any) -> Any:
 
 def _index(x: Hollow, indices: Sequence[Tensor | None]) -> Any:
     """Some rows, or the same columns of each row."""
-    window, given = x.window(), [i for i in indices if i is not None]
+    window = x.window()
+    given = [i for i in indices if i is not None]
     strides = [
         stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1
     ]

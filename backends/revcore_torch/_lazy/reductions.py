@@ -150,12 +150,14 @@ def _one_of_each_row(func: Function, x: Any, index: Any) -> Any:
 
 
 def _loss(func: Function, input: Any, target: Tensor, **options: Any) -> Any:
-    x, reduction = input, options.pop("reduction", "mean")
+    x = input
+    reduction = options.pop("reduction", "mean")
     if _axis(x, 1) is None or reduction not in ("none", "sum", "mean"):
         return NotImplemented
     if any(options.get(old) is not None for old in ("size_average", "reduce")):
         return NotImplemented
-    weight, ignored = options.pop("weight", None), options.get("ignore_index", -100)
+    weight = options.pop("weight", None)
+    ignored = options.get("ignore_index", -100)
     is_soft = target.shape == x.shape
     is_hard = is_plain(target) and target.dtype == torch.int64
     if not (is_soft or (is_hard and target.shape == (len(x), *x.shape[2:]))):
@@ -212,7 +214,8 @@ def _count(labels: Tensor, ignored: int, weight: Tensor | None) -> Tensor:
 
 
 def _pointwise_loss(func: Function, input: Any, target: Any, **options: Any) -> Any:
-    x, reduction = input, options.pop("reduction", "mean")
+    x = input
+    reduction = options.pop("reduction", "mean")
     divisors = {"sum": 1, "mean": x.numel(), "batchmean": x.shape[:1].numel()}
     if _axis(x) is None or x.shape != target.shape or reduction not in divisors:
         return NotImplemented

@@ -29,7 +29,8 @@ class Source:
     pending: weakref.WeakSet[Any]
 
     def __init__(self) -> None:
-        self.is_open, self.hooks = True, _private.saved_tensor_hooks()
+        self.is_open = True
+        self.hooks = _private.saved_tensor_hooks()
         self._edges = weakref.WeakValueDictionary[Any, Tensor]()
 
     @property

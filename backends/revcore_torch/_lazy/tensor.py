@@ -41,8 +41,11 @@ class Contents:
         self, source: Source, recipe: Recipe, layout: Layout, is_narrow: bool = False
     ) -> None:
         example = example_of(Rows(recipe))
-        self.dtype, self.device = example.dtype, example.device
-        self.source, self.layout, self.is_narrow = source, layout, is_narrow
+        self.dtype = example.dtype
+        self.device = example.device
+        self.source = source
+        self.layout = layout
+        self.is_narrow = is_narrow
         self.observers = Observers()
         self.follow(recipe)
         UNFILLED.add(self)
@@ -51,7 +54,8 @@ class Contents:
         """Stand for `recipe`, from the start or after a write."""
         self.recipe = recipe
         if isinstance(recipe, Operation):
-            recipe.contents, recipe.observers = weakref.ref(self), self.observers
+            recipe.contents = weakref.ref(self)
+            recipe.observers = self.observers
             recipe.use_arguments()
 
     def observe_anew(self) -> None:
@@ -98,7 +102,8 @@ class Contents:
                 _fill([self])
 
     def _take(self, matrix: Tensor) -> None:
-        self.storage, self.recipe = self.layout.stored(matrix).untyped_storage(), None
+        self.storage = self.layout.stored(matrix).untyped_storage()
+        self.recipe = None
         UNFILLED.discard(self)
 
 

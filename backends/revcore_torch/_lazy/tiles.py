@@ -130,7 +130,9 @@ class _Pass:
         self._operands: dict[Operand, Tensor] = {}
 
     def run(self, wanted: Collection[Piece]) -> Iterator[tuple[Piece, Any]]:
-        plan, values, given = _plan(wanted), self._values, set(wanted)
+        plan = _plan(wanted)
+        values = self._values
+        given = set(wanted)
         uses = Counter(need for (x, _), own in plan.items() for need in _needs(x, own))
         for piece, places in plan.items():
             recipe = piece[0]
@@ -186,7 +188,8 @@ class Backward(_Pass):
 
     def __init__(self, recipe: Operation, *, is_direct: bool) -> None:
         super().__init__()
-        self._recipe, self._is_direct = recipe, is_direct
+        self._recipe = recipe
+        self._is_direct = is_direct
         self._leaves: list[tuple[Tensor, Tensor, Picks]] = []
         self._reached = {recipe} if is_direct else set(recipe.differentiated())
         self._unread: set[Operation] = set()
@@ -194,7 +197,8 @@ class Backward(_Pass):
 
     def add(self, cotangents: Sequence[Tensor | None] | None) -> list[Tensor]:
         """With no `cotangents`, differentiate the results' sum, and give its terms."""
-        recipe, terms = self._recipe, []
+        recipe = self._recipe
+        terms = []
         if cotangents is not None:
             self._unread = _unread(recipe)
         with _plainly(recipe):
@@ -314,7 +318,9 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        (g,), (x, weight), total = cotangents, ctx.saved_tensors, ctx.total
+        (g,) = cotangents
+        x, weight = ctx.saved_tensors
+        total = ctx.total
         if total is not None and total.dtype == g.dtype:
             total.addmm_(g.T, x)
         elif total is not None:  # No product adds into a wider dtype on every device.

@@ -97,11 +97,9 @@ class Copy:
         copy_stream: CopyStream | None,
         folder: Path | None,
     ) -> None:
-        self._copy_stream, self._device, self._nbytes = (
-            copy_stream,
-            storage.device,
-            storage.nbytes(),
-        )
+        self._copy_stream = copy_stream
+        self._device = storage.device
+        self._nbytes = storage.nbytes()
         self._file = file = None if folder is None else File(folder)
         if file is not None:
             weakref.finalize(self, file.remove)  # A job may hold the file for longer.
@@ -120,12 +118,10 @@ class Copy:
 
     def read(self) -> Future[Tensor]:
         """Begin to bring the bytes back to their device."""
-        copy_stream, file, kept, written = (
-            self._copy_stream,
-            self._file,
-            self._host,
-            self.written,
-        )
+        copy_stream = self._copy_stream
+        file = self._file
+        kept = self._host
+        written = self.written
         target = torch.empty(self._nbytes, dtype=torch.uint8, device=self._device)
         copy = None if copy_stream is None else copy_stream.copier()
 

@@ -59,7 +59,8 @@ class SavedTensor:
     """
 
     def __init__(self, x: Tensor, block: StorageBlock | None, position: int) -> None:
-        self.block, self.position = block, position
+        self.block = block
+        self.position = position
         self.is_weight = _is_weight(x)
         self.shape = () if x.is_nested else tuple(x.shape)
         self.version = _private.version(x)
@@ -67,7 +68,8 @@ class SavedTensor:
         if block is not None:
             self.tensor = _private.version_watcher(x)
             self._view = (x.storage_offset(), self.shape, x.stride())
-            self._conjugated, self._negated = x.is_conj(), x.is_neg()
+            self._conjugated = x.is_conj()
+            self._negated = x.is_neg()
         else:
             # An output would hold itself through its node. Any other stays the same
             # object, since opaque residuals hang on empty ones.
@@ -101,7 +103,8 @@ class OffloadStore:
     """
 
     def __init__(self, destination: Destination | None, *, immediately: bool) -> None:
-        self._destination, self._immediately = destination, immediately
+        self._destination = destination
+        self._immediately = immediately
         self._lock = threading.RLock()
         self._saved: list[weakref.ref[SavedTensor]] = []
         self._blocks = weakref.WeakValueDictionary[Any, StorageBlock]()
@@ -202,7 +205,8 @@ class OffloadStore:
         to = self._destination
         if to is None or (to.folder is None and block.copy_stream is None):
             return
-        block.copy, block.storage = Copy(storage, block.copy_stream, to.folder), None
+        block.copy = Copy(storage, block.copy_stream, to.folder)
+        block.storage = None
         self._leaving.append(weakref.ref(block.copy))
         self._largest = max(self._largest, block.nbytes)
 

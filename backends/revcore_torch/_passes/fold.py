@@ -89,7 +89,9 @@ class Tracing(Watch):
     ) -> Any:
         if is_dynamo_compiling() or self.journal is None:
             return func(*args, **(kwargs or {}))
-        closure, kind, read = self.closure, kind_of(func), self.read
+        closure = self.closure
+        kind = kind_of(func)
+        read = self.read
         is_quiet = not (kwargs or kind) or (
             kind == ALIASES and not kwargs and id(args[0]) in self._made
         )
@@ -141,7 +143,8 @@ class Cutting(TorchFunctionMode):
     ) -> Any:
         if is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        closure, cuts = self.closure, self.cuts
+        closure = self.closure
+        cuts = self.cuts
         known = closure.known
         if kwargs or not (
             known.issuperset(map(id, args)) and NESTS.isdisjoint(map(type, args))
@@ -200,7 +203,8 @@ def ends_of(
     tensors that nobody has seen, or speak to other processes.
     """
     nodes: list[Any] = [edge.node for edge in outputs if edge is not None]
-    seen, ends = {None, *nodes}, set()
+    seen = {None, *nodes}
+    ends = set()
     end = _private.next_node_number()
     for node in nodes:
         if node in stops or not (edges := node.next_functions):
@@ -234,7 +238,8 @@ class Ancestry:
 
 
 def _ancestors(node: Any) -> set[Any]:
-    found, pending = set[Any](), [node]
+    found = set[Any]()
+    pending = [node]
     for one in pending:
         new = {child for child, _ in one.next_functions} - found - {None}
         found |= new
@@ -260,7 +265,8 @@ def fold(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], graph: Graph | None
 ) -> tuple[Tensor, ...]:
     """The values of `outputs`, as results of one node. A replay may supply its `graph`."""
-    values, is_real = [x.detach() for x in outputs], graph is None or graph.is_shared
+    values = [x.detach() for x in outputs]
+    is_real = graph is None or graph.is_shared
     constants = [y for x, y in zip(outputs, values, strict=True) if not x.requires_grad]
     # Only a second derivative needs these, and a replay's node is never differentiated.
     edges = [edge_to(x) if x.requires_grad and is_real else None for x in inputs]
@@ -294,7 +300,8 @@ class _Fold(torch.autograd.Function):
         found: list[Tensor | None] = [None] * len(needs)
         if not (given and wanted):
             return None, None, *found
-        again, seeds = torch.is_grad_enabled(), [cotangents[i] for i in given]
+        again = torch.is_grad_enabled()
+        seeds = [cotangents[i] for i in given]
         own = [
             g.detach().requires_grad_() if again and g.requires_grad else g
             for g in seeds

@@ -146,8 +146,12 @@ class Group:
         may_keep: bool,
         stale: Collection[int],
     ) -> None:
-        self.label, self.body, self.count, self.way = label, body, count, way
-        self._xs, self._may_keep = xs, may_keep
+        self.label = label
+        self.body = body
+        self.count = count
+        self.way = way
+        self._xs = xs
+        self._may_keep = may_keep
         self._stale = stale
         self._twins: list[int] | None = None
         self.constant: list[int] = []
@@ -201,10 +205,12 @@ class Group:
             yield x.detach() if i in self.constant else aliases[id(x)]
 
     def _forward(self, state: Streams, watch: Watch) -> tuple[list[Tensor], Any]:
-        start, given = _private.next_node_number(), self._copies(state, watch)
+        start = _private.next_node_number()
+        given = self._copies(state, watch)
         stops = {edge.node for edge in edges_of([*given, *self._xs]) if edge}
         self._versions = _private.versions(self._xs)
-        versions, most = _private.versions(given), self.count
+        versions = _private.versions(given)
+        most = self.count
         try:
             last, ys, self.count = run_passes(self.body, given, self._xs, most, watch)
         except RuntimeError as error:
@@ -294,7 +300,8 @@ class Group:
             return None
         # A checkpoint in the body would not find the generator that a replay draws from.
         self.could_fold = not (watch.drew_under - {None} or closure.has_leaked())
-        self._hidden, self._shapes = hidden, list(map(_form, older))
+        self._hidden = hidden
+        self._shapes = list(map(_form, older))
         self._older = list(map(weakref.ref, older))
         self._edges = edges_of(inputs)
         self._are_related = self.body.ancestry.has_relatives(
@@ -311,14 +318,16 @@ class Group:
             if _private.version(x) != version:
                 raise overwritten(self.label, "a tensor that the loop reads")
         mode = Cutting(self._trusted()) if is_folded else idle
-        start, given = _private.next_node_number(), self._copies(state, mode)
+        start = _private.next_node_number()
+        given = self._copies(state, mode)
         xs = [x.detach().requires_grad_(x.requires_grad) for x in self._xs]
         edges = edges_of([*given, *xs]) if is_folded else []
         last, ys, _ = run_passes(self.body, given, xs, self.count, mode)
         outputs = [*self._leaving(given, last), *ys]
         if not is_folded:
             return outputs, None
-        ends, inputs = edges_of(outputs), self._edges
+        ends = edges_of(outputs)
+        inputs = self._edges
         stops, wanted = ({edge.node for edge in own if edge} for own in (edges, inputs))
         check: Any = partial(_check_ends, self.label, ends, stops, wanted, start)
         if isinstance(mode, Cutting) and not mode.is_done:

@@ -48,12 +48,15 @@ class _Loop:
         self._body = Body(self._code.passes, program.loop.stops, Ancestry())
         self._label = Label((0, 0), self._code.name)
         self._xs = [x for x in _arrays.flatten(repeat.xs)[0] if x is not None]
-        self._length, self._reverse = cast(int, repeat.length), program.loop.reverse
-        self._options, self._is_plain = options, keeping is None
+        self._length = cast(int, repeat.length)
+        self._reverse = program.loop.reverse
+        self._options = options
+        self._is_plain = keeping is None
         self._in_groups = isinstance(keeping, Groups)
         self._keeping = Keeping() if keeping is None or self._in_groups else keeping
         self._run = None if keeping is None else self._new_run()
-        self._done, self._way = 0, Way.EMPTIED
+        self._done = 0
+        self._way = Way.EMPTIED
         self._stale: set[int] = set()  # Streams of which a kept state lacks the values.
         self._state = self._saved = 0
         self._has_transforms = False
@@ -63,7 +66,8 @@ class _Loop:
         return Run(self._options, self._keeping)
 
     def run(self, state: Streams) -> Outcome:
-        state, ys = state.map(torch.clone), []
+        state = state.map(torch.clone)
+        ys = []
         for count, xs in self._groups():
             if self._body.stops and not state[-1]:
                 break
@@ -90,7 +94,8 @@ class _Loop:
             while self._done < self._length:
                 yield self._size(self._done), ()
             return
-        sizes, done = [], self._done
+        sizes = []
+        done = self._done
         while done < self._length:
             sizes.append(self._size(done))
             done += sizes[-1]
@@ -135,7 +140,8 @@ class _Loop:
     def _step(
         self, state: Streams, xs: Sequence[Tensor], count: int
     ) -> tuple[Streams, Sequence[Tensor]]:
-        run, options = cast(Run, self._run), self._options
+        run = cast(Run, self._run)
+        options = self._options
         remaining = 0 if self._body.stops else self._length - self._done - count
         is_last = self._done + count == self._length
         may_keep = self._in_groups and options.may_retain
@@ -148,7 +154,8 @@ class _Loop:
         run.watching = Tracing if is_traced else Watch
         run.may_retain = options.may_retain and way is not Way.FOLDED
         options.tracker.journal.keeps_all = not self._done
-        index, is_kept = len(run.sizes), run.arrive(remaining)
+        index = len(run.sizes)
+        is_kept = run.arrive(remaining)
         update, _, ys = run.apply(
             BoundGroup(group.label, _arrays, group, self._code), state
         )
@@ -212,7 +219,9 @@ class _Loop:
                 "with `create_graph=True`."
             ) from group.refusal
         cast(Run, self._run).take_back()
-        self._run, self._way, self._has_transforms = self._new_run(), Way.FOLDED, True
+        self._run = self._new_run()
+        self._way = Way.FOLDED
+        self._has_transforms = True
         return self._step(state, xs, count)
 
     def _give_up_folding(self, state: Streams) -> None:

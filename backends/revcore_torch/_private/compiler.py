@@ -121,7 +121,8 @@ def traced_checkpoint() -> tuple[torch.fx.Node, torch.fx.Graph]:
 
 def leave_unchecked(node: torch.fx.Node) -> None:
     """Make a `traced_checkpoint` an ordinary call."""
-    node.target, node.kwargs = torch.ops.higher_order.wrap, {}
+    node.target = torch.ops.higher_order.wrap
+    node.kwargs = {}
 
 
 def with_side_effects(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

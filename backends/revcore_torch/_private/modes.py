@@ -66,7 +66,8 @@ def thread_state() -> Callable[[], None]:
     functions = function_modes() if count_function_modes() else []
     modes = dispatch._get_current_dispatch_mode_stack()
     hooks = saved_tensor_hooks()
-    grad, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    grad = torch.is_grad_enabled()
+    forward = torch._C._is_fwd_grad_enabled()
     keys = torch._C._dispatch_tls_local_exclude_set()
 
     def restore() -> None:

@@ -64,7 +64,8 @@ class TorchRecording:
         # Whatever can be found out now is, so that a fault leaves `.grad` as it was.
         self._checksums.check()
         self._store.inspect()
-        roots, seeds = [], []
+        roots = []
+        seeds = []
         for root, cotangent in zip(self._roots, cotangents, strict=True):
             if cotangent is not None and root.requires_grad:
                 roots.append(root)
@@ -126,7 +127,8 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
         # A reentrant checkpoint makes a backward of its own, so there may be several.
-        (cotangent,), earlier = cotangents, ctx.node.cotangent
+        (cotangent,) = cotangents
+        earlier = ctx.node.cotangent
         ctx.node.cotangent = cotangent if earlier is None else earlier + cotangent
         # `.grad` may take over the tensor that it is given.
         return None, None, cotangent.clone() if ctx.needs_input_grad[2] else None

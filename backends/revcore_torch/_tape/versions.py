@@ -21,7 +21,8 @@ from .._offload.copies import as_bytes
 from .._offload.store import SavedTensor, has_one_storage
 
 # Words to sum at a time, since they are first widened. Fewer would idle an accelerator.
-_CHUNK, _DEVICE_CHUNK = 2**20, 2**22
+_CHUNK = 2**20
+_DEVICE_CHUNK = 2**22
 
 
 @final

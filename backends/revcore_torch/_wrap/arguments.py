@@ -27,7 +27,8 @@ class _Node:
     __slots__ = ("has_tensors", "original", "parts", "rebuild")
 
     def __init__(self, original: Any) -> None:
-        self.original, self.has_tensors = original, False
+        self.original = original
+        self.has_tensors = False
         self.parts: list[Any] = []
         self.rebuild: Callable[[list[Any]], Any] | None = None
 
@@ -56,8 +57,11 @@ class Template:
             ):
                 node.original = None
             else:
-                node.rebuild, node.parts = None, []
-        tensors, self.tensors, self._nodes = self.tensors, [], []
+                node.rebuild = None
+                node.parts = []
+        tensors = self.tensors
+        self.tensors = []
+        self._nodes = []
         return tensors
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:

@@ -24,7 +24,9 @@ from .forward import call_layer, call_model
 from .setup import LayerRole, ModelRole
 from .traced import checkpointed
 
-_ROLE, _COMPILED, _ORIGINAL = "_revcore_role", "_revcore_compiled", "_revcore_original"
+_ROLE = "_revcore_role"
+_COMPILED = "_revcore_compiled"
+_ORIGINAL = "_revcore_original"
 
 
 def role_of(module: nn.Module) -> LayerRole | ModelRole | None:
@@ -123,7 +125,8 @@ def _with_own_code(fn: Any) -> Any:
 def _take(
     callback: Any, module: Any, own: Function, is_call: bool, args: Any, kwargs: Any
 ) -> Any:
-    role, inner = role_of(module), types.MethodType(own, module)
+    role = role_of(module)
+    inner = types.MethodType(own, module)
     compiled = _compiled(module) if is_call else None
     if not torch.is_grad_enabled() and not _private.in_dual_level():
         if callback and not compiled:

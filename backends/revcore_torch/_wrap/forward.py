@@ -63,7 +63,8 @@ def call_layer(
     is_compiled: bool,
 ) -> Any:
     """`inner(*args, **kwargs)`, as a step of the running forward or the first of one."""
-    setup, local = role.setup, role.setup.local
+    setup = role.setup
+    local = role.setup.local
     if local.is_in_layer:
         return inner(*args, **kwargs)
     forward: _Forward | None = local.forward
@@ -113,8 +114,11 @@ class _Forward:
     """
 
     def __init__(self, setup: Setup, callback: Any, *, is_bounded: bool) -> None:
-        self.callback, self.is_bounded, self.position = callback, is_bounded, -1
-        self._setup, self._memory = setup, setup.strategy
+        self.callback = callback
+        self.is_bounded = is_bounded
+        self.position = -1
+        self._setup = setup
+        self._memory = setup.strategy
         self._options: Any = lambda: None
         self._run: Any = lambda: None
         self._seen: dict[Any, _Seen] = {}
@@ -152,7 +156,8 @@ class _Forward:
                     stack.enter_context(mode)
                 yield
         finally:
-            head.is_open, head.counter = False, None
+            head.is_open = False
+            head.counter = None
             self._modes.clear()
         if run := self._run():
             run.options.settle()
@@ -172,7 +177,9 @@ class _Forward:
             yield
 
     def extend(self, role: LayerRole, call: LayerCall, is_compiled: bool) -> Any:
-        self.position, state, memory = role.position, call.state, self._memory
+        self.position = role.position
+        state = call.state
+        memory = self._memory
         run = self._run_for(call)
         run.settings = Settings(state, memory.replay_context)
         run.settings.is_compiled = is_compiled
@@ -213,7 +220,8 @@ class _Forward:
         )
         options.sizes = self._setup.sizes
         run = LayerRun(options, self._keeping)
-        self._options, self._run = weakref.ref(options), weakref.ref(run)
+        self._options = weakref.ref(options)
+        self._run = weakref.ref(run)
         return run
 
     def _tiles(

@@ -45,14 +45,16 @@ class Head(Source):
     ) -> None:
         super().__init__()
         self._tables = tables
-        self._notes, self.pending = setup.notes, setup.pending
+        self._notes = setup.notes
+        self.pending = setup.pending
         self._budget = budget
         self._words: set[int] = set()
         self._has_lost = False
         self.counter: object = None
 
     def picks(self, x: Tensor, weight: Tensor, shape: tuple[int, int]) -> bool:
-        (words, hidden), rows = shape, x.numel() // x.shape[-1]
+        words, hidden = shape
+        rows = x.numel() // x.shape[-1]
         if not (words in self._words or is_head(words, hidden, self._tables)):
             return False
         nbytes = rows * words * x.element_size()
@@ -113,7 +115,8 @@ class Head(Source):
         """Say that the saving is lost, and give the first cause."""
         if self._has_lost:
             return
-        self._has_lost, self._notes["head"] = True, note
+        self._has_lost = True
+        self._notes["head"] = note
         if size >= 2**20:
             warn(
                 f"{needs} a wrapped model's logits whole, so {outcome}: "

@@ -67,7 +67,9 @@ class LayerCall:
         kwargs: Any,
         previous: Outputs | None = None,
     ) -> None:
-        self.label, self.module, self._inner = label, module, inner
+        self.label = label
+        self.module = module
+        self._inner = inner
         self._given: Any = args, kwargs
         self._template = Template(self._given)
         tensors = self._template.tensors
@@ -82,7 +84,8 @@ class LayerCall:
             for k, (y, version) in enumerate(alive)
             if id(y) in places and _private.version(y) == version
         }
-        self.takes, self._places = list(chained), list(chained.values())
+        self.takes = list(chained)
+        self._places = list(chained.values())
         if not chained:
             floats = [i for i, x in enumerate(tensors) if is_stream(x)]
             moving = [i for i in floats if tensors[i].requires_grad]
@@ -103,7 +106,8 @@ class LayerCall:
         """The first call is the real one, and leaves its `result`."""
         if self._given is None:
             return self._again(state)
-        tensors, start = self._template.tensors, _private.next_node_number()
+        tensors = self._template.tensors
+        start = _private.next_node_number()
         versions = _private.versions(tensors)
         self.result, self.parts = self._run(state, self._given, None)
         self._held = [
@@ -115,11 +119,13 @@ class LayerCall:
                 if i not in self._places:
                     raise self._changed(tensors[i])
         self._template.take_tensors()
-        outputs, self._given = _outputs(self.result, tensors, versions), None
+        outputs = _outputs(self.result, tensors, versions)
+        self._given = None
         last = self.parts and self.parts.last
         self.choices = self.parts.choices if self.parts else None
         if self.parts and last and _ends_with(last, outputs, start):
-            self.stop, self.part_inputs = len(self.parts.choices.tiled), last.inputs
+            self.stop = len(self.parts.choices.tiled)
+            self.part_inputs = last.inputs
         return streams(outputs or [state[0].new_zeros(())])
 
     def _again(self, state: Streams) -> Streams:
@@ -132,11 +138,13 @@ class LayerCall:
             for i, held in enumerate(self._held)
         ]
         versions = _private.versions(tensors)
-        stop, self.is_last_replay = self.stop if self.is_last_replay else None, False
+        stop = self.stop if self.is_last_replay else None
+        self.is_last_replay = False
         result, parts = self._run(state, self._template.fill(tensors), stop)
         self.parts = parts
         if self.stop and parts and parts.last:
-            self.part_inputs, parts.last = parts.last.inputs, None
+            self.part_inputs = parts.last.inputs
+            parts.last = None
         outputs = _outputs(result, tensors, versions)
         return streams(outputs or [state[0].new_zeros(())])
 
@@ -171,7 +179,10 @@ class LayerCall:
     def finish(self) -> Any:
         """The result, once nothing here holds it or the arguments."""
         self.close()
-        result, self.result, self.state, self.others = self.result, None, None, []
+        result = self.result
+        self.result = None
+        self.state = None
+        self.others = []
         return result
 
     def _changed(self, x: Tensor) -> TypeError:
@@ -239,7 +250,8 @@ class _Held:
 
     def __init__(self, x: Tensor) -> None:
         self._tensor = x.detach() if x.requires_grad else x
-        self._requires_grad, self._version = x.requires_grad, _private.version(x)
+        self._requires_grad = x.requires_grad
+        self._version = _private.version(x)
 
     def load(self, label: Label) -> Tensor:
         x = self._tensor

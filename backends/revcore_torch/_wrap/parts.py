@@ -65,7 +65,9 @@ class Parts(Source):
 
     def __init__(self, width: int, before: Choices | None, stop: int | None) -> None:
         super().__init__()
-        self._width, self._before, self._stop = width, before, stop
+        self._width = width
+        self._before = before
+        self._stop = stop
         self._products = self.spared = self.work = 0
         self.choices = Choices([], [], set())
         self._numbers = weakref.WeakKeyDictionary[Operand, int]()
@@ -111,7 +113,9 @@ class Parts(Source):
     def ends_in_tiles(self, recipe: Operation) -> bool:
         if self._before is not None and self._products not in self._before.tiled:
             return False
-        rows, inner, gradients = recipe.height, recipe.inner, recipe.gradient_bytes
+        rows = recipe.height
+        inner = recipe.inner
+        gradients = recipe.gradient_bytes
         outer = recipe.example.shape[-1] * recipe.example.element_size()
         tiles = online.part_tiles(rows, inner, outer or 1, gradients)
         grids = [one.tiling.grid for one in recipe.operations]
@@ -134,7 +138,9 @@ class Parts(Source):
 
     def close(self) -> None:
         """What has left the layer by a side door, such as a hook, is evaluated if read."""
-        self.is_open, self.last, self.hooks = False, None, None
+        self.is_open = False
+        self.last = None
+        self.hooks = None
 
 
 def _takes_a_wide_tensor(recipe: Operation) -> bool:

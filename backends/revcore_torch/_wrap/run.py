@@ -40,7 +40,9 @@ class LayerRun(Run):
     def extend(self, call: LayerCall, remaining: int = 0, kind: Hashable = None) -> Any:
         """Make the call, and give its result. Its `Keeping` must then `thin` the run."""
         self.keep_input()
-        index, state, self._kind = len(self._frames), call.state, kind
+        index = len(self._frames)
+        state = call.state
+        self._kind = kind
         if self.arrive(remaining):
             aliases = state.map(Tensor.detach)
             copies = aliases.map(Tensor.clone)

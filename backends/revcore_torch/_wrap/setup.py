@@ -42,7 +42,9 @@ class Setup:
     def __init__(
         self, memory: Strategy, is_whole: bool, has_handle: bool = True
     ) -> None:
-        self.memory, self.is_whole, self.has_handle = memory, is_whole, has_handle
+        self.memory = memory
+        self.is_whole = is_whole
+        self.has_handle = has_handle
         self.notes: Notes = {}
         self.sizes: dict[Any, Any] = {}
         self.pending = weakref.WeakSet[Any]()

@@ -33,7 +33,8 @@ def _keep_if_stateful() -> None:
 
 def _updates_what_it_reads(graph: Graph) -> bool:
     state: dict[Node, Node] = {}  # The argument whose memory each is.
-    read, written = set[Node](), set[Node]()
+    read = set[Node]()
+    written = set[Node]()
     for node in graph.nodes:
         value = node.meta.get("example_value")
         if node.op == "placeholder" and isinstance(value, Tensor) and value.is_leaf:

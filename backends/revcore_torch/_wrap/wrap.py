@@ -71,7 +71,9 @@ class Wrapping:
     def __init__(
         self, model: nn.Module | None, stacks: Sequence[LayerStack], memory: Strategy
     ) -> None:
-        self.memory, self._model, self._stacks = memory, model, stacks
+        self.memory = memory
+        self._model = model
+        self._stacks = stacks
         self.layers = [layer for stack in stacks for layer in stack.layers]
         self._setup = setup = Setup(memory, is_whole=model is not None)
         setup.notes.update({stack.name: UNSEEN for stack in stacks})
