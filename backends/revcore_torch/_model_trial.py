@@ -138,7 +138,7 @@ def _row(call: LayerCall, run: LayerRun, index: int) -> tuple[Label, str, int]:
     kept = 0 if back or run.is_offloaded else sizes.state
     if index in run.retained:
         how = "stored"
-        kept = kept + sizes.saved
+        kept += sizes.saved
     else:
         how = f"recomputed from {f'{back} back' if back else 'its input'}"
     return call.label, f"{how}, tiled" if call.is_tiled else how, kept

@@ -57,7 +57,7 @@ def warn(message: str) -> None:
     level = 1
     while frame is not None and _is_ours(frame):
         frame = frame.f_back
-        level = level + 1
+        level += 1
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 

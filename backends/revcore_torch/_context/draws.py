@@ -112,7 +112,7 @@ class Draws:
     def note(self, start: Tensor, end: Tensor) -> None:
         if self._end is None or not self._end.equal(start):
             self.starts[self.count] = _compact(start)
-        self.count = self.count + 1
+        self.count += 1
         self._end = end
 
     def close(self) -> None:
