@@ -43,7 +43,8 @@ class Part:
 
 def take_apart(steps: Steps, kind: Any) -> tuple[Templates, dict[Part, Any]]:
     """The steps with a `Part` for each instance of `kind` in them, and those."""
-    templates, parts = [], {}
+    templates = []
+    parts = {}
     for position, step in enumerate(flatten_steps(steps)):
         if not isinstance(step, Step):
             raise not_a_step(Label((position,), name_of_step(step)), step)
@@ -91,7 +92,7 @@ def _is_building_us(module: object) -> bool:
 def warn_of_unowned(
     templates: Templates, kind: Any, holds_us: Callable[[Any], bool]
 ) -> None:
-    """For each module that was taken for the container's parent, and is not."""
+    """Warn of each module that was taken for the container's parent, and is not."""
     for module in find(templates, kind):
         if not (holds_us(module) or _is_building_us(module)):
             warn(
@@ -133,7 +134,7 @@ class Container:
         return iter(self._steps())
 
     def __getitem__(self, index: int | slice) -> Any:
-        """One step; or for a slice a container of those, which shares their modules."""
+        """One step; or for a slice a container of steps, which shares their modules."""
         if not isinstance(index, slice):
             return self._steps()[index]
         maker: Any = type(self)
@@ -148,7 +149,7 @@ class Container:
         return True  # Like any module, even with no steps.
 
     def _steps(self) -> list[Step]:
-        """With the modules and arrays that the container holds now."""
+        """The steps, with the modules and arrays that the container holds now."""
         raise NotImplementedError
 
     def _invoke(self, entry: Function, args: Any, keywords: dict[str, Any]) -> Any:
@@ -163,7 +164,7 @@ class Invocation:
 
     Attributes:
         code_of: Gives the function whose signature is that of calling a module.
-        keywords: For the functions that take them.
+        keywords: The keyword arguments, for the functions that take them.
     """
 
     container: Container
@@ -172,7 +173,8 @@ class Invocation:
 
     def call(self, entry: Function, steps: list[Step], args: tuple[Any, ...]) -> Any:
         """Run `forward`, `inverse` or `run`."""
-        state, own = self._split(args[0] if len(args) == 1 else args), self.container
+        state = self._split(args[0] if len(args) == 1 else args)
+        own = self.container
         unused = set(self.keywords)
         steps = [self._route(step, unused) for step in steps]
         # What a Repeat's steps take is known only once its body has run.
@@ -236,7 +238,8 @@ class Invocation:
                 f"got {describe(x)}. Pass one array of even size there, or leave "
                 "`split_axis` out and pass the streams."
             )
-        half, before = x.shape[axis] // 2, (slice(None),) * (axis % x.ndim)
+        half = x.shape[axis] // 2
+        before = (slice(None),) * (axis % x.ndim)
         return x[(*before, slice(half))], x[(*before, slice(half, None))]
 
     def _join(self, state: State) -> State:

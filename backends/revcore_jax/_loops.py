@@ -26,7 +26,8 @@ def as_carry(
     types = tuple(map(jax.typeof, arrays))
     if not any(aval.weak_type for aval in types):
         return arrays
-    scope, label = TraceScope(trial=True), Label((0,), "the body")
+    scope = TraceScope(trial=True)
+    label = Label((0,), "the body")
     after = trace(scope, label, lambda step, x: (step(x), None), types, holder=step)[
         0
     ].result
@@ -46,7 +47,7 @@ def without_effects(fn: Function, state: Streams) -> Any:
     return fn()
 
 
-def rehearse(fn: Function, state: Streams) -> None:
+def try_out(fn: Function, state: Streams) -> None:
     """Tracing finds the mistakes, and values are known only when the program runs."""
 
 

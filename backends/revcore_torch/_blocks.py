@@ -1,7 +1,7 @@
 """The part of the `Engine` that serves the residual block."""
 
 import contextlib
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,8 +36,10 @@ def freeze(f: Function, x: Tensor) -> tuple[Tensor, Function]:
             "residual: neither its inverse nor `log_det=True` runs under torch.func "
             "transforms. Use `torch.autograd.grad`, and batch along the first axis."
         )
-    context, settings, tracker = ForwardContext(), Settings([x]), ModuleTracker()
-    label = cast(Label, f"residual({name_of(f)})")  # It only opens error messages.
+    context = ForwardContext()
+    settings = Settings([x])
+    tracker = ModuleTracker()
+    label = Label((), f"residual({name_of(f)})")
 
     def run(x: Tensor, grad_enabled: bool) -> Any:
         with torch.set_grad_enabled(grad_enabled):
@@ -70,7 +72,8 @@ class _Implicit(torch.autograd.Function):
     def forward(
         ctx: Any, iterate: Tensor, x: Tensor, f: Function, solve: Solver
     ) -> Any:
-        ctx.f, ctx.solve = f, solve
+        ctx.f = f
+        ctx.solve = solve
         ctx.save_for_backward(x)
         return x.clone()
 

@@ -25,7 +25,7 @@ from revcore._program.steps import BoundStep
 from revcore._steps.steps import Bijection, Coupling, Layer, Repeat
 from revcore._strategies.strategies import Store
 
-from . import _chunked, _execute, _private
+from . import _execute, _private, _slices
 from ._arrays import flatten
 from ._context.discovery import listening
 
@@ -51,7 +51,7 @@ def _slices_with_replays(callback: Any, call: SlicedCall) -> Tree:
         call = replace(
             call, piece=replace(call.piece, fn=_compiled(callback, call.piece.fn))
         )
-    return _chunked.over_slices(call)
+    return _slices.over_slices(call)
 
 
 def execute(program: Program, state: Streams) -> Outcome:
@@ -117,7 +117,7 @@ def _compiled(callback: Any, fn: Function) -> Function:
 
 
 def _kind(fn: Any) -> Hashable:
-    """The same for functions that can share a graph, such as the layers of a stack."""
+    """A key that is equal for functions that can share a graph, as a stack's layers can."""
     if isinstance(fn, partial):
         return _kind(fn.func), *map(_kind, filter(callable, fn.args))
     if isinstance(fn, torch.nn.Module):

@@ -10,21 +10,24 @@ from revcore._strategies.costs import Profile, peak, undo_cost
 from revcore._strategies.strategies import Budget, Checkpoint, Store
 
 from ._arrays import trainable
-from ._context.sandbox import sandbox
+from ._context.trial import trial
 from ._execute import execute
 from ._replay.span import SpanRunner
 
 
 def profile_steps(program: Program, state: Streams) -> StepProfiles:
-    state, memory = state.map(trainable), program.memory
+    state = state.map(trainable)
+    memory = program.memory
     runners: list[SpanRunner] = []
     if isinstance(memory, Store):  # What that would keep may not fit.
         program = replace(program, memory=Checkpoint(1))
     elif isinstance(memory, Budget):  # It must not share with a forward that waits.
         program = replace(program, memory=replace(memory))
-    with sandbox(program.steps, state):
+    with trial(program.steps, state):
         outcome = execute(program, state, runners)
-    labels, profiles, spans = [], list[Profile](), []
+    labels = []
+    profiles = list[Profile]()
+    spans = []
     for runner in runners:
         start = len(profiles)
         for span in runner.spans():

@@ -35,11 +35,12 @@ def substitute(holder: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
 def _substituted(
     holder: Any, kind: Any, replace: Callable[[Any], Any]
 ) -> tuple[Any, bool]:
-    """And whether that is a new object. Torch's compiler cannot ask that of a tuple."""
+    """The result, and whether it is new, which Torch's compiler cannot ask of a tuple."""
     if isinstance(holder, kind):
         return (other := replace(holder)), other is not holder
     parts, rebuild = _open(holder)
-    new, changed = [], False
+    new = []
+    changed = False
     for part in parts:
         part, is_new = _substituted(part, kind, replace)
         new.append(part)
@@ -72,9 +73,10 @@ def _open(holder: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     if isinstance(holder, Transparent):
         record: Any = holder
         names = [field.name for field in dataclasses.fields(record)]
-        return [
-            getattr(record, name) for name in names
-        ], lambda new: dataclasses.replace(record, **dict(zip(names, new, strict=True)))
+        parts = [getattr(record, name) for name in names]
+        return parts, lambda new: dataclasses.replace(
+            record, **dict(zip(names, new, strict=True))
+        )
     return [], list
 
 

@@ -140,7 +140,8 @@ class _PureCall:
         if self.nnx:
             result, changes = self.nnx.call_and_collect(self._fn, args)
         else:
-            result, changes = self._fn(*args), []
+            result = self._fn(*args)
+            changes = []
         leaves, self.structure = jax.tree.flatten(result)
         arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
         self.static = [None if i in arrays else x for i, x in enumerate(leaves)]
@@ -157,5 +158,5 @@ def _refuse_folder(destination: Destination | None) -> None:
 
 
 def _checksum(x: object) -> int | None:
-    """Of a NumPy array that `fn` closed over. JAX's own cannot be written to."""
+    """The checksum of a closed-over NumPy array. JAX's own cannot be written to."""
     return zlib.crc32(x.tobytes()) if isinstance(x, np.ndarray) else None

@@ -40,12 +40,12 @@ _QUIET = [
 
 
 def listeners() -> list[Listener]:
-    """Those of this thread."""
+    """This thread's listeners."""
     return _LISTENERS.get(threading.get_ident(), [])
 
 
 def set_listeners(own: list[Listener]) -> None:
-    """Make these the listeners of this thread. The hooks exist while there are any."""
+    """Make `own` the listeners of this thread. The hooks exist while there are any."""
     filters = cast(list[Any], warnings.filters)
     with _LOCK:
         if own:
@@ -103,7 +103,8 @@ def behind_compiled_function(fn: FunctionType) -> list[nn.Module] | None:
             continue
         seen.add(id(fn))
         if (source := _private.compiled_source(fn)) is not None:
-            named, compiled = [source], True
+            named = [source]
+            compiled = True
         else:
             named = [x for x in named_by(fn) if compiled or callable(x)]
         if compiled:

@@ -34,14 +34,14 @@ _requires_grad = operator.attrgetter("requires_grad")
 
 @final
 class ModuleStates:
-    """The modules of one step. `add` each before it runs, and `settle` after the step.
+    """The modules of one step. `add` each before it runs, and `end_step` after the step.
 
     Attributes:
         watched: The parameters and buffers that the step did not write.
         start: The number of the step's first node in the graph.
-        names: Those of its functions that matter to a replay.
+        names: The names in its functions that matter to a replay.
         stashes: Where it has left tensors with a graph, as in `self.loss = ...`.
-        has_stepping_hooks: Whether an optimiser may step those during the backward.
+        has_stepping_hooks: Whether an optimiser may step its weights during the backward.
     """
 
     __slots__ = (
@@ -74,7 +74,9 @@ class ModuleStates:
         self.start = _private.next_node_number()
 
     def add(self, modules: Iterable[nn.Module]) -> None:
-        records, weights, new = self.records, list[Tensor](), []
+        records = self.records
+        weights = list[Tensor]()
+        new = []
         for module in modules:
             if id(module) in records:
                 continue
@@ -114,7 +116,7 @@ class ModuleStates:
                     _private.version(x),
                 )
 
-    def settle(self, read: set[int] | None, *, attributes: bool = True) -> None:
+    def end_step(self, read: set[int] | None, *, attributes: bool = True) -> None:
         """Keep copies of the buffers that the step may have written. Watch the rest.
 
         Args:
@@ -137,8 +139,9 @@ class ModuleStates:
             self._set_aside_written(versions)
         if not attributes:
             self._attributes = Attributes()
-        self._attributes.settle(read)
-        tensors, has_tensors = self.watched, self._attributes.has_tensors
+        self._attributes.end_step(read)
+        tensors = self.watched
+        has_tensors = self._attributes.has_tensors
         self._flags = list(map(_requires_grad, tensors))
         self.stashes = self._find_stashes() if has_tensors else ()
         self._stateful = bool(self._buffers or self._written or self._hooks)

@@ -16,7 +16,7 @@ _LIBRARIES = "torch", "revcore"
 
 
 class Name(NamedTuple):
-    """One that a replay must set, or must not.
+    """A name that a replay must set, or must not.
 
     Attributes:
         module: What it was bound to, if a loop over layers may bind it to another.
@@ -44,8 +44,9 @@ class Name(NamedTuple):
 
 
 def names_in(fn: FunctionType, depth: int = 2) -> list[Name]:
-    """Those of modules, and those to which it assigns, as in `total = total + loss`."""
-    code, found = fn.__code__, []
+    """The names in `fn` of modules, and of what it assigns, as in `total += loss`."""
+    code = fn.__code__
+    found = []
     assigned = _assigned(code)
     for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The cell is empty.
@@ -62,10 +63,8 @@ def names_in(fn: FunctionType, depth: int = 2) -> list[Name]:
     table = fn.__globals__
     for name in table.keys() & code.co_names:
         if (is_module := isinstance(x := table[name], nn.Module)) or name in assigned:
-            get, put = (
-                partial(table.__getitem__, name),
-                partial(table.__setitem__, name),
-            )
+            get = partial(table.__getitem__, name)
+            put = partial(table.__setitem__, name)
             found.append(Name(get, put, x if is_module else None))
     return found
 

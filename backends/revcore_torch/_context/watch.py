@@ -53,13 +53,17 @@ _PASSING = (
 
 # What a function may do, other than read its arguments and make a tensor. These are bits,
 # since an enumeration's own operators would take longer than a small operation.
-DESCRIBES, ALIASES, WRITES, DRAWS, DIFFERENTIATES = 1, 2, 4, 8, 16
+DESCRIBES = 1
+ALIASES = 2
+WRITES = 4
+DRAWS = 8
+DIFFERENTIATES = 16
 SCALARS = frozenset({int, float, bool, slice, type(None), type(...)})
 
 
 @functools.lru_cache(maxsize=4096)
 def kind_of(func: Any) -> int:
-    name = name_of(func)
+    name = operation_name(func)
     is_attribute = getattr(func, "__name__", "") in ("__get__", "__set__")
     overloads = _private.overloads(func, name)
     if is_attribute and func.__name__ == "__set__":
@@ -77,8 +81,8 @@ def kind_of(func: Any) -> int:
     return kind
 
 
-def name_of(func: Any) -> str:
-    """That of a function, a method, an operator or an attribute."""
+def operation_name(func: Any) -> str:
+    """The name of a function, a method, an operator or an attribute."""
     name: str = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         name = getattr(func.__self__, "__name__", name)
@@ -86,7 +90,7 @@ def name_of(func: Any) -> str:
 
 
 def _may_draw(func: Any, name: str) -> bool:
-    """For a function that is written in Python, this looks at the names that it uses."""
+    """Whether `func` may draw. A Python function is judged by the names that it uses."""
     for own in (name, *getattr(getattr(func, "__code__", None), "co_names", ())):
         for op in _private.overloads(func if own is name else None, own):
             is_foreign = op.namespace not in _private.OWN_NAMESPACES
@@ -101,14 +105,14 @@ class Watch(TorchFunctionMode):
     Args:
         own: The step's own tensors, which it is free to write.
         readers: Give the default generators' states.
-        is_shared: Whether another thread may be using that of the CPU.
+        is_shared: Whether another thread may be using the CPU's generator.
 
     Attributes:
         read: The ids of what the step has read, and `written` the older tensors by theirs.
-        generators: Those that it has named, each with its state before that.
+        generators: The generators that it has named, each with its state before that.
         has_drawn: Whether it has moved a default generator, if only for a while.
         drew_under: The saved-tensor hooks under which it may have drawn.
-        leaves: Those to whose `.grad` a `backward` of its own has added.
+        leaves: The leaves to whose `.grad` a `backward` of its own has added.
         sees_all: False if the step is known to run compiled or scripted code.
     """
 
@@ -130,7 +134,8 @@ class Watch(TorchFunctionMode):
         self.generators: dict[int, tuple[Generator, Tensor]] = {}
         self._made = set(map(id, own))
         self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
-        self._readers, self._is_shared = readers, is_shared
+        self._readers = readers
+        self._is_shared = is_shared
         self._start = _private.next_node_number()
 
     @_private.never_traced
@@ -152,7 +157,7 @@ class Watch(TorchFunctionMode):
         return result
 
     def own(self, tensors: Sequence[Tensor]) -> None:
-        """These are the step's own too."""
+        """Count `tensors` among the step's own."""
         self._made.update(map(id, tensors))
         self.read.difference_update(map(id, tensors))
 
@@ -162,7 +167,8 @@ class Watch(TorchFunctionMode):
     def note_unseen(self, x: Tensor, old: Tensor | None) -> None:
         """The step has written `x` behind its back."""
         assert self.journal is not None
-        history, step = self.journal.history_of(x), self.journal.step
+        history = self.journal.history_of(x)
+        step = self.journal.step
         self.written[id(x)] = x
         history.steps.add(step)
         history.writes += [] if old is None else [Write(step, old)]
@@ -278,14 +284,17 @@ class Watch(TorchFunctionMode):
             )
 
 
-_SMALL, _LARGE = 2**12, 2**22  # Elements.
+_SMALL = 2**12  # Elements.
+_LARGE = 2**22  # Elements.
 _WRITING_KEYWORDS = frozenset("out inplace max_norm".split())
 
 
 def _targets(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """What the call will write."""
     found = [kwargs.get("out")]
-    if name_of(func) in _NORMS:  # No schema says that they update their statistics.
+    if (
+        operation_name(func) in _NORMS
+    ):  # No schema says that they update their statistics.
         is_functional = hasattr(func, "__code__")
         flags = kwargs.get("training"), kwargs.get("use_input_stats"), *args[5:6]
         found += args[1:3] if is_functional else args[3:5]
@@ -305,7 +314,7 @@ def _needs_no_old_values(func: Any, given: list[Any], kwargs: dict[str, Any]) ->
         return False
     if (
         "out" in kwargs
-        or name_of(func) in _LINEAR_WRITES
+        or operation_name(func) in _LINEAR_WRITES
         or not torch.is_grad_enabled()
     ):
         return True

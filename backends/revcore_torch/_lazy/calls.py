@@ -27,7 +27,7 @@ from .tensor import Hollow, Real, hollow_among, is_plain, make_real, printed
 
 
 def _names(text: str) -> frozenset[str]:
-    """These, as functions, as operators and in place."""
+    """The names in `text`, as functions, as operators and in place."""
     forms = "{}", "{}_", "__{}__", "__r{}__", "__i{}__"
     return frozenset(form.format(name) for name in text.split() for form in forms)
 
@@ -87,7 +87,8 @@ class Lazy(Hollow):
     def __torch_function__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = name_of(func), kwargs or {}
+        name = call_name(func)
+        kwargs = kwargs or {}
         with _private.without_subclasses():
             if name in _DESCRIPTIONS or not (lazies := hollow_among(args, kwargs)):
                 with Recording(name):
@@ -103,8 +104,8 @@ class Lazy(Hollow):
         return func(*args, **kwargs)
 
 
-def name_of(func: Any) -> str:
-    """That of a function or a method, or of the attribute that is being read."""
+def call_name(func: Any) -> str:
+    """The name of a function or a method, or of the attribute that is being read."""
     if func is torch.ops.aten.detach.default:  # A dispatch mode passes autograd's on.
         return "detach"
     name: str = getattr(func, "__name__", "")
@@ -124,7 +125,7 @@ def may_be_lazy() -> bool:
 
 
 def _outside_inference_mode() -> contextlib.AbstractContextManager[object]:
-    """That mode would hand `Recording` its operations whole, and give no counters."""
+    """Inference mode would hand `Recording` its operations whole, with no counters."""
     stack = contextlib.ExitStack()
     if torch.is_inference_mode_enabled():
         stack.enter_context(torch.inference_mode(False))
@@ -162,7 +163,8 @@ def record(x: Hollow, func: Function, name: str, args: Any, kwargs: Any) -> Any:
             return result
         if name in _VIEWS and result.contents is x.contents:
             return result
-        node, contents = _private.base(result).grad_fn, result.contents
+        node = _private.base(result).grad_fn
+        contents = result.contents
     if not isinstance(recipe := contents.recipe, Operation):
         return result
     if node is not None:
@@ -236,7 +238,9 @@ def as_linear(name: str, args: Any, kwargs: Any) -> Product | None:
     """The call's arguments, if it is a product with a matrix."""
     if name == "linear":
         given = dict(zip(["input", "weight", "bias"], args, strict=False)) | kwargs
-        x, weight, bias = given["input"], given["weight"], given.get("bias")
+        x = given["input"]
+        weight = given["weight"]
+        bias = given.get("bias")
     elif kwargs or len(args) != 2 + (name == "addmm"):
         return None
     else:

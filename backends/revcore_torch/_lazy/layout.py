@@ -65,14 +65,15 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, like: Tensor, axis: int) -> "Layout":
-        """That of a new, dense tensor."""
+        """The layout of a new, dense tensor."""
         height, width = math.prod(resized(like.shape, axis)), like.shape[axis]
         return cls(height, width, like.stride(axis) if width > 1 and height else 1)
 
     def window(self, x: Tensor) -> Window | None:
         """What a view shows, from its strides; `None` unless its rows are of our rows."""
         height, width, step = self
-        sizes, strides = list(x.shape), x.stride()
+        sizes = list(x.shape)
+        strides = x.stride()
         along = [
             d
             for d in range(-x.ndim, 0)
@@ -123,7 +124,7 @@ def miniature(x: Tensor) -> Tensor:
 
 
 def enlarged_strides(small: Tensor, shape: Sequence[int]) -> list[int]:
-    """Those of a dense tensor of `shape`, whose axes are in the order of `small`."""
+    """The strides of a dense tensor of `shape`, with its axes ordered as in `small`."""
     axes = list(zip(shape, small.stride(), strict=True))
     return [
         math.prod(size or 1 for size, other in axes if other < stride)

@@ -40,7 +40,7 @@ from .tensor import Hollow, hollow_among
 from .tiles import Backward, as_tuple, cut, evaluate, gradients, total, waste, wide
 
 Wanted: TypeAlias = Literal["rows", "column", "sum"]
-"""Of a recipe's results: all; the one column of each, without its axis; or their sum."""
+"""What a read takes: all rows, their one column without its axis, or their sum."""
 
 
 def _same(x: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ class Read:
 
     Attributes:
         direct: For each argument that is lazy and has a gradient, by position, its edge.
-        operands: Those of the whole recipe that have one, by the `id` of their edges.
+        operands: The whole recipe's operands that have one, by the `id` of their edges.
     """
 
     early: "_Early | None" = None
@@ -67,7 +67,9 @@ class Read:
         axis: int,
         wanted: Wanted = "rows",
     ) -> None:
-        self.shape, self.axis, self.wanted = resized(shape, axis), axis, wanted
+        self.shape = resized(shape, axis)
+        self.axis = axis
+        self.wanted = wanted
         self.recipe = Operation(fn, arguments, int(np.prod(self.shape)))
         self.recipe.is_linear = fn is _same
         self.direct: dict[int, Tensor] = {}
@@ -182,7 +184,8 @@ def _identity(x: Hollow, window: Window) -> Read | None:
 def _evaluated(
     source: Source, own: Read, tensors: Sequence[Tensor], copies: int
 ) -> tuple[Tensor, ...] | None:
-    recipe, early = own.recipe, None
+    recipe = own.recipe
+    early = None
     with source.reading(recipe, copies) as size:
         cut(recipe, size)
         if source.lasting and not _pays(recipe):
@@ -251,7 +254,7 @@ def _pays(recipe: Operation) -> bool:
 
 
 def _may_be_early(source: Source, recipe: Operation) -> bool:
-    """One at a time, as each holds a weight's gradient until its backward."""
+    """Only one read may be early, as each holds a weight's gradient until its backward."""
     # Loss scaling must reach a gradient in float16 before that underflows.
     matrices = [*recipe.examples(), *(x.value for x in recipe.operands())]
     return (
@@ -276,7 +279,9 @@ def end_part(x: Hollow) -> None:
     The node goes after the one that they have, as that of an in-place operation would.
     Where that cannot be done, this does nothing, and they are made whole when they must.
     """
-    contents, source, recipe = x.contents, x.contents.source, x.contents.recipe
+    contents = x.contents
+    source = x.contents.source
+    recipe = x.contents.recipe
     if not isinstance(recipe, Operation) or recipe.is_used or _is_observed(recipe):
         return
     if source.is_coasting or not source.under_own_hooks():
@@ -380,8 +385,9 @@ class _Tiled(torch.autograd.Function):
 def _whole_gradients(
     own: Read, cotangents: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """Those of the arguments of `own`, with all their rows at once, and differentiable."""
-    recipe, tensors = own.recipe, []
+    """Differentiable gradients of the arguments of `own`, with all rows at once."""
+    recipe = own.recipe
+    tensors = []
     inputs: dict[int, Tensor] = {}
     with torch.enable_grad(), without_autocast(recipe.examples()[0].device):
         for i, x in enumerate(recipe.arguments):

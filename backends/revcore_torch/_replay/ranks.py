@@ -1,6 +1,6 @@
 """Processes whose steps communicate must all replay the same steps."""
 
-from typing import final
+from typing import Any, final
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,7 @@ class Ranks:
 
     def __init__(self) -> None:
         self._counts = _private.collectives_made()
-        self._used: list[dist.ProcessGroup] = []
+        self._used: list[Any] = []
 
     def finish(self) -> None:
         now = _private.collectives_made()

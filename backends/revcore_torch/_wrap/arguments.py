@@ -27,7 +27,8 @@ class _Node:
     __slots__ = ("has_tensors", "original", "parts", "rebuild")
 
     def __init__(self, original: Any) -> None:
-        self.original, self.has_tensors = original, False
+        self.original = original
+        self.has_tensors = False
         self.parts: list[Any] = []
         self.rebuild: Callable[[list[Any]], Any] | None = None
 
@@ -37,7 +38,7 @@ class Template:
     """Any tree of containers, dataclasses and plain objects.
 
     Attributes:
-        tensors: The distinct ones, in order. `settle` lets go of them.
+        tensors: Its distinct tensors, in order. `take_tensors` lets go of them.
     """
 
     def __init__(self, tree: Any) -> None:
@@ -47,7 +48,7 @@ class Template:
         self._nodes = [x for x in self._seen.values() if type(x) is _Node]
         self._seen.clear()
 
-    def settle(self) -> list[Tensor]:
+    def take_tensors(self) -> list[Tensor]:
         """Drop what has a graph, and give the tensors. Other objects stay themselves."""
         for node in self._nodes:
             is_container = isinstance(node.original, list | dict | tuple)
@@ -56,12 +57,15 @@ class Template:
             ):
                 node.original = None
             else:
-                node.rebuild, node.parts = None, []
-        tensors, self.tensors, self._nodes = self.tensors, [], []
+                node.rebuild = None
+                node.parts = []
+        tensors = self.tensors
+        self.tensors = []
+        self._nodes = []
         return tensors
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:
-        """The tree as it was, with these in the places of its own."""
+        """The tree as it was, with `tensors` in the places of its own."""
         return _built(self._root, tensors, {})
 
     def _open(self, x: Any, depth: int) -> Any:
@@ -113,8 +117,8 @@ def _opened(x: Any, depth: int) -> tuple[list[Any], Callable[..., Any], int] | N
         return list(x), kind, depth
     if kind is dict:
         return list(x.values()), partial(_with_keys, list(x)), depth
-    is_plain = kind.__new__ in _PLAIN_MAKERS and not hasattr(kind, "__del__")
-    if is_plain and not (callable(x) or isinstance(x, ModuleType | enum.Enum)):
+    is_copyable = kind.__new__ in _PLAIN_MAKERS and not hasattr(kind, "__del__")
+    if is_copyable and not (callable(x) or isinstance(x, ModuleType | enum.Enum)):
         fields = dict(_fields(x)) if depth else {}
         rebuild = partial(_with_fields, kind, list(fields))
         return (list(fields.values()), rebuild, depth - 1) if fields else None

@@ -13,15 +13,15 @@ _LISTS = nn.ModuleList, nn.ModuleDict
 _CONTAINERS = (*_LISTS, nn.Sequential)
 
 
-class Stack(NamedTuple):
+class LayerStack(NamedTuple):
     """Layers in the order in which they are listed, and the name of what lists them."""
 
     name: str
     layers: list[nn.Module]
 
 
-def stacks_in(module: nn.Module, name: str = "") -> Iterator[Stack]:
-    """The outermost ones, unless their layers are only stages that hold others."""
+def stacks_in(module: nn.Module, name: str = "") -> Iterator[LayerStack]:
+    """The outermost stacks, unless their layers are only stages that hold others."""
     children = _children(module)
     blocks = [child for child in children.values() if _is_block(child)]
     kinds = Counter(map(_kind, blocks))
@@ -35,14 +35,14 @@ def stacks_in(module: nn.Module, name: str = "") -> Iterator[Stack]:
     stages = _stages_among(layers)
     layers = [layer for layer in layers if layer not in stages]
     if layers:
-        yield Stack(name, layers)
+        yield LayerStack(name, layers)
     for key, child in children.items():
         if not any(child is layer for layer in layers):
             yield from stacks_in(child, f"{name}.{key}".lstrip("."))
 
 
 def layers_of(sequence: nn.Sequential) -> list[nn.Module]:
-    """Its modules, with a stage's own layers in the place of that."""
+    """The modules of `sequence`, with each stage replaced by its layers."""
     modules: list[nn.Module] = list(map(_private.uncompiled, sequence))
     stages = [x for x in _stages_among(modules) if isinstance(x, nn.Sequential)]
     return [

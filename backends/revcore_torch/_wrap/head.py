@@ -13,7 +13,7 @@ from revcore._base.sizes import format_size
 from revcore._strategies import online
 
 from .. import _private
-from .._budget.ledger import Ledger
+from .._budget.storages import StorageBudget
 from .._lazy.recipe import Operation
 from .._lazy.source import Source
 from .._lazy.tiles import cut
@@ -41,18 +41,20 @@ class Head(Source):
         self,
         tables: Sequence[nn.Embedding],
         setup: Setup,
-        ledger: Ledger | None,
+        budget: StorageBudget | None,
     ) -> None:
         super().__init__()
         self._tables = tables
-        self._notes, self.pending = setup.notes, setup.pending
-        self._ledger = ledger
+        self._notes = setup.notes
+        self.pending = setup.pending
+        self._budget = budget
         self._words: set[int] = set()
         self._has_lost = False
         self.counter: object = None
 
     def picks(self, x: Tensor, weight: Tensor, shape: tuple[int, int]) -> bool:
-        (words, hidden), rows = shape, x.numel() // x.shape[-1]
+        words, hidden = shape
+        rows = x.numel() // x.shape[-1]
         if not (words in self._words or is_head(words, hidden, self._tables)):
             return False
         nbytes = rows * words * x.element_size()
@@ -75,14 +77,14 @@ class Head(Source):
         self._words.add(words)
         if not self._has_lost:
             self._notes["head"] = note
-        if (ledger := self._ledger) is not None:
+        if (budget := self._budget) is not None:
             is_tied = any(
                 _private.share_storage(weight, t.weight) for t in self._tables
             )
             if weight.requires_grad and is_tied:
-                ledger.reserved = weight.nbytes  # It waits for the embedding's.
-                ledger.require_alone(weight.nbytes, "a tied embedding's two gradients")
-            ledger.make_room(lambda: is_copied * weight.nbytes)
+                budget.reserved = weight.nbytes  # It waits for the embedding's.
+                budget.require_alone(weight.nbytes, "a tied embedding's two gradients")
+            budget.make_room(lambda: is_copied * weight.nbytes)
         return True
 
     def _note(self, note: str) -> None:
@@ -95,8 +97,8 @@ class Head(Source):
         self._lose(
             f"made whole for `{cause}`", size, f"`{cause}` needs", "they are made"
         )
-        if self._ledger is not None:
-            self._ledger.require(
+        if self._budget is not None:
+            self._budget.require(
                 lambda: 3 * size, f"the whole logits that `{cause}` needs"
             )
         return _tile_rows(recipe)
@@ -113,7 +115,8 @@ class Head(Source):
         """Say that the saving is lost, and give the first cause."""
         if self._has_lost:
             return
-        self._has_lost, self._notes["head"] = True, note
+        self._has_lost = True
+        self._notes["head"] = note
         if size >= 2**20:
             warn(
                 f"{needs} a wrapped model's logits whole, so {outcome}: "
@@ -129,18 +132,18 @@ class Head(Source):
     @contextlib.contextmanager
     def reading(self, read: Operation, copies: int) -> Iterator[int]:
         size = read.tiling.grid.size or _tile_rows(read)
-        if (ledger := self._ledger) is not None:
+        if (budget := self._budget) is not None:
             each = read.inner + copies * 4 * read.widest
             each += read.inner if len(read.earlier) > 1 else 0
             fixed = sum(4 * x.value.numel() for x in read.operands() if x.requires_grad)
-            fixed -= min(fixed, ledger.reserved)
-            if not ledger.make_room(lambda: fixed + size * each):
+            fixed -= min(fixed, budget.reserved)
+            if not budget.make_room(lambda: fixed + size * each):
                 # Later reads must use the same tiles, and may take more for each row.
                 most = max(each, 5 * 4 * read.widest)
-                size = read.tiling.grid.size or max((ledger.room - fixed) // most, 1)
-                ledger.require(lambda: fixed + size * each, "the head")
-            for run in ledger.runs()[-1:]:
-                ledger.thin(run)
+                size = read.tiling.grid.size or max((budget.room - fixed) // most, 1)
+                budget.require(lambda: fixed + size * each, "the head")
+            for run in budget.runs()[-1:]:
+                budget.thin(run)
         with _private.lifted(self.counter):
             yield size
 
@@ -152,3 +155,20 @@ def _nbytes(recipe: Operation) -> int:
 
 def _tile_rows(recipe: Operation) -> int:
     return online.head_rows(recipe.tiling.grid.height, recipe.given, recipe.widest)
+
+
+def tables_in(model: nn.Module) -> list[nn.Embedding]:
+    return [m for m in model.modules() if isinstance(m, nn.Embedding)]
+
+
+def head_names(model: nn.Module, layers: Sequence[nn.Module]) -> list[str]:
+    """The names of the `Linear` modules outside `layers` that have a head's shape."""
+    tables = tables_in(model)
+    inside = {m for layer in layers for m in layer.modules()}
+    return [
+        name
+        for name, m in model.named_modules()
+        if isinstance(m, nn.Linear)
+        and m not in inside
+        and is_head(m.out_features, m.in_features, tables)
+    ]

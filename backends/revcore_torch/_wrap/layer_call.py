@@ -50,9 +50,9 @@ class LayerCall:
         takes: Which of the `previous` outputs it is given, unchanged.
         state: Its own tensors, until it has run; `others` are the remaining ones.
         tiles: Whether its token-wise `parts` are looked for.
-        choices: Which of those its first call tiled.
+        choices: Which parts its first call tiled.
         stop: The part with which it has saved all that its backward needs, if any.
-        replays: An entry for each so far.
+        on_replay: Called at each replay, if `plan` has set it.
         is_last_replay: Whether the next replay's output is of no use, so that it may be
             left lazy.
         part_inputs: What the guard checks in place of its output, if it has a `stop`.
@@ -67,7 +67,9 @@ class LayerCall:
         kwargs: Any,
         previous: Outputs | None = None,
     ) -> None:
-        self.label, self.module, self._inner = label, module, inner
+        self.label = label
+        self.module = module
+        self._inner = inner
         self._given: Any = args, kwargs
         self._template = Template(self._given)
         tensors = self._template.tensors
@@ -82,7 +84,8 @@ class LayerCall:
             for k, (y, version) in enumerate(alive)
             if id(y) in places and _private.version(y) == version
         }
-        self.takes, self._places = list(chained), list(chained.values())
+        self.takes = list(chained)
+        self._places = list(chained.values())
         if not chained:
             floats = [i for i, x in enumerate(tensors) if is_stream(x)]
             moving = [i for i in floats if tensors[i].requires_grad]
@@ -96,14 +99,15 @@ class LayerCall:
         self.parts: Parts | None = None
         self.part_inputs: list[Tensor] = []
         self.result: Any = None
-        self.replays: list[None] = []
+        self.on_replay: Function | None = None
         self.choices: Choices | None = None
 
     def __call__(self, state: Streams) -> Streams:
         """The first call is the real one, and leaves its `result`."""
         if self._given is None:
             return self._again(state)
-        tensors, start = self._template.tensors, _private.next_node_number()
+        tensors = self._template.tensors
+        start = _private.next_node_number()
         versions = _private.versions(tensors)
         self.result, self.parts = self._run(state, self._given, None)
         self._held = [
@@ -114,16 +118,19 @@ class LayerCall:
                 self._writes = True
                 if i not in self._places:
                     raise self._changed(tensors[i])
-        self._template.settle()
-        outputs, self._given = _outputs(self.result, tensors, versions), None
+        self._template.take_tensors()
+        outputs = _outputs(self.result, tensors, versions)
+        self._given = None
         last = self.parts and self.parts.last
         self.choices = self.parts.choices if self.parts else None
         if self.parts and last and _ends_with(last, outputs, start):
-            self.stop, self.part_inputs = len(self.parts.choices.tiled), last.inputs
+            self.stop = len(self.parts.choices.tiled)
+            self.part_inputs = last.inputs
         return streams(outputs or [state[0].new_zeros(())])
 
     def _again(self, state: Streams) -> Streams:
-        self.replays.append(None)
+        if self.on_replay is not None:
+            self.on_replay()
         own = state.map(torch.clone) if self._writes else state
         given = dict(zip(self._places, own, strict=False))
         tensors = [
@@ -131,11 +138,13 @@ class LayerCall:
             for i, held in enumerate(self._held)
         ]
         versions = _private.versions(tensors)
-        stop, self.is_last_replay = self.stop if self.is_last_replay else None, False
+        stop = self.stop if self.is_last_replay else None
+        self.is_last_replay = False
         result, parts = self._run(state, self._template.fill(tensors), stop)
         self.parts = parts
         if self.stop and parts and parts.last:
-            self.part_inputs, parts.last = parts.last.inputs, None
+            self.part_inputs = parts.last.inputs
+            parts.last = None
         outputs = _outputs(result, tensors, versions)
         return streams(outputs or [state[0].new_zeros(())])
 
@@ -170,7 +179,10 @@ class LayerCall:
     def finish(self) -> Any:
         """The result, once nothing here holds it or the arguments."""
         self.close()
-        result, self.result, self.state, self.others = self.result, None, None, []
+        result = self.result
+        self.result = None
+        self.state = None
+        self.others = []
         return result
 
     def _changed(self, x: Tensor) -> TypeError:
@@ -200,11 +212,11 @@ def _real(result: Any, parts: Parts) -> Any:
     ours = [x for x in template.tensors if isinstance(x, Hollow | Real)]
     if parts.is_coasting or not ours:
         return result
-    return template.fill([as_plain(x, "the result") for x in template.settle()])
+    return template.fill([as_plain(x, "the result") for x in template.take_tensors()])
 
 
 def _outputs(result: Any, given: list[Tensor], versions: list[int]) -> list[Tensor]:
-    """Its streams, less those that the layer has only passed through."""
+    """The streams of `result`, less those that the layer has only passed through."""
     pairs = zip(given, versions, strict=True)
     passed = {id(x) for x, version in pairs if _private.version(x) == version}
     return [x for x in tensors_in(result) if is_stream(x) and id(x) not in passed]
@@ -221,7 +233,7 @@ def _ends_with(part: Tiled, outputs: list[Tensor], start: int) -> bool:
 
 
 def _nodes(pending: list[Any], start: int) -> set[Any]:
-    """These nodes and those behind them since node `start`, but for the leaves."""
+    """The `pending` nodes and those behind them since node `start`, but for the leaves."""
     found = set()
     while pending:
         node = pending.pop()
@@ -238,7 +250,8 @@ class _Held:
 
     def __init__(self, x: Tensor) -> None:
         self._tensor = x.detach() if x.requires_grad else x
-        self._requires_grad, self._version = x.requires_grad, _private.version(x)
+        self._requires_grad = x.requires_grad
+        self._version = _private.version(x)
 
     def load(self, label: Label) -> Tensor:
         x = self._tensor

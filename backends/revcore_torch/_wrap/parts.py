@@ -36,9 +36,9 @@ class Choices(NamedTuple):
     """What one call did. Its wide products are counted from one, in the order made.
 
     Attributes:
-        lazy: Those products that were.
-        tiled: For each part that was, the latest product before its end.
-        inside: The products in those parts.
+        lazy: The products that were lazy.
+        tiled: For each tiled part, the latest product before its end.
+        inside: The products in the tiled parts.
     """
 
     lazy: list[int]
@@ -48,10 +48,10 @@ class Choices(NamedTuple):
 
 @final
 class Parts(Source):
-    """Tiles them.
+    """Tiles the token-wise parts of one call of a layer.
 
     Args:
-        width: Of the layer's stream.
+        width: The width of the layer's stream.
         before: For a replay, the choices of the forward, which it must repeat. A hook may
             have kept the forward from tiling a part, and do nothing now.
         stop: The part, counted from one, from which on results are left lazy.
@@ -65,7 +65,9 @@ class Parts(Source):
 
     def __init__(self, width: int, before: Choices | None, stop: int | None) -> None:
         super().__init__()
-        self._width, self._before, self._stop = width, before, stop
+        self._width = width
+        self._before = before
+        self._stop = stop
         self._products = self.spared = self.work = 0
         self.choices = Choices([], [], set())
         self._numbers = weakref.WeakKeyDictionary[Operand, int]()
@@ -111,7 +113,9 @@ class Parts(Source):
     def ends_in_tiles(self, recipe: Operation) -> bool:
         if self._before is not None and self._products not in self._before.tiled:
             return False
-        rows, inner, gradients = recipe.height, recipe.inner, recipe.gradient_bytes
+        rows = recipe.height
+        inner = recipe.inner
+        gradients = recipe.gradient_bytes
         outer = recipe.example.shape[-1] * recipe.example.element_size()
         tiles = online.part_tiles(rows, inner, outer or 1, gradients)
         grids = [one.tiling.grid for one in recipe.operations]
@@ -134,7 +138,9 @@ class Parts(Source):
 
     def close(self) -> None:
         """What has left the layer by a side door, such as a hook, is evaluated if read."""
-        self.is_open, self.last, self.hooks = False, None, None
+        self.is_open = False
+        self.last = None
+        self.hooks = None
 
 
 def _takes_a_wide_tensor(recipe: Operation) -> bool:

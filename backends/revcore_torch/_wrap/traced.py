@@ -20,7 +20,7 @@ def checkpointed(fn: Function, args: Any) -> Any:
 
 @_private.run_while_tracing
 def _keep_if_stateful() -> None:
-    """The compiler would replay it on the state that its forward has left."""
+    """Undo a stateful layer's checkpoint, whose replay would see the updated state."""
     node, graph = _private.traced_checkpoint()
     if _updates_what_it_reads(graph):
         _private.leave_unchecked(node)
@@ -33,7 +33,8 @@ def _keep_if_stateful() -> None:
 
 def _updates_what_it_reads(graph: Graph) -> bool:
     state: dict[Node, Node] = {}  # The argument whose memory each is.
-    read, written = set[Node](), set[Node]()
+    read = set[Node]()
+    written = set[Node]()
     for node in graph.nodes:
         value = node.meta.get("example_value")
         if node.op == "placeholder" and isinstance(value, Tensor) and value.is_leaf:

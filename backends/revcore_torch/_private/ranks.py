@@ -1,0 +1,16 @@
+"""Process groups."""
+
+import contextlib
+from typing import Any
+
+import torch.distributed as dist
+
+
+def collectives_made() -> dict[Any, int]:
+    """How many operations each process group has started, if its backend counts them."""
+    counts = {}
+    if dist.is_available() and dist.is_initialized():
+        for group in dist.distributed_c10d._world.pg_map:
+            with contextlib.suppress(RuntimeError):
+                counts[group] = group._get_sequence_number_for_group()
+    return counts
