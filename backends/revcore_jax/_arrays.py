@@ -182,16 +182,36 @@ def reread(state: Streams) -> Streams:
 
 def narrowed(state: Streams) -> Streams:
     """Accumulators as their views alone."""
-    return state.map(lambda s: replace(s, planes=()) if type(s) is Accumulator else s)
+    whole = widened(state)
+    return whole.map(lambda s: replace(s, planes=()) if type(s) is Accumulator else s)
+
+
+def planes_only(state: Streams) -> Streams:
+    """Accumulators without their views, whose derivatives the planes then carry."""
+
+    def strip(s: Any) -> Any:
+        if type(s) is not Accumulator or s.view is None:
+            return s
+        planes = list(s.planes or s.grid.add((), s.view, 1))
+        for i, part in (0, xp.real), (s.grid.depth, xp.imag):
+            if i < len(planes):
+                carrier = part(s.view).astype(planes[i].dtype)
+                planes[i] = _private.standing_for(planes[i], carrier)
+        return replace(s, planes=tuple(planes), view=None)
+
+    return state.map(strip)
 
 
 def widened(state: Streams) -> Streams:
-    """Undo `narrowed`, as for streams that have only just entered their segment."""
+    """Undo `planes_only`, or `narrowed` for streams that have just entered a segment."""
 
     def widen(s: Any) -> Any:
-        if type(s) is not Accumulator or s.planes:
+        if type(s) is not Accumulator:
             return s
-        return replace(s, planes=s.grid.add((), s.view, 1))
+        if s.view is not None:
+            return replace(s, planes=s.planes or s.grid.add((), s.view, 1))
+        parts = s.planes[:: s.grid.depth]
+        return s.holding(s.planes, s.dtype, complex(*parts) if parts[1:] else parts[0])
 
     return state.map(widen)
 

@@ -108,8 +108,8 @@ def _rounded(xp: Any, value: Array, step: Any) -> Array:
 
 def _add_to_pair(grid: Grid, planes: Planes, value: Array) -> Planes:
     xp = grid.backend.xp
-    if not planes:  # A sum and its undoing never give -0.0.
-        return xp.where(value == 0, 0, value), xp.zeros_like(value)
+    if not planes:
+        return value, xp.zeros_like(value)
     if not grid.fixed:
         # A faint value would fill the last bits, which a growing sum then loses. So it is
         # rounded, 2^9 times more finely than by a plain sum, and alike when it is undone.

@@ -18,7 +18,7 @@ from revcore._base.types import Array, Tree
 from revcore._numerics.guard import Guard
 
 from .. import _private
-from .._arrays import fence, reread, when, widened
+from .._arrays import fence, planes_only, when, widened
 from .._trace.variables import Env, Var, pick
 from .stack import Shelf, Stack, binomially, reach
 from .step import Backward, ReversibleNode, inputs_of, outputs_of, record
@@ -35,7 +35,7 @@ class _Unit(NamedTuple):
 
 def advanced(nodes: Sequence[ReversibleNode], env: Env, state: Streams) -> Streams:
     """The state after `nodes`, with the forward's bits."""
-    return record(nodes, dict(env), reread(widened(state)), Guard("ignore"))[0]
+    return planes_only(record(nodes, dict(env), widened(state), Guard("ignore"))[0])
 
 
 def or_zeros(cotangents: Env, vars_: Iterable[Var]) -> Env:
@@ -105,7 +105,7 @@ def _rolled(
     units: list[_Unit], backward: Backward, first: Streams, cotangent: Streams
 ) -> Streams:
     env, found, length = backward.env, backward.cotangents, len(units)
-    shelf = Shelf(min(backward.slots, length), None, lambda: widened(first))
+    shelf = Shelf(min(backward.slots, length), None, lambda: planes_only(first))
     stride = binomially(length, shelf.count)
     nodes = [node for unit in units for node in unit.nodes]
     flowing = backward.active.intersection(
@@ -137,7 +137,11 @@ def _rolled(
 
         return stack, *_picked(index, range(length), touched, one, *carry[1:])
 
-    start = shelf.started(widened(first), length), cotangent, or_zeros(found, flowing)
+    start = (
+        shelf.started(planes_only(first), length),
+        cotangent,
+        or_zeros(found, flowing),
+    )
     _, cotangent, totals = lax.fori_loop(jnp.int32(0), jnp.int32(length), turn, start)
     found.update(totals)
     for var in outputs_of(nodes):

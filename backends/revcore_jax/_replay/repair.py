@@ -19,7 +19,16 @@ from revcore._numerics.grid import is_exact
 from revcore._numerics.guard import Guard
 from revcore._strategies.repair import Streak
 
-from .._arrays import anywhere, barrier, fence, narrowed, reread, when, widened
+from .._arrays import (
+    anywhere,
+    barrier,
+    fence,
+    narrowed,
+    planes_only,
+    reread,
+    when,
+    widened,
+)
 from .._offload import between, bring_back
 from .._trace.jaxpr import add_cotangents
 from .._trace.variables import Env, Var
@@ -204,7 +213,9 @@ class RepairedLoop(_Repaired, Rewinding):
             walk = walk._replace(streak=jax.tree.map(jnp.zeros_like, walk.streak))
             inverts = False
         first, walk = self._input(kept, walk)
-        shelf = Shelf(min(self.slots, length), self.destination, lambda: widened(first))
+        shelf = Shelf(
+            min(self.slots, length), self.destination, lambda: planes_only(first)
+        )
         advance = partial(self.scan.advance, env, saved)
 
         def turn(carry: tuple[_Walk, Stack]) -> tuple[_Walk, Stack]:
@@ -222,7 +233,7 @@ class RepairedLoop(_Repaired, Rewinding):
             state, stack = reach(shelf, advance, stack, now.index, stride)
 
             def through(part: Scan, own: Backward, *args: Tree) -> Streams:
-                return part.redo(own, reread(state), *args)
+                return part.redo(own, widened(state), *args)
 
             cotangent, terms = self._pull(back, saved, now, through, [])
             after = Cursor(
@@ -231,7 +242,7 @@ class RepairedLoop(_Repaired, Rewinding):
             streak = streak.recomputed(jnp, now.index == top)
             return _Walk(after, state if inverts else None, streak), stack
 
-        stack = shelf.started(walk.state, length)
+        stack = shelf.started(planes_only(walk.state), length)
         (end, _, streak), _ = lax.while_loop(
             lambda carry: carry[0].cursor.index >= 0,
             turn,

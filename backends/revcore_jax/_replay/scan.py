@@ -14,7 +14,7 @@ from revcore._base.types import Array, Function, Tree
 from revcore._numerics.guard import Guard
 
 from .. import _private
-from .._arrays import is_inexact, narrowed
+from .._arrays import is_inexact, narrowed, planes_only
 from .._trace.jaxpr import TracedFunction, add_cotangents
 from .._trace.variables import Env, Var, pick
 from .redo import advanced, or_zeros, redo
@@ -103,7 +103,7 @@ class Scan(ReversibleNode):
         return self.state
 
     def needed(self, state: Streams) -> Streams:
-        return narrowed(state) if self.is_flat else state
+        return narrowed(state) if self.is_flat else planes_only(state)
 
     def part(self, first: int, length: int) -> "Scan":
         """So many passes, after so many others. It expects only their slices."""
@@ -187,7 +187,9 @@ class Scan(ReversibleNode):
     def redo(
         self, backward: Backward, state: Streams, cotangent: Streams, saved: Tree
     ) -> Streams:
-        shelf = Shelf(min(backward.slots, self.length), None, lambda: state)
+        shelf = Shelf(
+            min(backward.slots, self.length), None, lambda: planes_only(state)
+        )
         stride = binomially(self.length, shelf.count)
         advance = partial(self.advance, backward.env, saved)
         is_same = self.is_flat or self.length == 1
@@ -200,7 +202,7 @@ class Scan(ReversibleNode):
                 given, stack = reach(shelf, advance, stack, count, stride)
             return stack, redo(self._reversible, inside, given, cotangent, own)
 
-        stack = None if is_same else shelf.started(state, self.length)
+        stack = None if is_same else shelf.started(planes_only(state), self.length)
         return self._back(through, backward, stack, cotangent, saved)[1]
 
     def _back(

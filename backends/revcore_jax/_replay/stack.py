@@ -13,6 +13,7 @@ from revcore._base.types import Array, Function, Tree
 from revcore._offload.destination import Destination
 from revcore._strategies import binomial
 
+from .._arrays import when
 from .._offload import bring_back, put_away
 
 Stride = Callable[[Array, Array], Array]
@@ -109,7 +110,9 @@ def reach(
         working = lax.fori_loop(position, stop, advance, working)
         push = stop < index
         above = jnp.minimum(depth + 1, shelf.count - 1)
-        slots = shelf.put(slots, rows[above], working, push)
+        slots = when(
+            push, lambda own: shelf.put(own, rows[above], working, None), slots
+        )
         positions = positions.at[above].set(jnp.where(push, stop, positions[above]))
         return (
             stop,

@@ -108,9 +108,9 @@ class ReversibleNode(TracedNode):
     def result(self) -> Streams:
         """The types of the state that it gives."""
 
+    @abc.abstractmethod
     def needed(self, state: Streams) -> Streams:
         """What `redo` needs of its input. `widened` makes a state of it again."""
-        return state
 
     @abc.abstractmethod
     def redo(
