@@ -19,6 +19,9 @@ from ._operands import Site, detach, device_of, namespace_of
 # How far two calls of a branch may differ and still count as one function. One more
 # power iteration of a spectral norm stays below this, and a new dropout mask does not.
 _REPEATABLE = 1e-2
+# An example is given up once its moves have not shrunk for this many iterations, plus a
+# quarter of all so far, since a slow contraction may turn for long before it gains.
+_PATIENCE = 8
 
 
 def residual(
@@ -40,9 +43,11 @@ def residual(
     Args:
         branch: Maps the stream to an array of its shape.
         tolerance: The iteration ends when no element moves, or has yet to move, by
-            more than this fraction of the largest. By default it goes on until rounding
-            stalls it, and must reach the dtype's epsilon to the power 3/4.
-        max_iterations: After how many it has failed.
+            more than this fraction of the largest in its example, which is its index
+            along the first axis. By default it goes on until rounding stalls it, and
+            must reach the dtype's epsilon to the power 3/4.
+        max_iterations: After how many it has failed, unless it is within `tolerance`
+            of the largest element of the whole array.
         on_failure: Whether to `"raise"` a `ReconstructionError` then, or to return
             `"nan"`, which needs no host callback under `jit`.
         log_det: `True` computes it from each example's dense Jacobian, at the cost of
@@ -83,17 +88,44 @@ def residual(
     )
 
 
+class _Whole(NamedTuple):
+    """The last two moves of the whole array, over its size. They decide on failure."""
+
+    change: Array
+    earlier_change: Array
+
+
+class _Examples(NamedTuple):
+    """How far each index of the first axis has come, since the whole was solved.
+
+    Attributes:
+        x: Each example as it was after its smallest move.
+        least: That move.
+        idle: The iterations since. It is infinite for an example that was given up.
+        pursued: Whether any example is worth another iteration.
+    """
+
+    x: Array
+    least: Array
+    idle: Array
+    pursued: Array
+
+
 class _Iterate(NamedTuple):
     calls: Array
     x: Array
-    change: Array
-    earlier_change: Array
+    whole: _Whole
+    examples: _Examples
 
 
 @final
 @dataclass(frozen=True)
 class _Iteration:
     """A `Solver`. What it cannot solve comes out as NaN, whether or not it raises.
+
+    It first solves the array as a whole, and then goes on for the examples that are
+    short of their own scale. That cannot fail, because the rounding of a bias or of
+    larger examples may keep one from ever getting there.
 
     Attributes:
         block: The name for its error.
@@ -111,34 +143,65 @@ class _Iteration:
 
     def __call__(self, g: Function, b: Array) -> Array:
         xp, engine = namespace_of(b), engine_of(backend_of(b))
+        scale = _sizes(b)
+        rounding = float(xp.finfo(b.dtype).eps) * scale
 
         def step(last: _Iterate) -> _Iterate:
             x = xp.astype(b - g(last.x), b.dtype, copy=False)
-            return _Iterate(last.calls + 1, x, _relative(x - last.x, x, b), last.change)
+            move, size = _sizes(x - last.x), _sizes(x)
+            unsolved = self._is_unfinished(last.whole)
+            whole = _Whole(
+                xp.where(unsolved, _relative(move, size, scale), last.whole.change),
+                xp.where(unsolved, last.whole.change, last.whole.earlier_change),
+            )
+            before = last.examples
+            gained = move < before.least
+            idle = xp.where(gained, 0.0, before.idle + 1)
+            given_up = (before.idle == math.inf) | (idle > _PATIENCE + last.calls / 4)
+            idle = xp.where(given_up & ~unsolved, math.inf, idle)
+            idle = xp.where(unsolved, xp.where(gained, 0.0, xp.ones_like(idle)), idle)
+            far = move > xp.maximum(self.tolerance * size, rounding)
+            goal = xp.maximum(self.goal * size, rounding)
+            short = _is_short(move, move / before.least, goal)
+            best = gained | unsolved
+            examples = _Examples(
+                xp.where(best, x, before.x),
+                # An example that stands still may yet be moved by the others.
+                xp.where(best & (move > 0), move, before.least),
+                idle,
+                xp.any((far & (idle < math.inf)) | (short & (idle == 0))),
+            )
+            return _Iterate(last.calls + 1, x, whole, examples)
 
         def go_on(last: _Iterate) -> Array:
-            # Changes that shrink by the ratio r have r / (1 - r) of this one to come.
-            ratio = last.change / last.earlier_change
-            short = (last.change > self.goal) | (
-                last.change * ratio > self.goal * (1 - ratio)
-            )
-            gaining = short & (ratio < 1)
-            return ((last.change > self.tolerance) | gaining) & (
+            refining = (last.whole.change <= self.tolerance) & last.examples.pursued
+            return (self._is_unfinished(last.whole) | refining) & (
                 last.calls < self.limit
             )
 
-        unknown = xp.full_like(_relative(b, b), math.inf)
-        last = engine.while_loop(go_on, step, _Iterate(0, b, unknown, unknown))
-        solved = last.change <= self.tolerance
-        x = xp.where(solved, last.x, math.nan)
+        unknown = xp.full_like(_relative(scale, scale), math.inf)
+        start = _Examples(
+            b, xp.full_like(scale, math.inf), xp.zeros_like(scale), unknown > 0
+        )
+        last = engine.while_loop(
+            go_on, step, _Iterate(0, b, _Whole(unknown, unknown), start)
+        )
+        change = last.whole.change
+        solved = change <= self.tolerance
+        x = xp.where(solved, last.examples.x, math.nan)
         if self.raises:
             # What was not finite from the start is no failure: loss scaling needs it.
-            quiet = solved | (xp.isnan(last.change) & (last.calls == 1))
-            change = xp.where(xp.isnan(last.change), math.inf, last.change)
+            quiet = solved | (xp.isnan(change) & (last.calls == 1))
+            change = xp.where(xp.isnan(change), math.inf, change)
             x = engine.report(
                 DeferredCheck(xp.where(quiet, 0.0, change), self._complain), x
             )
         return x
+
+    def _is_unfinished(self, whole: _Whole) -> Array:
+        ratio = whole.change / whole.earlier_change
+        gaining = _is_short(whole.change, ratio, self.goal) & (ratio < 1)
+        return (whole.change > self.tolerance) | gaining
 
     def _complain(self, change: float) -> None:
         outcome = (
@@ -152,6 +215,21 @@ class _Iteration:
             "branch must be a contraction. Scale it down or normalise its weights, or "
             "pass a larger `max_iterations=` or `tolerance=`."
         )
+
+
+def _is_short(move: Array, ratio: Array, goal: Array) -> Array:
+    """Moves that shrink by the ratio r have r / (1 - r) of this one to come."""
+    return (move > goal) | (move * ratio > goal * (1 - ratio))
+
+
+def _sizes(x: Array) -> Array:
+    """The largest magnitude at each index of the first axis. It broadcasts with `x`."""
+    xp, axes = namespace_of(x), tuple(range(1, x.ndim))
+    sizes = xp.abs(x)
+    if axes:
+        reduce = xp.sum if 0 in x.shape else xp.max
+        sizes = reduce(sizes, axis=axes, keepdims=True)
+    return xp.astype(sizes, wide(xp, x.dtype), copy=False)
 
 
 def _relative(difference: Array, *scales: Array) -> Array:

@@ -151,3 +151,63 @@ def test_memory_does_not_grow_with_the_iterations(backend):
         return backend.peak(loss, gain, y)
 
     assert peak(1e-6) - peak(0.25) < 4096
+
+
+def worst_example(got, want):
+    return max(map(relative_error, got, want))
+
+
+# The large example saturates the branch, and so is solved long before the small ones.
+UNEVEN = X * np.array([[1e6], [1.0], [1e-6], [1e-20]])
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (4, 1, 3), (12,)], ids=str)
+@pytest.mark.parametrize(("tolerance", "error"), [(None, 3e-6), (1e-3, 2e-3)])
+def test_each_example_is_inverted_to_its_own_scale(backend, shape, tolerance, error):
+    x = UNEVEN.reshape(shape)
+    steps = blocks.residual(lambda x: 0.8 * backend.xp.tanh(x), tolerance=tolerance)
+    assert worst_example(undone(backend, steps, x + 0.8 * np.tanh(x)), x) < error
+
+
+def test_each_example_of_a_gradient_is_solved_to_its_own_scale(backend):
+    xp, x = backend.xp, np.abs(UNEVEN) + np.array([[20.0], [0], [0], [0]])
+    y, weights = backend.arrays((x + 0.8 * np.tanh(x), UNEVEN), "float32")
+    steps = blocks.residual(lambda x: 0.8 * xp.tanh(x))
+    (got,) = backend.gradients(lambda y: xp.sum(weights * rc.inverse(steps, y)), y)
+    assert worst_example(got, UNEVEN / (1.8 - 0.8 * np.tanh(x) ** 2)) < 3e-6
+
+
+def test_the_tolerance_is_of_the_example_and_not_of_the_bias(backend):
+    steps = blocks.residual(lambda x: 0.5 * x + 1e4, tolerance=1e-3)
+    assert worst_example(undone(backend, steps, 1.5 * X + 1e4, "float64"), X) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda xp, x: 0.5 * x,
+        lambda xp, x: 0.5 * xp.tanh(x) + 100,
+        lambda xp, x: 0.7 * ((x + 1) - 1),
+        lambda xp, x: 0.6 * (x - xp.mean(x, axis=0)),
+        lambda xp, x: 0.6 * xp.roll(x, 1, axis=0),
+    ],
+    ids=["zero", "bias", "inner bias", "centred", "shifted"],
+)
+def test_an_example_that_is_zero_or_lost_in_rounding_ends_early(backend, branch):
+    x, calls = X * np.array([[1.0], [0.0], [1e-7], [1e-20]]), []
+    y = x + branch(np, x)
+    steps = blocks.residual(backend.spy(partial(branch, backend.xp), calls))
+    assert np.abs(undone(backend, steps, y) - x).max() < 1e-6 * np.abs(y).max()
+    assert len(calls) < 150
+
+
+def test_a_small_example_that_is_slow_or_diverges_is_no_failure(backend):
+    x = np.array([[1e12], [1e-3]])
+    for gain, limit in (0.9, 5), (3.0, 1000):
+        gains = np.array([[0.0], [gain]])
+        steps = scaling(backend.arrays(gains, "float32"), max_iterations=limit)
+        assert np.abs(undone(backend, steps, x + gains * x) - x)[1] < 0.2
+
+
+def test_a_stream_with_no_axis(backend):
+    assert undone(backend, scaling(0.5), np.array(3.0)) == pytest.approx(2, rel=1e-6)
