@@ -243,28 +243,31 @@ class RuleCall:
         needs: Sequence[bool],
         *,
         cast: bool = False,
+        like: Sequence[Spec] | None = None,
     ) -> list[Array | None]:
         """The cotangent of each array, or `None` where it is zero or not needed.
 
-        With `cast`, one of another precision is converted and not refused.
+        With `cast`, one of another precision is converted and not refused. `like`
+        stands for the call's own types, if the forward has run again on others.
         """
         result = self._backward(
             record.residuals.fill(kept),
             record.output.mirror(cotangents, None),
             self.signature.skeleton.mirror(needs, False),
         )
+        like = like or self.signature.like
         found = [
-            None if cotangent is None else self._fitted(index, cotangent, cast)
-            for index, cotangent in enumerate(self.signature.cotangents(result))
+            None if g is None else self._fitted(index, g, like[index], cast)
+            for index, g in enumerate(self.signature.cotangents(result))
         ]
         return [x if need else None for x, need in zip(found, needs, strict=True)]
 
     def _is_ours(self, leaf: object) -> bool:
         return framework_of(leaf) == self.signature.backend.name
 
-    def _fitted(self, index: int, x: Array, cast: bool) -> Array:
+    def _fitted(self, index: int, x: Array, like: Spec, cast: bool) -> Array:
         signature = self.signature
-        shape, dtype = signature.like[index]
+        shape, dtype = like
         if not self._is_ours(x):
             advice = f"Return a {signature.backend.name} array, or None for zero."
             raise TypeError(signature.misfit(index, describe(x), advice))

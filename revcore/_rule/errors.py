@@ -77,6 +77,36 @@ def unrepeatable(rule: Signature) -> RuntimeError:
     )
 
 
+_KEEP = (
+    "Keep only arguments and outputs as residuals, and compute the rest from them in "
+    "the backward."
+)
+
+
+def unsound_residual(rule: Signature) -> RuntimeError:
+    return RuntimeError(
+        f"{rule}: a second derivative depends on a residual that the forward computed, "
+        "but the derivative of the forward's code is not the rule's, as after a "
+        f"bisection, a rounding, a detach or an iteration that is cut short. {_KEEP}"
+    )
+
+
+def unsound_output(rule: Signature) -> RuntimeError:
+    return RuntimeError(
+        f"{rule}: a second derivative needs the transpose of the backward, which JAX "
+        "cannot take, and the derivative of the forward's code is not the rule's. Write "
+        "the backward with `lax.scan` or `lax.custom_linear_solve`, in place of a bare "
+        "`lax.while_loop`."
+    )
+
+
+def unverifiable(rule: Signature) -> RuntimeError:
+    return RuntimeError(
+        f"{rule}: a second derivative has to follow the forward's code, which could not "
+        f"be run again, differentiated and compared with the backward. {_KEEP}"
+    )
+
+
 def hidden_residual(rule: Signature) -> TypeError:
     return TypeError(
         f"{rule}: a residual hides a tensor inside an object, where `create_graph` and "

@@ -25,7 +25,9 @@ class Rule:
 
     Args:
         forward: `(*args) -> (output, residuals)`. Arrays among the residuals are saved
-            the framework's way. Any other object lives as long as the graph.
+            the framework's way. Any other object lives as long as the graph. A second
+            derivative through an array that is neither an argument nor an output runs
+            `forward` again, and is an error if its code has another derivative.
         backward: `(residuals, cotangent, needs) -> cotangents`, one for each positional
             argument, with `None` for zero. `cotangent` mirrors the output, with `None`
             for integers. `needs` mirrors the arguments, and is true where a cotangent

@@ -25,7 +25,7 @@ from .host import (  # noqa: F401
     to_host,
     uncompiled,
 )
-from .second import through_backward
+from .second import through_backward, vetting
 
 _SLICES = 64
 
@@ -44,15 +44,15 @@ def apply(call: RuleCall, arrays: list[Array]) -> tuple[list[Array], ForwardReco
     first: list[ForwardRecord] | None = []
 
     def run(values: Sequence[Any], *, primal: bool) -> Any:
-        outputs, kept, record = call.forward(_as_arrays(values), primal=primal)
+        arguments = _as_arrays(values)
+        outputs, kept, record = call.forward(arguments, primal=primal)
         if first is not None:
             first.append(record)
         if any(map(_private.is_traced, values)):  # Eagerly, it would copy the outputs.
             tied = batched_with(values, outputs)
             if not primal:
-                tied = through_backward(
-                    call, record, _as_arrays(values), tied, outputs, kept
-                )
+                kept = vetting(call, arguments, outputs, kept)
+                tied = through_backward(call, record, arguments, tied, outputs, kept)
             # A residual that is an output must go on sharing its buffer.
             twins = dict(zip(map(id, outputs), tied, strict=True))
             twins |= {id(x): x for x in values}

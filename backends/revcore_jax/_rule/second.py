@@ -1,20 +1,26 @@
 """Second derivatives that follow a rule's backward.
 
 JAX differentiates a `custom_vjp` again by differentiating the code of its forward, which
-for a rounding or a root found by bisection has no derivative at all.
+for a rounding or a root found by bisection has no derivative at all. What only that
+code can give is vetted by `revcore._rule.second`, when JAX asks for it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from revcore._base.errors import warn
-from revcore._rule.call import ForwardRecord, RuleCall
+from revcore._numerics.checks import DeferredCheck
+from revcore._rule import errors
+from revcore._rule.call import ForwardRecord, RuleCall, Signature
+from revcore._rule.second import is_unsound
 
 from .. import _private
 from .._arrays import adjoint, dense, is_inexact
+from .._replay.guard import report_checks
+from .calculus import Calculus
 
 
 def through_backward(
@@ -67,13 +73,78 @@ def through_backward(
             return {}
         try:
             jax.eval_shape(push, residuals, moving)
-        except ValueError as error:  # As for a `while_loop`.
-            warn(
-                f"{call.signature}: JAX cannot transpose its backward ({error}), so this "
-                "second derivative differentiates the code of its forward. If that has "
-                "another derivative, write the backward with `lax.scan`."
+        except ValueError:  # As for a `while_loop`.
+            at = _constants(operands[:count])
+            fault = is_unsound(
+                call, Calculus(call), at, list(moving), outputs=list(like)
             )
-            return own
+            return _vetted(call, errors.unsound_output, fault, outputs, own, moving)
         return _private.linear_map(push, residuals, pull, residuals, moving, like)
 
     return _private.derived(outputs, [*arguments, *kept], tangents)
+
+
+def vetting(
+    call: RuleCall, arguments: list[Array], outputs: list[Array], kept: list[Array]
+) -> list[Array]:
+    """`kept`, where what the forward computed has its code's derivative, if sound."""
+    known = set(map(id, [*arguments, *outputs]))
+    positions = [i for i, x in enumerate(kept) if id(x) not in known and is_inexact(x)]
+    if not positions:
+        return kept
+
+    def tangents(
+        computed: list[Array], arguments: list[Array], own: Any, given: dict[int, Array]
+    ) -> Any:
+        moving = {i: t for i, t in given.items() if is_inexact(t)}
+        if not moving:
+            return own
+        fault = is_unsound(
+            call,
+            Calculus(call),
+            _constants(arguments),
+            list(moving),
+            residuals=positions,
+        )
+        return _vetted(call, errors.unsound_residual, fault, computed, own, moving)
+
+    computed = _private.derived([kept[i] for i in positions], arguments, tangents)
+    found = dict(zip(positions, computed, strict=True))
+    return [found.get(i, x) for i, x in enumerate(kept)]
+
+
+def _constants(values: list[Array]) -> list[Array]:
+    """JAX hands some over as Python values."""
+    return [jnp.asarray(jax.lax.stop_gradient(x)) for x in values]
+
+
+def _vetted(
+    call: RuleCall,
+    error: Callable[[Signature], Exception],
+    fault: Array | None,
+    results: list[Array],
+    own: dict[int, Array],
+    moving: dict[int, Array],
+) -> dict[int, Array]:
+    """The tangents that the code gave to `results`, unless there is a `fault`."""
+    if fault is None:
+        return own
+
+    def refuse(_: float) -> None:
+        raise error(call.signature)
+
+    poison = report_checks(
+        [DeferredCheck(fault, refuse)],
+        jnp.where(fault, jnp.nan, 1.0),
+        may_call_back=True,
+    )
+    if not _private.is_traced(fault):
+        return own
+    # A symbolic zero would let JAX drop the check, so this one is linear in the tangents.
+    zero = sum(jnp.where(False, t, 0).sum().real for t in moving.values())
+    return {
+        i: (own[i] if i in own else jnp.zeros_like(y) + jnp.asarray(zero, y.dtype))
+        * poison.astype(y.dtype)
+        for i, y in enumerate(results)
+        if is_inexact(y)
+    }

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from revcore._rule import errors
 from revcore._rule.call import ForwardRecord, RuleCall
 
+from .. import _private
 from .._arrays import is_inexact
 from .node import FinishedForward, added, index_of, own_copies, writable_copy
 
@@ -61,6 +63,8 @@ class _Traceable(torch.autograd.Function):
         found = _pull(
             ctx.node, ctx.saved_tensors, cotangents, needs[: -len(cotangents)]
         )
+        if ctx.node.pushed:
+            found = _with_sound_tangents(ctx.node, ctx.saved_tensors, found)
         return None, *found, *[None] * len(cotangents)
 
 
@@ -88,13 +92,34 @@ class _Transformable(torch.autograd.Function):
 
         def backward(cotangents: dict[int, Tensor]) -> dict[int, Tensor]:
             dense = [cotangents.get(i) for i in range(len(results))]
-            found = _pull(node, saved, dense, needs)
+            found = _pull(node, saved, dense, needs, vet=False)
             return {i: g for i, g in enumerate(found) if g is not None}
 
         zeros = {i: torch.zeros_like(y) for i, y in enumerate(results) if is_inexact(y)}
         found, transpose, *_ = torch.func.vjp(backward, zeros)
         (pushed,) = transpose({i: given[i] for i in found})
-        return tuple(pushed.get(i) for i in range(len(results)))
+        tangents_out = [pushed.get(i) for i in range(len(results))]
+        if node.pushed:  # An outer forward mode differentiates this one.
+            tangents_out = _with_sound_tangents(node, saved, tangents_out)
+        if node.intermediates:
+            node.pushed = sorted({*node.pushed, *[i for i in range(count) if needs[i]]})
+        return tuple(tangents_out)
+
+
+def _with_sound_tangents(
+    node: FinishedForward, saved: Sequence[Tensor], found: list[Tensor | None]
+) -> list[Tensor | None]:
+    """`found`, which was computed from intermediates that may have tangents.
+
+    Forward mode gives them those before it is known that a second derivative is meant.
+    """
+    count = len(node.call.signature.like)
+    residuals = [p for p in node.intermediates if is_inexact(saved[node.sources[p]])]
+    if not _private.in_func_transform() and all(
+        forward_ad.unpack_dual(saved[i]).tangent is None for i in node.pushed
+    ):
+        return found
+    return node.vetted(found, saved[:count], node.pushed, residuals)
 
 
 def _pull(
@@ -102,6 +127,8 @@ def _pull(
     saved: Sequence[Tensor],
     cotangents: Sequence[Tensor | None],
     needs: Sequence[bool],
+    *,
+    vet: bool = True,
 ) -> list[Tensor | None]:
     kept, count = [saved[source] for source in node.sources], len(node.record.like)
     found: list[Tensor | None] = [None] * len(needs)
@@ -115,6 +142,7 @@ def _pull(
     if torch.compiler.is_compiling() or all(g is None for g in cotangents[count:]):
         return found
     arguments = saved[: len(needs)]
+    rest = cotangents[count:]
     return added(
-        found, node.through_intermediates(arguments, kept, cotangents[count:], needs)
+        found, node.through_intermediates(arguments, kept, rest, needs, vet=vet)
     )

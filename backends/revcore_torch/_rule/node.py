@@ -8,7 +8,8 @@ The rules:
 2. A residual that is an argument or an output is saved as that. Any other, an
    *intermediate*, becomes a hidden output of the node.
 3. Only a second derivative sends a cotangent to an intermediate. The forward is then
-   run again under autograd, to carry it to the arguments.
+   run again under autograd, to carry it to the arguments, if `revcore._rule.second`
+   finds the derivative of its code sound.
 """
 
 import contextlib
@@ -21,10 +22,12 @@ from torch import Tensor
 from revcore._base.callables import reachable
 from revcore._rule import errors
 from revcore._rule.call import ForwardRecord, RuleCall
+from revcore._rule.second import Arrays, Results, is_unsound
 
 from .. import _private
-from .._arrays import Watch, is_inexact
+from .._arrays import Watch, has_autocast, is_inexact
 from .._context.settings import Autocast
+from . import calculus
 
 
 @final
@@ -35,6 +38,7 @@ class FinishedForward:
         sources: Where each residual is among arguments, outputs and intermediates, in
             one numbering (rule 2).
         intermediates: Which residuals are intermediates.
+        pushed: The arguments whose tangents forward mode has carried to those.
     """
 
     def __init__(
@@ -60,6 +64,7 @@ class FinishedForward:
                 self.intermediates.append(position)
             self.sources.append(source)
         self._hidden = Watch([])
+        self.pushed: list[int] = []
 
     def watch(self, public: Sequence[Tensor]) -> None:
         """Have the backward notice a write to any of these that a residual hides.
@@ -116,6 +121,8 @@ class FinishedForward:
         kept: Sequence[Tensor],
         cotangents: Sequence[Tensor | None],
         needs: Sequence[bool],
+        *,
+        vet: bool = True,
     ) -> list[Tensor | None]:
         """The arguments' share of the intermediates' cotangents (rule 3)."""
         wanted = [i for i, need in enumerate(needs) if need]
@@ -128,7 +135,12 @@ class FinishedForward:
                 _, new, _ = self.call.forward(own_copies(self.call, [*given.values()]))
             return [new[position] for position in reached]
 
-        new, pull, *_ = torch.func.vjp(again, *(arguments[i] for i in wanted))
+        try:
+            new, pull, *_ = torch.func.vjp(again, *(arguments[i] for i in wanted))
+        except (torch.OutOfMemoryError, NotImplementedError):
+            raise
+        except RuntimeError as error:  # As for a forward that calls NumPy.
+            raise errors.unverifiable(self.call.signature) from error
         found = pull(list(reached.values()))
         moved = torch.stack(
             [_moved(x, kept[p]) for x, p in zip(new, reached, strict=True)]
@@ -137,12 +149,68 @@ class FinishedForward:
             found = [torch.where(moved, torch.nan, g) for g in found]
         elif moved:
             raise errors.unrepeatable(self.call.signature)
+        if vet:
+            found = self.vetted(found, arguments, wanted, list(reached))
         shares = dict(zip(wanted, found, strict=True))
         return [shares.get(i) for i in range(len(needs))]
+
+    def vetted(
+        self,
+        found: Sequence[Tensor | None],
+        arguments: Sequence[Tensor],
+        moving: Sequence[int],
+        residuals: Sequence[int],
+    ) -> list[Tensor | None]:
+        """`found`, if the code of these residuals may be differentiated."""
+        mechanics = _Calculus(self.call, self._autocast, self._devices)
+        arguments = [x.detach() for x in arguments]
+        with torch.no_grad():
+            fault = is_unsound(
+                self.call, mechanics, arguments, moving, residuals=residuals
+            )
+        if fault is None or not _private.holds_data(fault):
+            return list(found)
+        try:
+            refused = bool(fault)
+        except RuntimeError:  # Python cannot branch on it under `vmap`.
+            poison = torch.where(fault, torch.nan, 1.0)
+            return [None if g is None else g * poison.to(g.dtype) for g in found]
+        if refused:
+            raise errors.unsound_residual(self.call.signature)
+        return list(found)
 
     def _as_in_forward(self) -> contextlib.ExitStack:
         self._autocast.restore(stack := contextlib.ExitStack())
         return stack
+
+
+@final
+class _Calculus:
+    """It meets the protocol in `revcore._rule.second`."""
+
+    flow = staticmethod(calculus.flow)
+    pull = staticmethod(calculus.pull)
+    push = staticmethod(calculus.push)
+
+    def __init__(
+        self, call: RuleCall, autocast: Autocast, devices: Sequence[torch.device]
+    ) -> None:
+        self._call, self._autocast, self._devices = call, autocast, devices
+
+    def precision(self, full: bool) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        if not full:
+            self._autocast.restore(stack)
+            return stack
+        for kind in filter(has_autocast, {device.type for device in self._devices}):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        return stack
+
+    def forward(self, arguments: Arrays) -> Results:
+        return self._call.forward(own_copies(self._call, arguments))
+
+    def writable(self, x: Tensor, others: Arrays) -> Tensor:
+        return writable_copy(x, others)
 
 
 def index_of(x: Tensor, tensors: Sequence[Tensor | None]) -> int | None:

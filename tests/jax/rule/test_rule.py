@@ -229,7 +229,7 @@ def test_a_hessian_through_a_scan_follows_the_backward(second):
     assert_close(got, want, 1e-5)
 
 
-def test_a_backward_that_cannot_be_transposed_says_so():
+def test_a_backward_that_cannot_be_transposed_leaves_it_to_a_sound_forward():
     def backward(x, g, needs):
         count = jax.lax.while_loop(
             lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] + g * x), (0, 0 * g)
@@ -237,5 +237,4 @@ def test_a_backward_that_cannot_be_transposed_says_so():
         return (count[1],)
 
     square = rc.Rule(lambda x: (x * x, x), backward)
-    with pytest.warns(RuntimeWarning, match="cannot transpose its backward"):
-        assert jax.hessian(lambda x: square(x) ** 2)(2.0) == 48
+    assert jax.hessian(lambda x: square(x) ** 2)(2.0) == 48
