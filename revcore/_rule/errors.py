@@ -107,6 +107,13 @@ def unverifiable(rule: Signature) -> RuntimeError:
     )
 
 
+def forward_mode_twice(rule: Signature) -> NotImplementedError:
+    return NotImplementedError(
+        f"{rule}: Torch cannot take two forward modes of a rule that is called under "
+        "`vmap`. Use `torch.func.hessian`, or put the `vmap` outside both."
+    )
+
+
 def hidden_residual(rule: Signature) -> TypeError:
     return TypeError(
         f"{rule}: a residual hides a tensor inside an object, where `create_graph` and "

@@ -85,25 +85,38 @@ class _Transformable(torch.autograd.Function):
         """The transpose of the backward, which is linear in its cotangent."""
         node, saved = ctx.node, ctx.saved_tensors
         count = len(node.call.signature.like)
-        given, results = tangents[1 : 1 + count], saved[count:]
+        given = tangents[1 : 1 + count]
         if any(t is not None for t in tangents[1 + count :]):
             raise errors.captured(node.call.signature)
-        needs = [t is not None for t in given]
+        if node.pushed:  # An outer forward mode has been here already.
+            # Torch hides this method from that one, which would then find a zero.
+            with _private.outside_custom_forward():
+                try:
+                    saved = [forward_ad.unpack_dual(x).primal for x in saved]
+                except RuntimeError as error:  # That has no batching rule.
+                    raise errors.forward_mode_twice(node.call.signature) from error
+                found = _with_sound_tangents(node, saved, _push(node, saved, given))
+        else:
+            found = _push(node, saved, given)
+        moving = [i for i, t in enumerate(given) if t is not None]
+        node.pushed = sorted({*node.pushed, *moving})
+        return tuple(found)
 
-        def backward(cotangents: dict[int, Tensor]) -> dict[int, Tensor]:
-            dense = [cotangents.get(i) for i in range(len(results))]
-            found = _pull(node, saved, dense, needs, vet=False)
-            return {i: g for i, g in enumerate(found) if g is not None}
 
-        zeros = {i: torch.zeros_like(y) for i, y in enumerate(results) if is_inexact(y)}
-        found, transpose, *_ = torch.func.vjp(backward, zeros)
-        (pushed,) = transpose({i: given[i] for i in found})
-        tangents_out = [pushed.get(i) for i in range(len(results))]
-        if node.pushed:  # An outer forward mode differentiates this one.
-            tangents_out = _with_sound_tangents(node, saved, tangents_out)
-        if node.intermediates:
-            node.pushed = sorted({*node.pushed, *[i for i in range(count) if needs[i]]})
-        return tuple(tangents_out)
+def _push(
+    node: FinishedForward, saved: Sequence[Tensor], given: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    results, needs = saved[len(given) :], [t is not None for t in given]
+
+    def backward(cotangents: dict[int, Tensor]) -> dict[int, Tensor]:
+        dense = [cotangents.get(i) for i in range(len(results))]
+        found = _pull(node, saved, dense, needs, vet=False)
+        return {i: g for i, g in enumerate(found) if g is not None}
+
+    zeros = {i: torch.zeros_like(y) for i, y in enumerate(results) if is_inexact(y)}
+    found, transpose, *_ = torch.func.vjp(backward, zeros)
+    (pushed,) = transpose({i: given[i] for i in found})
+    return [pushed.get(i) for i in range(len(results))]
 
 
 def _with_sound_tangents(
@@ -115,6 +128,8 @@ def _with_sound_tangents(
     """
     count = len(node.call.signature.like)
     residuals = [p for p in node.intermediates if is_inexact(saved[node.sources[p]])]
+    if not residuals:
+        return found
     if not _private.in_func_transform() and all(
         forward_ad.unpack_dual(saved[i]).tangent is None for i in node.pushed
     ):

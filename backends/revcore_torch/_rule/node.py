@@ -38,7 +38,7 @@ class FinishedForward:
         sources: Where each residual is among arguments, outputs and intermediates, in
             one numbering (rule 2).
         intermediates: Which residuals are intermediates.
-        pushed: The arguments whose tangents forward mode has carried to those.
+        pushed: The arguments whose tangents forward mode has carried to the results.
     """
 
     def __init__(

@@ -36,16 +36,29 @@ def dual_over_reverse(f):
         func.hessian,
         lambda f: func.grad(func.grad(f)),
         lambda f: func.jacrev(func.jacfwd(f)),
+        lambda f: func.jacfwd(func.jacfwd(f)),
         dual_over_reverse,
     ],
-    ids=["hessian", "reverse twice", "reverse over forward", "dual tensors"],
+    ids=[
+        "hessian",
+        "reverse twice",
+        "reverse over forward",
+        "forward twice",
+        "dual tensors",
+    ],
 )
 def test_transforms(twice):
     a = torch.tensor(2.0)
-    assert_close(twice(SOUND["Newton"])(a), -(a**-1.5) / 4)
+    for name in "Newton", "residual that is the output":
+        assert_close(twice(SOUND[name])(a), -(a**-1.5) / 4)
     for name in "bisection", "detached residual":
         with pytest.raises(RuntimeError, match=REFUSAL):
             twice(UNSOUND[name])(a)
+
+
+def test_two_forward_modes_around_vmap_are_refused():
+    with pytest.raises(NotImplementedError, match="two forward modes"):
+        func.jacfwd(func.jacfwd(func.vmap(SOUND["closed form"])))(torch.ones(2))
 
 
 def test_a_first_derivative_in_forward_mode_is_not_refused():
