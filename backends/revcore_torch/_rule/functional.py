@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from revcore._rule import errors
 from revcore._rule.call import ForwardRecord, RuleCall
 
+from .. import _private
 from .._arrays import is_inexact
 from .node import FinishedForward, added, index_of, own_copies, writable_copy
 
@@ -61,6 +63,8 @@ class _Traceable(torch.autograd.Function):
         found = _pull(
             ctx.node, ctx.saved_tensors, cotangents, needs[: -len(cotangents)]
         )
+        if ctx.node.pushed:
+            found = _with_sound_tangents(ctx.node, ctx.saved_tensors, found)
         return None, *found, *[None] * len(cotangents)
 
 
@@ -81,20 +85,56 @@ class _Transformable(torch.autograd.Function):
         """The transpose of the backward, which is linear in its cotangent."""
         node, saved = ctx.node, ctx.saved_tensors
         count = len(node.call.signature.like)
-        given, results = tangents[1 : 1 + count], saved[count:]
+        given = tangents[1 : 1 + count]
         if any(t is not None for t in tangents[1 + count :]):
             raise errors.captured(node.call.signature)
-        needs = [t is not None for t in given]
+        if node.pushed:  # An outer forward mode has been here already.
+            # Torch hides this method from that one, which would then find a zero.
+            with _private.outside_custom_forward():
+                try:
+                    saved = [forward_ad.unpack_dual(x).primal for x in saved]
+                except RuntimeError as error:  # That has no batching rule.
+                    raise errors.forward_mode_twice(node.call.signature) from error
+                found = _with_sound_tangents(node, saved, _push(node, saved, given))
+        else:
+            found = _push(node, saved, given)
+        moving = [i for i, t in enumerate(given) if t is not None]
+        node.pushed = sorted({*node.pushed, *moving})
+        return tuple(found)
 
-        def backward(cotangents: dict[int, Tensor]) -> dict[int, Tensor]:
-            dense = [cotangents.get(i) for i in range(len(results))]
-            found = _pull(node, saved, dense, needs)
-            return {i: g for i, g in enumerate(found) if g is not None}
 
-        zeros = {i: torch.zeros_like(y) for i, y in enumerate(results) if is_inexact(y)}
-        found, transpose, *_ = torch.func.vjp(backward, zeros)
-        (pushed,) = transpose({i: given[i] for i in found})
-        return tuple(pushed.get(i) for i in range(len(results)))
+def _push(
+    node: FinishedForward, saved: Sequence[Tensor], given: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    results, needs = saved[len(given) :], [t is not None for t in given]
+
+    def backward(cotangents: dict[int, Tensor]) -> dict[int, Tensor]:
+        dense = [cotangents.get(i) for i in range(len(results))]
+        found = _pull(node, saved, dense, needs, vet=False)
+        return {i: g for i, g in enumerate(found) if g is not None}
+
+    zeros = {i: torch.zeros_like(y) for i, y in enumerate(results) if is_inexact(y)}
+    found, transpose, *_ = torch.func.vjp(backward, zeros)
+    (pushed,) = transpose({i: given[i] for i in found})
+    return [pushed.get(i) for i in range(len(results))]
+
+
+def _with_sound_tangents(
+    node: FinishedForward, saved: Sequence[Tensor], found: list[Tensor | None]
+) -> list[Tensor | None]:
+    """`found`, which was computed from intermediates that may have tangents.
+
+    Forward mode gives them those before it is known that a second derivative is meant.
+    """
+    count = len(node.call.signature.like)
+    residuals = [p for p in node.intermediates if is_inexact(saved[node.sources[p]])]
+    if not residuals:
+        return found
+    if not _private.in_func_transform() and all(
+        forward_ad.unpack_dual(saved[i]).tangent is None for i in node.pushed
+    ):
+        return found
+    return node.vetted(found, saved[:count], node.pushed, residuals)
 
 
 def _pull(
@@ -102,6 +142,8 @@ def _pull(
     saved: Sequence[Tensor],
     cotangents: Sequence[Tensor | None],
     needs: Sequence[bool],
+    *,
+    vet: bool = True,
 ) -> list[Tensor | None]:
     kept, count = [saved[source] for source in node.sources], len(node.record.like)
     found: list[Tensor | None] = [None] * len(needs)
@@ -115,6 +157,7 @@ def _pull(
     if torch.compiler.is_compiling() or all(g is None for g in cotangents[count:]):
         return found
     arguments = saved[: len(needs)]
+    rest = cotangents[count:]
     return added(
-        found, node.through_intermediates(arguments, kept, cotangents[count:], needs)
+        found, node.through_intermediates(arguments, kept, rest, needs, vet=vet)
     )
