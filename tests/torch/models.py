@@ -62,6 +62,9 @@ def as_wrapped(branches, state):
     return state
 
 
+_PATCHING = threading.RLock()  # Or one thread would put back the other's patch.
+
+
 def within_a_budget(retained, branches, state, **options):
     """One that has room for the residuals of so many steps, whatever their sizes."""
 
@@ -69,7 +72,7 @@ def within_a_budget(retained, branches, state, **options):
         while len(run.retained) > retained:
             run.drop_residuals()
 
-    with mock.patch.object(ByteBudget, "thin", thin):
+    with _PATCHING, mock.patch.object(ByteBudget, "thin", thin):
         return couple(branches, state, memory=rc.Budget("1TB"), **options)
 
 
