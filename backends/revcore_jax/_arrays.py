@@ -116,7 +116,17 @@ def projector(
         made = probes(np if count <= 2**16 else xp, count, side, dtype, None)
         return made.T.reshape(*shape, len(made))
 
+    @functools.cache
+    def whole() -> Any:
+        columns = make(shape[axis:], 1)
+        rows = make(shape[:axis], 0) if axis else np.ones(columns.shape[-1:], dtype)
+        products = rows.reshape(*shape[:axis], *[1] * (len(shape) - axis), -1) * columns
+        return np.ascontiguousarray(np.moveaxis(products, -1, 0))
+
     def project(x: Array) -> Array:
+        # On a small array each kernel costs more than its work, and this is only one.
+        if 0 < x.size <= 2**14 and not any(jax.typeof(x).sharding.spec):
+            return xp.tensordot(whole(), x, len(shape), precision="highest")
         products = xp.tensordot(x, make(shape[axis:], 1), len(shape) - axis)
         if not axis:
             return products

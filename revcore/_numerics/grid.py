@@ -23,6 +23,8 @@ from .._base.types import Array, Function
 
 Planes: TypeAlias = tuple[Array, ...]
 
+_UNEVEN = 0.77  # So that no round number lies where the rounding changes its step.
+
 
 @final
 @dataclass(frozen=True, slots=True)
@@ -112,22 +114,18 @@ def _add_to_pair(grid: Grid, planes: Planes, value: Array) -> Planes:
         return value, xp.zeros_like(value)
     if not grid.fixed:
         # A faint value would fill the last bits, which a growing sum then loses. So it is
-        # rounded, 2^9 times more finely than by a plain sum, and alike when it is undone.
-        size = xp.maximum(xp.abs(planes[0]), xp.abs(sum(_two_sum(planes, value))))
-        step = grid.backend.ulp(size) * 2.0**-9
-        value = _rounded(xp, value, xp.where(size < math.inf, step, 0))
-    total, low = _two_sum(planes, value)
+        # rounded, 2^10 times more finely than by a plain sum, and alike when it is undone.
+        size = xp.abs(planes[0] + value * 0.5) * _UNEVEN
+        shift = grid.backend.ulp(size) * (1.5 * 2.0**-10 / xp.finfo(size.dtype).eps)
+        is_faint = (xp.abs(value) < shift * 0.25) & (size < math.inf)
+        value = xp.where(is_faint, (value + shift) - shift, value)
+    high, low = planes
+    total = high + value  # Knuth's two-sum finds what this rounds away.
+    taken = total - high
+    low = low + ((high - (total - taken)) + (value - taken))
     low = xp.where(xp.isfinite(low), low, 0)
     high = total + low
     return high, xp.where(xp.isfinite(high), low - (high - total), 0)
-
-
-def _two_sum(planes: Planes, value: Array) -> Planes:
-    """Knuth's: the rounded sum of the first plane and `value`, and all that it misses."""
-    high, low = planes
-    total = high + value
-    taken = total - high
-    return total, low + ((high - (total - taken)) + (value - taken))
 
 
 def _decode(how: tuple[Grid, Any], planes: Planes) -> Array:
