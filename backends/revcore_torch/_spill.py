@@ -34,6 +34,7 @@ class Spill(NamedTuple):
         for plane, values in zip(planes, self.values, strict=False):
             own = torch.atleast_1d(_private.local(plane))
             own = own.permute(*self.order) if self.order else own
+            own = own.view(-1) if own.is_contiguous() else own
             own[torch.unravel_index(self.places, own.shape)] = values
 
 

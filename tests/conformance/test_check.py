@@ -1,5 +1,7 @@
 """`check` tells right from wrong, and measures memory."""
 
+import itertools
+
 import pytest
 
 import revcore as rc
@@ -18,16 +20,18 @@ def test_right_steps_pass(backend):
 
 
 @pytest.mark.slow
-def test_a_wrong_inverse_is_shown_with_its_size(backend):
+def test_a_replay_that_differs_is_shown_with_its_size(backend):
     w, state = ALTERNATE.inputs(backend, "float32")
-    f = branches(backend.xp, w)
-    wrong = rc.Bijection(lambda s: (2 * s[0], s[1]), lambda s: (s[0] / 2 + 0.1, s[1]))
-    report = rc.check([rc.alternate(f[:2]), wrong, rc.alternate(f[2:])], state)
+    f, calls = branches(backend.xp, w), itertools.count()
+    f[2] = lambda x, own=f[2]: own(x) * backend.from_host(lambda: 1.1 ** next(calls), x)
+    report = rc.check(rc.alternate(f), state)
     assert not report.ok
-    assert [step.error > step.tolerance for step in report.steps] == [True] * 3 + [
-        False
-    ] * 3
-    assert 0.02 < report.steps[2].error < 0.3  # An estimate of about 0.1.
+    assert [step.error > step.tolerance for step in report.steps[2:]] == [
+        True,
+        False,
+        False,
+    ]
+    assert 0.02 < report.steps[2].error < 1
     assert report.gradient_error > 1e-3
     assert "WRONG" in str(report).splitlines()[3]
 

@@ -113,6 +113,14 @@ def fsdp_gathers_no_more_than_checkpointing(run):
     assert 0 < fsdp(run) <= fsdp(checkpointed)
 
 
+def only_one_rank_drifts(run):
+    """Its steps are recomputed, and each of those gathers weights from the other."""
+    model, ((x, y),) = sharded(run), batches(1, 64)
+    batch = x, y * torch.logspace(0, -60, y.shape[1], dtype=y.dtype)
+    model(batch[dist.get_rank()]).backward()
+    assert_like_one_device(model, [batch])
+
+
 def memory_is_flat(wrap):
     assert peak(wrap, 24) <= 1.05 * peak(wrap, 4)
 
@@ -264,6 +272,10 @@ LAWS = {
     **{
         f"fsdp2-{name}": partial(fsdp_gathers_no_more_than_checkpointing, run)
         for name, run in RUNS.items()
+    },
+    **{
+        f"fsdp2-drift-{name}": partial(only_one_rank_drifts, RUNS[name])
+        for name in ("exact", "floating")
     },
     "ddp-memory": partial(
         memory_is_flat,

@@ -48,11 +48,10 @@ def test_the_update_has_the_references_bits(kernels, dtype, count, sign):
         : count - 1
     ]
     grid = Grid.fit(_arrays, [x], True)
-    resolution = grid.resolution(x)
-    (plane,) = grid.add((), resolution, x, 1)
-    want = grid.add((plane,), resolution, value, sign)
+    (plane,) = grid.add((), x, 1)
+    want = grid.add((plane,), value, sign)
     padded = torch.full((count + 1,), 7, dtype=dtype)
-    kernels.update(value, plane, resolution, padded[:-1], sign, sketch=False)
+    kernels.update(value, plane, padded[:-1], sign, sketch=False)
     assert_same_bits((plane, padded[:-1]), (want[0], grid.decode(dtype, want)))
     assert padded[-1] == 7
 
@@ -65,22 +64,21 @@ def test_the_sketch_is_the_references_with_or_without_an_update(kernels, dtype, 
     alone = kernels.sums(x)
     got = torch.hstack(_fused.as_sketch(alone)).double()
     assert (got - torch.hstack(want)).abs().max() < 1e-6 * want.norm
-    plane, resolution = x.double(), torch.zeros((), dtype=torch.float64)
-    assert_same_bits(kernels.update(x, plane, resolution, sketch=True), alone)
+    assert_same_bits(kernels.update(x, x.double(), sketch=True), alone)
 
 
-@dtypes
-@counts
-@pytest.mark.parametrize("scale", [0, 1e-42, 1e-30, 1e-5, 1, 1e4])
-def test_only_a_stream_with_no_size_takes_one(
-    kernels, dtype, count, scale, monkeypatch
-):
-    monkeypatch.setattr(_fused, "_SIZING_PROGRAMS", 3)
-    x = (torch.randn(count) * scale).to(dtype)
-    x[1:3] = torch.tensor([torch.nan, -torch.inf])[: count - 1]
-    want = Grid.fit(_arrays, [x], True).resolution(x)
-    assert_same_bits(kernels.resolution(want * 0, x), want)
-    assert kernels.resolution(torch.full_like(want, 2.0**-70), x) == 2.0**-70
+@pytest.mark.parametrize("lost", [0, 1, 4, 40])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_it_spills_what_subtraction_would_not_restore(kernels, lost, transposed):
+    old = torch.randint(1, 9, (100, 90)).double()
+    old.view(-1)[7 : 7 + 200 * lost : 200] = 1e-30
+    old = old.T.contiguous().T if transposed else old
+    plane, value, spills = old.clone(), torch.ones_like(old, dtype=torch.float32), []
+    kernels.update(value, plane, None, 1, spills, sketch=False)
+    (spill,), back = spills, (plane - 1).contiguous()
+    spill.restore([back])
+    assert spill.count == lost
+    assert (back != old).sum() == max(lost - len(spill.places), 0)
 
 
 def test_the_first_use_notices_a_kernel_that_differs(kernels, monkeypatch):
@@ -139,11 +137,9 @@ def compiled(kernel, *types, **constants):
     return triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm
 
 for real in ("*bf16", "*fp32"):
-    for made in (
-        compiled(_kernels.update, real, "i32", "*fp64", "*fp64", real, "*fp32", sign=-1),
-        compiled(_kernels.size, real, "i64", "*fp64", "*fp64"),
-    ):
-        print(".target sm_90" in made["ptx"] and len(made["cubin"]) > 0)
+    types = real, "i32", "*fp64", real, "*fp32", "*i64", "*fp64", "i32"
+    made = compiled(_kernels.update, *types, sign=-1)
+    print(".target sm_90" in made["ptx"] and len(made["cubin"]) > 0)
 """
 
 
@@ -151,4 +147,4 @@ for real in ("*bf16", "*fp32"):
 def test_the_kernels_compile_for_hopper(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     result = python("-c", COMPILE)
-    assert result.stdout.split() == ["True"] * 4, result.stderr
+    assert result.stdout.split() == ["True"] * 2, result.stderr

@@ -56,10 +56,6 @@ class Noted:
 
         return Grid(launch)
 
-    @property
-    def size(self):  # It reads nothing once the stream has a size.
-        return Grid(lambda x, count, old, new: self.traffic.note("size", old, new))
-
 
 class Grid:
     def __init__(self, launch):

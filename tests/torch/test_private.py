@@ -918,6 +918,19 @@ def test_a_traced_checkpoint_can_be_made_an_ordinary_call():
     assert torch.ops.higher_order.tag_activation_checkpoint not in outside
 
 
+def test_collectives_are_counted_by_group():
+    dist = torch.distributed
+    assert _private.collectives_made() == {}
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        other, before = dist.new_group(), _private.collectives_made()
+        dist.all_reduce(torch.ones(1, device="cpu"), group=other)
+        after = _private.collectives_made()
+        assert [group for group in after if after[group] != before[group]] == [other]
+    finally:
+        dist.destroy_process_group()
+
+
 def defined_in(path):
     for statement in ast.parse(path.read_text()).body:
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):

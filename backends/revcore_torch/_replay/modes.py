@@ -53,15 +53,22 @@ class Inverted(SpanRunner):
 
     def apply(self, step: BoundStep, state: Streams) -> tuple[Update, Tree, Tree]:
         index, sums = len(self._frames), {}
-        for i in step.targets(state) if step.kind is Kind.ADDS else ():
-            if type(stream := state[i]) is Accumulator:
+        for i, stream in enumerate(state):
+            if type(stream) is Accumulator:
                 sums[i], stream.spills = stream, []
         result = self._apply(step, state)
         for i, stream in sums.items():
             if stream.spills:
                 self._spills.setdefault(index, {})[i] = stream.spills[0]
             stream.spills = None
+        if step.kind is not Kind.ADDS or not sums:
+            self._vouch(index, step, state, result[0].state)
         return result
+
+    def _vouch(
+        self, index: int, step: BoundStep, before: Streams, after: Streams
+    ) -> None:
+        """Prepare to tell whether the inverse of a step that is no exact sum holds."""
 
     def _apply(self, step: BoundStep, state: Streams) -> tuple[Update, Tree, Tree]:
         is_module = hasattr(type(holder := step.holder), "_sliced")

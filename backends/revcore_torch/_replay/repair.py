@@ -15,17 +15,16 @@ from torch import Tensor
 
 from revcore._base.errors import MisshapenError
 from revcore._base.state import Streams
-from revcore._base.types import Tree
 from revcore._numerics.fingerprint import fingerprint, misfit
 from revcore._numerics.grid import is_exact, read
 from revcore._program.spans import Kind, Span
-from revcore._program.steps import BoundStep, Update
+from revcore._program.steps import BoundStep
 from revcore._strategies.binomial import Snapshots
 from revcore._strategies.keeping import Keeping
 from revcore._strategies.repair import DRIFT_SLOTS, Streak
 
 from .. import _arrays, _private
-from .._arrays import can_read
+from .._arrays import can_read, is_captured
 from .._spill import differences, total_loss
 from .checkpoint import SavedState, detached
 from .frame import Frame
@@ -64,21 +63,23 @@ class Repaired(Inverted):
         self._fingerprints: dict[int, Entry] = {}
         self._lossy: set[int] | None = None
         self._ranks = Ranks()
+        anchor = options.anchor
+        may_wait = anchor.is_cpu or self._on_drift == "raise" or slots
+        self._waits = bool(may_wait) and not is_captured(anchor)
         if self._entry.enters:  # The caller's own tensors, which it may write.
             state = detached(state).map(partial(snapshot, sharing="for good"))
         self._first = self._keep(state)
 
-    def apply(self, step: BoundStep, state: Streams) -> tuple[Update, Tree, Tree]:
-        index = len(self._frames)
-        result = Inverted.apply(self, step, state)
+    def _vouch(
+        self, index: int, step: BoundStep, before: Streams, after: Streams
+    ) -> None:
         if self.drifts and index:
-            eps, table = self._frames[index].pattern.eps, self.options.table
-            own = [fingerprint(_arrays, x, eps) for x in _pieces(step, state)]
-            self._fingerprints[index] = table.add(own, [])
+            eps = self._frames[index].pattern.eps
+            own = [fingerprint(_arrays, x, eps) for x in _pieces(step, before)]
+            self._fingerprints[index] = self.options.table.add(own, [])
             self.options.table = self._fingerprints[index][0]
         elif step.kind is Kind.MOVES and not self.drifts:
-            self._try_inverse(index, step, state, result[0].state)
-        return result
+            self._try_inverse(index, step, before, after)
 
     def _try_inverse(
         self, index: int, step: BoundStep, before: Streams, after: Streams
@@ -114,9 +115,7 @@ class Repaired(Inverted):
 
     def _undo(self, pending: PendingChecks, frame: Frame) -> Streams:
         index, snapshots = frame.index, self._snapshots
-        anchor = self.options.anchor
-        may_wait = anchor.is_cpu or self._on_drift == "raise" or self._slots
-        if not (may_wait and can_read(anchor)):
+        if not self._waits or (self.drifts and not can_read(self.options.anchor)):
             return self._undo_or_spoil(pending, frame)
         is_kept = snapshots.holds(index) if snapshots else not index
         if not self.drifts:
@@ -138,7 +137,7 @@ class Repaired(Inverted):
         ]
         device = self.options.anchor.device
         counts = [spill.count.to(device) for _, spill in found]
-        known = torch.stack(counts).tolist() if counts else []
+        known = (counts and _arrays.known(torch.stack(counts))) or [0] * len(counts)
         lossy = [False] * len(self._frames)
         for (i, spill), count in zip(found, known, strict=True):
             lossy[i] |= count > len(spill.places)

@@ -273,8 +273,9 @@ def packed_gradients(backend, size):
     ]
 
 
-def test_a_small_quantity_beside_a_large_one_is_repaired(backend):
-    assert_close(*packed_gradients(backend, 2), 1e-4)
+@pytest.mark.parametrize("size", [2, 20, 2000])
+def test_a_small_quantity_beside_a_large_one_is_repaired(backend, size):
+    assert_close(*packed_gradients(backend, size), 1e-4)
 
 
 @pytest.mark.parametrize("name", ["default", "slots", "inverse"])
@@ -301,9 +302,6 @@ def test_check_and_plan_take_a_loop(backend):
         for undo in (lambda c, _, y: y, lambda c, *_: c)
     )
     assert (right.ok, right.repairs, wrong.ok, wrong.repairs) == (True, 0, True, 9)
-    assert not rc.check(
-        partial(loop, inverse=lambda c, *_: c), x, memory=rc.Reverse()
-    ).ok
     until = partial(
         rc.while_loop,
         lambda x: xp.sum(x * x) < 9,

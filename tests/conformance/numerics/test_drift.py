@@ -1,4 +1,4 @@
-"""Inverses that magnify rounding give the right gradient or an error. `every` mends them.
+"""Inverses that magnify rounding give the right gradient all the same.
 
 Each chain runs in float32. Its reference is the plain loop in NumPy's complex128.
 """
@@ -15,9 +15,7 @@ from tests.conformance.blocks.models import bend, exact_gradients
 from tests.conformance.models import case_name, normal, score
 from tests.harness import relative_error
 
-# The guard lets float32 states drift by 1e-3, and a gradient is as smooth in them as the
-# branches are, which is to a factor of a few here.
-RIGHT = 5e-3
+RIGHT = 1e-4
 STATE = tuple(normal(1, (3, 2), (3, 2)))
 (W,) = normal(0, (2, 2), scale=0.4)
 
@@ -28,7 +26,7 @@ class Chain:
 
     Attributes:
         factors: From harmless to hopeless.
-        hard: A factor that `every` mends.
+        hard: A factor at which the inverse fails.
     """
 
     name: str
@@ -172,37 +170,36 @@ def error_of(got, want):
 
 @pytest.mark.slow
 @chains
-def test_the_gradient_is_right_or_refused(backend, chain):
-    gradients = gradients_by_factor(backend, chain, rc.Reverse(on_drift="nan"))
-    errors = [error_of(gradients(f), chain.reference(f)) for f in chain.factors]
-    assert not np.isnan(errors[0])
-    assert np.isnan(errors[-1])
-    assert np.nanmax(errors) < RIGHT
-
-
-@pytest.mark.slow
-@chains
-def test_the_error_suggests_every_which_mends_it(backend, chain):
-    with backend.raises_drift(r"(?s)pass \d+ of the Repeat.*`Reverse\(every=k\)`"):
-        gradients_by_factor(backend, chain, rc.Reverse())(chain.hard)
-    got = gradients_by_factor(backend, chain, rc.Reverse(every=chain.every))(chain.hard)
-    assert error_of(got, chain.reference(chain.hard)) < RIGHT
+@pytest.mark.parametrize("way", ["default", "every", "slots"])
+def test_an_unstable_inverse_costs_no_accuracy(backend, chain, way):
+    options = {"default": {}, "every": {"every": chain.every}, "slots": {"slots": 4}}[
+        way
+    ]
+    repaired, stored = (
+        gradients_by_factor(backend, chain, memory)
+        for memory in (rc.Reverse(**options), rc.Store())
+    )
+    for factor in chain.factors if way == "default" else [chain.hard]:
+        want = chain.reference(factor)
+        plain = error_of(stored(factor), want)
+        assert error_of(repaired(factor), want) < max(2 * plain, RIGHT)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chain", CHAINS[1:3], ids=case_name)
-def test_every_mends_a_list_too(backend, chain):
+@pytest.mark.parametrize("every", [None, 3])
+def test_nor_in_a_list(backend, chain, every):
     inputs = backend.arrays((W, STATE), "float32")
-    length = min(chain.length, 6)
-
-    def gradients(memory):
-        loss = chain.loss(backend.xp, chain.hard, memory, length=length, rolled=False)
-        return backend.gradients(loss, *inputs)
-
-    with backend.raises_drift(r"`Reverse\(every=k\)`"):
-        gradients(rc.Reverse())
-    got = gradients(rc.Reverse(every=min(chain.every, 3)))
+    length, memory = min(chain.length, 6), rc.Reverse(every=every)
+    loss = chain.loss(backend.xp, chain.hard, memory, length=length, rolled=False)
+    got = backend.gradients(loss, *inputs)
     assert error_of(got, chain.reference(chain.hard, length)) < RIGHT
+
+
+def test_every_bounds_the_drift_with_no_guard(backend):
+    chain, memory = CHAINS[0], rc.Reverse(every=4, on_drift="ignore")
+    got = gradients_by_factor(backend, chain, memory)(chain.hard)
+    assert error_of(got, chain.reference(chain.hard)) < RIGHT
 
 
 def test_without_the_guard_the_gradient_would_be_wrong(backend):
@@ -212,26 +209,22 @@ def test_without_the_guard_the_gradient_would_be_wrong(backend):
     assert error_of(got, chain.reference(chain.hard)) > 0.1
 
 
-def test_a_state_that_underflows_to_zero_is_noticed(backend):
+def test_a_state_that_underflows_to_zero_is_recomputed(backend):
     """Halving is exact until then, and nothing is left of the state to compare."""
     xp, inputs = backend.xp, backend.arrays((W, STATE), "float32")
 
     def branch(w, x):
         return bend(w, x), xp.sum(xp.sin(x @ w))
 
-    def loss(w, state, **options):
+    def loss(w, state):
         halve = rc.Bijection(
             lambda s: (s[0] / 2, s[1] / 2), lambda s: (s[0] * 2, s[1] * 2)
         )
         first = rc.Coupling(partial(branch, w), update=0, has_aux=True)
-        result = rc.run(
-            [first, rc.Repeat(lambda _: halve, length=300)], state, **options
-        )
+        result = rc.run([first, rc.Repeat(lambda _: halve, length=300)], state)
         return score(xp, result.state) + result.aux[0]
 
-    with backend.raises_drift(r"`Reverse\(every=k\)`"):
-        backend.gradients(loss, *inputs)
-    got = backend.gradients(partial(loss, memory=rc.Reverse(every=1)), *inputs)
+    got = backend.gradients(loss, *inputs)
     want = exact_gradients(lambda w, s: np.sum(np.sin(s[1] @ w)), W, STATE)
     assert error_of(got, want) < RIGHT
 
@@ -243,7 +236,7 @@ def test_every_keeps_one_state_for_each_k_steps(backend):
 
     def peak(length):
         memory = rc.Reverse(every=10)
-        return backend.peak(chain.loss(xp, 0.9, memory, length=length), w, state)
+        return backend.peak(chain.loss(xp, 0.999, memory, length=length), w, state)
 
     if backend.name == "torch":
         peak(1)  # The guard makes its probes once.

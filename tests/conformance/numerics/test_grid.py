@@ -47,6 +47,27 @@ def test_rebuilt_inputs_are_bit_identical_at_depth_1000(backend, dtype):
     assert forward == replayed
 
 
+@pytest.mark.slow
+def test_faint_values_spoil_no_bit(backend):
+    """A softmax adds tails that are far below the last bit of an ordinary stream."""
+    xp, log = backend.xp, []
+    ws, x = backend.arrays(normal(3, (30, 2, 32, 32), (64, 32)), "float32")
+
+    def softmax(w, x):
+        weights = xp.exp(x @ w / 2)
+        return weights / xp.sum(weights, axis=1, keepdims=True)
+
+    def body(w):
+        f = backend.spy(lambda x: xp.tanh(x @ w[0]) / 4, log)
+        return rc.alternate([f, partial(softmax, w[1])])
+
+    def loss(ws):
+        return score(xp, rc.forward(rc.Repeat(body, ws), (x, x)))
+
+    backend.gradients(loss, ws, optimised=True)
+    assert {x.tobytes() for x in log[30:]} == {x.tobytes() for x in log[:30]}
+
+
 def test_subtraction_fails_that_law(backend):
     unguarded = rc.Reverse(on_drift="ignore")
     forward, replayed = branch_inputs(
@@ -56,22 +77,19 @@ def test_subtraction_fails_that_law(backend):
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [("float32", 32), ("float64", 64)])
-@pytest.mark.parametrize("chosen", [True, False], ids=["chosen", "default"])
-def test_sums_are_exact_over_the_documented_range(backend, dtype, bits, chosen):
+def test_sums_are_exact_over_the_documented_range(backend, dtype, bits):
     """Against rational arithmetic, with a huge term that comes and goes."""
     rng = np.random.default_rng(0)
     terms = (rng.normal(size=(6, 200)) * 2.0 ** rng.integers(-40, 3, (6, 200))).astype(
         dtype
     )
     terms[0, :4] = np.array([0.5, 1.5, -0.5, -2.5]) * 2.0**-bits  # Ties.
-    two_floats = backend.name == "jax" and dtype == "float32" and not chosen
+    two_floats = backend.name == "jax" and dtype == "float32"
     huge = 2.0 ** (16 if two_floats else 20) - 64
     terms[1], terms[4] = huge, -huge
     x, *values = backend.arrays(list(terms), dtype)
     steps = [rc.Coupling(partial(lambda v: v, v), update=0, reads=[]) for v in values]
-    (got,) = backend.numpy(
-        rc.forward(steps, (x,), exact=2.0**-bits if chosen else True)
-    )
+    (got,) = backend.numpy(rc.forward(steps, (x,), exact=2.0**-bits))
     exact = [
         sum(round(Fraction(float(t)) * 2**bits) for t in column) for column in terms.T
     ]

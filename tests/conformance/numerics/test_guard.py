@@ -1,5 +1,6 @@
-"""A backward that would be wrong raises, and one that is right does not."""
+"""A wrong inverse is repaired, a replay that differs raises, and nothing else does."""
 
+import itertools
 from functools import partial
 
 import numpy as np
@@ -44,14 +45,16 @@ def with_a_wrong_inverse(xp, kind, **options):
 
 
 @pytest.mark.parametrize("kind", ["Bijection", "Rearrange"])
-def test_a_wrong_inverse_raises_and_names_its_step(backend, kind):
-    with backend.raises_drift(
-        r"Step 2 \((stretch|roll)\).*relative error of \d.*inverse"
-    ):
+@pytest.mark.parametrize("on_drift", ["raise", "nan"])
+def test_a_wrong_inverse_is_repaired(backend, kind, on_drift):
+    got, want = (
         backend.gradients(
-            with_a_wrong_inverse(backend.xp, kind),
+            with_a_wrong_inverse(backend.xp, kind, memory=memory),
             *ALTERNATE.inputs(backend, "float32"),
         )
+        for memory in (rc.Reverse(on_drift=on_drift), rc.Store())
+    )
+    assert_close(got, want, ROUNDING["float32"])
 
 
 def test_the_suite_catches_a_wrong_inverse_by_itself(backend):
@@ -67,13 +70,18 @@ def test_the_suite_catches_a_wrong_inverse_by_itself(backend):
 
 
 def test_on_drift_nan_spoils_what_would_be_wrong_and_no_more(backend):
-    (got, of_state), (want, _) = (
-        backend.gradients(
-            with_a_wrong_inverse(backend.xp, "Bijection", memory=memory),
-            *ALTERNATE.inputs(backend),
-        )
-        for memory in (rc.Reverse(on_drift="nan"), rc.Store())
+    xp, draws = backend.xp, itertools.count()
+
+    def loss(memory, w, state):
+        f = branches(xp, w)
+        f[1] = lambda x: mlp(xp, w[1], x) * (1 + backend.from_host(draws.__next__, x))
+        return score(xp, rc.forward(rc.alternate(f), state, memory=memory))
+
+    inputs = ALTERNATE.inputs(backend)
+    got, of_state = backend.gradients(
+        partial(loss, rc.Reverse(on_drift="nan")), *inputs
     )
+    want, _ = backend.gradients(ALTERNATE.plain_loss(xp), *inputs)
     assert all(np.isnan(x).all() for x in optree.tree_leaves((got[:2], of_state)))
     assert_close(got[2:], want[2:], ROUNDING["float64"])
 
@@ -91,24 +99,24 @@ def test_an_inverse_of_the_wrong_shape_raises(backend):
 
 
 def disturbed(backend, disturbance, dtype="float32", shape=TOKENS, **options):
-    """The gradients of six steps, in a loop, whose fourth is disturbed in its replay."""
+    """The gradients of six steps, in a loop, whose fourth is disturbed in its replays."""
     xp = backend.xp
     ws = np.stack([w[0][:, : shape[-1]] for w in weights(6, shape[-1])]).reshape(
         3, 2, *[shape[-1]] * 2
     )
     ws, x, disturbance = backend.arrays((ws, normal(1, shape)[0], disturbance), dtype)
-    calls = iter(range(100))
+    calls = itertools.count()
 
     def second(w, disturbance, x):
-        replaying = backend.from_host(lambda: next(calls) == 4, x)
+        replaying = backend.from_host(lambda: next(calls) > 2, x)
         return xp.tanh(x @ w) * (1 + replaying * disturbance)
 
     def loss(ws, x, disturbance):
         steps = rc.Repeat(
             lambda w: rc.alternate(
-                [lambda x: xp.tanh(x @ w[0]), partial(second, w[1], disturbance)]
+                [lambda x: xp.tanh(x @ w[0]), partial(second, w[1], disturbance * w[2])]
             ),
-            ws,
+            (ws[:, 0], ws[:, 1], xp.asarray([0, 1, 0], dtype=x.dtype)),
         )
         a, b = rc.forward(steps, (x, x), **options)
         return xp.mean(a * b)
@@ -153,8 +161,8 @@ def test_one_element_is_noticed_in_any_shape(backend, shape, place):
     spike.flat[place] = 1
     x, spike = backend.arrays((np.ones(shape), spike))
     slip = rc.Bijection(lambda x: xp.exp(x), lambda y: xp.log(y) + spike)
-    with backend.raises_drift("Step 0"):
-        backend.gradients(lambda x: xp.sum(rc.forward(slip, x)), x)
+    (got,) = backend.gradients(lambda x: xp.sum(rc.forward([slip] * 2, x)), x)
+    np.testing.assert_allclose(got, np.exp(np.e + 1))
 
 
 @pytest.mark.parametrize("exact", [True, False])
@@ -174,20 +182,16 @@ def test_a_forward_that_overflows_gives_nan_and_no_error(backend, exact):
 def test_a_wrong_inverse_beside_an_infinity(backend):
     xp, state = backend.xp, backend.arrays((np.ones(3), np.full(3, -np.inf)))
     wrong = rc.Bijection(lambda s: (xp.sin(s[0]), s[1]), lambda s: s)
-    with backend.raises_drift("Step 0"):
-        backend.gradients(lambda state: xp.sum(rc.forward(wrong, state)[0]), state)
+    (got,) = backend.gradients(lambda s: xp.sum(rc.forward([wrong] * 2, s)[0]), state)
+    np.testing.assert_allclose(got[0], np.cos(np.sin(1)) * np.cos(1))
 
 
-def test_an_infinity_hides_no_wrong_inverse_in_its_own_array(backend):
+@pytest.mark.parametrize("factor", [1, 0.5])
+def test_an_infinity_hides_no_wrong_inverse_in_its_own_array(backend, factor):
     xp, x = backend.xp, backend.arrays(np.array([1.0, 2.0, -np.inf]))
-
-    def loss(inverse, x):
-        return xp.sum(rc.forward(rc.Bijection(xp.sinh, inverse), x)[:2])
-
-    (got,) = backend.gradients(partial(loss, xp.asinh), x)
-    np.testing.assert_allclose(got[:2], np.cosh([1, 2]))
-    with backend.raises_drift("Step 0"):
-        backend.gradients(partial(loss, lambda x: xp.asinh(x) / 2), x)
+    step = rc.Bijection(xp.sinh, lambda y: factor * xp.asinh(y))
+    (got,) = backend.gradients(lambda x: xp.sum(rc.forward([step] * 2, x)[:2]), x)
+    np.testing.assert_allclose(got[:2], np.cosh(np.sinh([1, 2])) * np.cosh([1, 2]))
 
 
 def test_a_stream_that_is_almost_zero(on_torch):

@@ -97,7 +97,8 @@ def test_check_sees_a_grid_that_store_shares(backend):
     assert rc.check(steps, state).ok
     tiny_beside_large = backend.arrays((np.array([1.0, 1e-12]),) * 2, "float32")
     magnify = rc.Layer(lambda s: s[0][1:] * 1e12)
-    report = rc.check([steps, magnify], tiny_beside_large)
+    assert rc.check([steps, magnify], tiny_beside_large).ok
+    report = rc.check([steps, magnify], tiny_beside_large, exact=2.0**-32)
     assert report.gradient_error <= report.gradient_tolerance
     assert not report.ok
     assert "plain loop" in next(x for x in repr(report).splitlines() if "WRONG" in x)
@@ -138,7 +139,7 @@ def test_a_start_from_rest_comes_back_as_zeros(backend, between):
 
 
 @pytest.mark.slow
-def test_a_swap_takes_each_grid_along(backend):
+def test_a_swap_loses_no_small_stream(backend):
     q, zeros = backend.arrays((Q, 0 * Q), "float32")
     swap = rc.Rearrange(lambda s: s[::-1], lambda s: s[::-1])
     kicks = [rc.Coupling(lambda q: 1e-20 * q, update=i) for i in (1, 0)]

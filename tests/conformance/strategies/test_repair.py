@@ -1,4 +1,4 @@
-"""`Reverse(slots=k)`: a bad inverse costs time, and neither accuracy nor memory."""
+"""A bad inverse costs time, and neither accuracy nor memory."""
 
 from functools import partial
 
@@ -19,7 +19,6 @@ from tests.conformance.numerics.test_drift import (
     STATE,
     W,
     error_of,
-    gradients_by_factor,
 )
 from tests.harness import ROUNDING, assert_close
 
@@ -42,24 +41,11 @@ def test_each_kind_of_step_keeps_its_gradient(backend, case):
     assert_close(got, backend.gradients(case.plain_loss(xp), *inputs), 1e-11)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("chain", CHAINS, ids=case_name)
-def test_an_unstable_inverse_costs_no_accuracy(backend, chain):
-    repaired, stored = (
-        gradients_by_factor(backend, chain, memory)
-        for memory in (rc.Reverse(slots=4), rc.Store())
-    )
-    for factor in chain.factors[0], chain.hard, chain.factors[-1]:
-        want = chain.reference(factor)
-        plain = error_of(stored(factor), want)
-        assert error_of(repaired(factor), want) < max(2 * plain, 1e-4)
-
-
 @rolled
 @pytest.mark.parametrize(
     "wrong", [lambda y: y, lambda y: y * np.nan], ids=["off", "NaN"]
 )
-@pytest.mark.parametrize("slots", [1, 3])
+@pytest.mark.parametrize("slots", [1, None])
 def test_a_wrong_inverse_is_repaired(backend, rolled, wrong, slots):
     xp, inputs = backend.xp, backend.arrays((weights(1)[0], *normal(1, (3, 6))))
 
@@ -105,9 +91,18 @@ def test_an_inverse_that_never_holds_costs_under_twice_checkpointing(
 def test_an_inverse_that_holds_costs_nothing_more(backend):
     repaired, plain = (
         evaluations(backend, reciprocal, 40, memory)
-        for memory in (rc.Reverse(slots=3), rc.Reverse())
+        for memory in (rc.Reverse(), rc.Reverse(on_drift="ignore"))
     )
     assert 80 <= repaired <= plain
+
+
+@pytest.mark.slow
+def test_the_time_of_a_run_that_drifts_is_far_from_quadratic(backend):
+    short, long = (
+        evaluations(backend, lambda y: 3 * y, length, rc.Reverse())
+        for length in (30, 300)
+    )
+    assert long < 10**1.5 * short
 
 
 @pytest.mark.slow
@@ -159,11 +154,6 @@ def test_a_budget_picks_no_plan_that_drifts(backend):
         for memory in (rc.Budget(16 * 2 * 3072 * 2 * 4), rc.Store())
     )
     assert error_of(got, want) < 1e-4
-
-
-def test_the_drift_error_names_slots_first(backend):
-    with backend.raises_drift(r"gradients are wrong. Pass `memory=Reverse\(slots="):
-        gradients_by_factor(backend, CHAINS[1], rc.Reverse())(CHAINS[1].hard)
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,7 @@ def test_a_spent_graph_holds_no_state():
     gc.collect()
     before = held()
     loss = score(couple(stack(), data()))
-    assert held() == before + 5
+    assert held() == before + 6
     loss.backward()
     assert held() == before
 

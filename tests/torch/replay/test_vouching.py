@@ -86,8 +86,8 @@ def test_an_output_of_another_kind(box, unbox):
 
 def test_an_example_that_is_nan_hides_nothing_of_the_others():
     x = torch.ones(4, 3).index_fill(0, torch.tensor(0), torch.nan).requires_grad_()
-    with refused:
-        rc.forward(rc.Bijection(torch.sin, torch.clone), x)[1:].sum().backward()
+    rc.forward([rc.Bijection(torch.sin, torch.clone)] * 2, x)[1:].sum().backward()
+    assert torch.equal(x.grad[1:], x[1:].sin().cos() * x[1:].cos())
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,0 +1,213 @@
+"""Each element of a result, and of a gradient, is as good as the plain loop's.
+
+The truth is that loop in NumPy's float64, differentiated by hand. Its elements do not
+interact, so each has a size of its own by which to judge it.
+"""
+
+import functools
+from functools import partial
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import revcore as rc
+from tests.benchmarks import simulation
+from tests.harness import assert_close
+
+COUNT, PASSES = 12, 24
+# Each kink is at zero, and has a slope of its own exactly there.
+SLOPES = 0.25, 1.0, -0.5
+
+
+def kinked(xp, x):
+    below, at, above = SLOPES
+    return x * xp.where(x > 0, above, xp.where(x < 0, below, at))
+
+
+def one_pass(xp, k, damping, a, b, kick):
+    a = damping * a + k * b + kick
+    return a, b + k * kinked(xp, a)
+
+
+def plain(xp, k, a, b, damping, kicks, _):
+    for kick in kicks:
+        a, b = one_pass(xp, k, damping, a, b, kick)
+    return a, b
+
+
+def by_couplings(xp, k, a, b, damping, kicks, _, rolled=True, **options):
+    def body(kick):
+        return rc.alternate([lambda b: k * b + kick, lambda a: k * kinked(xp, a)])
+
+    steps = rc.Repeat(body, kicks) if rolled else list(map(body, kicks[:6]))
+    return rc.forward(steps, (a, b), **options)
+
+
+def by_scan(xp, k, a, b, damping, kicks, mistake):
+    def undo(carry, kick, _):
+        b = carry[1] - k * kinked(xp, carry[0])
+        return (carry[0] - k * b - kick) / damping * mistake, b
+
+    def step(carry, kick):
+        return one_pass(xp, k, damping, *carry, kick), None
+
+    return rc.scan(step, (a, b), kicks, inverse=undo)[0]
+
+
+WAYS = {
+    "exact": by_couplings,
+    "exact, listed": partial(by_couplings, rolled=False),
+    "floating": partial(by_couplings, exact=False),
+    "floating, listed": partial(by_couplings, rolled=False, exact=False),
+    "inverse": by_scan,
+}
+
+
+def truth(k, a, b, damping, kicks, _):
+    """`a + b` and its derivatives by `k`, `a` and `b`; and the sizes of their terms."""
+    found = []
+    for size in (lambda x: x), np.abs:
+        x, y = a, b
+        u, v = (
+            np.stack([size(z), 0 * z, 0 * z + i, 0 * z + 1 - i])
+            for z, i in ((a, 1), (b, 0))
+        )
+        for kick in kicks:
+            u = damping * u + size(k) * v
+            u[0] += size(kick)
+            u[1] += v[0]
+            x, y = one_pass(np, k, damping, x, y, kick)
+            slope = size(np.choose(np.sign(x).astype(int) + 1, SLOPES))
+            v = v + size(k) * slope * u
+            v[1] += slope * u[0]
+        found.append(u + v)
+    return found
+
+
+def results(backend, run, k, a, b, *rest):
+    def loss(*weights):
+        return backend.xp.sum(sum(run(backend.xp, *weights, *rest)))
+
+    if backend.name == "torch":
+        value = sum(run(backend.xp, k, a, b, *rest))
+        return np.stack([backend.numpy(value), *backend.gradients(loss, k, a, b)])
+    return np.stack(compiled(run)(k, a, b, *rest))
+
+
+@functools.cache
+def compiled(run):
+    import jax
+
+    from tests.harness.on_jax import quick_compile
+
+    def both(k, a, b, *rest):
+        value, pull = jax.vjp(lambda *w: sum(run(jax.numpy, *w, *rest)), k, a, b)
+        return value, *pull(jax.numpy.ones_like(value))
+
+    return jax.jit(both, compiler_options=quick_compile())
+
+
+def each(element):
+    return st.lists(element, min_size=COUNT, max_size=COUNT).map(np.array)
+
+
+@st.composite
+def problems(draw, way):
+    """Some elements rest, some grow, and a kick may lift any by many orders at once."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
+    orders = draw(st.sampled_from([0, 6, 30]))
+    sizes = 10.0 ** rng.uniform(-orders, 0, COUNT) * 10.0 ** draw(st.integers(0, 8))
+    a, b = sizes * rng.normal(size=(2, COUNT)) * (rng.random((2, COUNT)) > 0.25)
+    k = rng.choice(draw(st.sampled_from([[0.1], [0.05, -0.5, 3.0]])), COUNT)
+    kicks = np.zeros((6 if "listed" in way else PASSES, COUNT))
+    for _ in range(draw(st.integers(0, 4))):
+        lift = 10.0 ** rng.choice([0, 5, 20])
+        i = rng.integers(COUNT)
+        kicks[rng.integers(len(kicks)), i] = min(lift * sizes[i], 1e8)
+    damping, mistake = np.ones((2, COUNT))
+    if way == "inverse":
+        damping[rng.integers(COUNT)] = draw(st.sampled_from([1, 0.9, 0.3]))
+        mistake[rng.integers(COUNT)] = draw(st.sampled_from([1, 1.03, -1]))
+    return [x.astype("float32") for x in (k, a, b, damping, kicks, mistake)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", WAYS)
+def test_each_element_is_as_good_as_the_plain_loops(backend, way):
+    @settings(max_examples=40)
+    @given(problems(way))
+    def law(problem):
+        want, sizes = truth(*(x.astype("float64") for x in problem))
+        inputs = backend.arrays(problem, "float32")
+        ours, theirs = (
+            np.abs(results(backend, run, *inputs) - want) for run in (WAYS[way], plain)
+        )
+        allowed = 2 * theirs + np.array([[2e-6], [1e-4], [1e-4], [1e-4]]) * sizes
+        assert (ours <= allowed + 1e-36).all()
+
+    law()
+
+
+def test_a_sum_that_cancels_leaves_room_for_a_faint_value(backend):
+    x, faint = backend.arrays(
+        (np.array([1.0, 3e7]), np.array([1e-25, 3e-12])), "float32"
+    )
+    steps = [rc.Coupling(f, update=0) for f in (lambda b: -b, lambda b: faint)]
+    got, _ = rc.forward(steps, (x, x))
+    np.testing.assert_array_equal(backend.numpy(got), backend.numpy(faint))
+
+
+@pytest.mark.parametrize("size", [3, 3000])
+def test_a_mask_raises_no_alarm(backend, size):
+    xp, hidden = backend.xp, np.arange(size) % 3 == 0
+    x, mask = backend.arrays(
+        (np.linspace(1, 2, size), np.finfo("float32").min * hidden), "float32"
+    )
+
+    def loss(x, **options):
+        steps = rc.alternate([xp.sin, xp.cos, lambda b: mask, xp.exp])
+        return xp.sum(rc.forward(steps, (x, x), **options)[1])
+
+    want = backend.gradients(partial(loss, memory=rc.Store(), exact=False), x)
+    assert_close(backend.gradients(loss, x), want, 1e-5)
+
+
+def test_a_tiny_channel_beside_a_large_one(backend):
+    x = backend.arrays(np.array([1.0, 1e-12]), "float32")
+    a, _ = rc.forward(rc.Coupling(lambda b: b / 2, update=0), (x, x))
+    np.testing.assert_allclose(backend.numpy(a), [1.5, 1.5e-12], rtol=1e-6)
+
+
+def test_a_kink_at_an_element_far_below_the_rest(backend):
+    xp, x = backend.xp, backend.arrays(np.array([1.0, 1e-12]), "float32")
+    step = rc.Coupling(lambda b: xp.where(b > 0, b, 0), update=0)
+    (got,) = backend.gradients(lambda b: xp.sum(rc.forward(step, (x, b))[0]), x)
+    np.testing.assert_allclose(got, [1, 1])
+
+
+def test_a_kink_at_a_seed_that_grows_by_twenty_orders(backend):
+    xp, (seed, x) = (
+        backend.xp,
+        backend.arrays((np.full(3, 1e-20), np.ones(3)), "float32"),
+    )
+    steps = rc.alternate([lambda b: xp.where(b > 0, b, 0), lambda a: a / 3, xp.sin])
+    steps += rc.alternate([xp.sin, lambda a: 1e-9 * a, xp.sin, lambda a: 1e-13 * a])
+
+    def loss(seed, **options):
+        return xp.sum(rc.forward(steps, (x, seed), **options)[0])
+
+    want = backend.gradients(partial(loss, memory=rc.Store()), seed)
+    assert_close(backend.gradients(loss, seed), want, 1e-5)
+
+
+def test_a_wave_from_rest_needs_no_slots(backend):
+    wave = simulation.Wave(backend.xp, 32, 1024, keep=1.0)
+
+    def gradient(**options):
+        loss = partial(wave.loss, partial(simulation.ours, **options))
+        return backend.gradients(loss, wave.speed)
+
+    got = gradient(inverse=True, memory=rc.Reverse())
+    assert_close(got, gradient(), 1e-4)
