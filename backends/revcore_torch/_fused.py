@@ -48,7 +48,7 @@ class Kernels:
         places = spilled = None
         size = room(x)
         if spills is not None and plane is not None:
-            places = x.new_zeros(size + 1, dtype=torch.int64)
+            places = torch.zeros(size + 1, dtype=torch.int64, device=x.device)
             spilled = plane.as_strided((size,), (0,)).contiguous()
             order = sorted(range(x.ndim), key=x.stride, reverse=True)
             spills.append(Spill(places[:size], [spilled], places[size], order))

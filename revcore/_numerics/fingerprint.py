@@ -11,6 +11,7 @@ each element, a number that depends on how small it is among the others:
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from .._base.backend import Backend
@@ -23,7 +24,7 @@ _TURNS = 363
 
 
 def fingerprint(backend: Backend, x: Array, eps: float) -> Sketch:
-    """The projections of `x`, and in place of a norm its elements' usual root.
+    """Four projections, a count of the small elements, and for a norm the usual root.
 
     Args:
         eps: Of the coarsest precision that its step computes in.
@@ -31,40 +32,90 @@ def fingerprint(backend: Backend, x: Array, eps: float) -> Sketch:
     xp = backend.xp
     reals = as_reals(backend, x)
     roots = _roots(xp, reals)
-    usual = xp.sum(roots) / max(math.prod(roots.shape), 1)
-    usual = usual + xp.finfo(roots.dtype).smallest_normal
-    return Sketch(_projected(backend, x, reals, roots, usual, eps), usual)
+    usual = xp.sum(roots) / _count(reals) + xp.finfo(roots.dtype).smallest_normal
+    is_small = (roots > 0) & (roots < _edge(reals, usual))
+    small = xp.sum(xp.astype(is_small, roots.dtype))
+    projected = _projected(backend, x, reals, roots, (usual, small), eps)
+    return Sketch(xp.concat([projected, small[None]]), usual)
 
 
 def misfit(backend: Backend, x: Array, kept: Sketch, eps: float) -> Array:
     """About the relative error of each element of `x`. It may be NaN."""
     xp = backend.xp
     reals = as_reals(backend, x)
-    usual = xp.astype(kept.norm, reals.dtype, copy=False)
-    seen = _projected(backend, x, reals, _roots(xp, reals), usual, eps)
+    sizes = [xp.astype(y, reals.dtype, copy=False) for y in (kept.norm, kept.holes)]
+    seen = _projected(backend, x, reals, _roots(xp, reals), sizes, eps)
     gaps = xp.abs(seen - kept.projections[: seen.shape[0]])
-    return xp.sum(gaps) / (seen.shape[0] * math.sqrt(max(math.prod(reals.shape), 1)))
+    return xp.sum(gaps) / (seen.shape[0] * math.sqrt(_count(reals)))
+
+
+def mismatch(
+    backend: Backend, pairs: Sequence[tuple[Array, Array]], eps: float
+) -> Array:
+    """The same, from a step's outputs and what it makes of the input that was rebuilt.
+
+    This sees one element for which an inverse is mistaken, however many others there are.
+    It forgives what rounding the largest of them may explain.
+    """
+    xp = backend.xp
+    reals = [
+        [as_reals(backend, x) for x in pair] for pair in pairs if 0 not in pair[0].shape
+    ]
+    if not reals:
+        return xp.zeros(())
+    largest = xp.max(xp.stack([_single(xp, xp.max(_sizes(xp, x))) for x, _ in reals]))
+    errors = []
+    for x, again in reals:
+        noise = xp.astype(largest, x.dtype) * (16 * (eps or 2.0**-23))
+        excess = xp.where(xp.abs(x) < math.inf, xp.abs(again - x) - noise, 0)
+        ratios = xp.where(excess <= 0, 0, excess / (10 * xp.abs(x)))
+        errors.append(_single(xp, xp.max(ratios)))
+    return xp.max(xp.stack(errors))
+
+
+def _single(xp: Any, x: Array) -> Array:
+    return xp.astype(x, xp.float32, copy=False)
+
+
+def _count(x: Array) -> int:
+    return max(math.prod(x.shape), 1)
+
+
+def _sizes(xp: Any, reals: Array) -> Array:
+    sizes = xp.abs(reals)
+    return xp.where(sizes < math.inf, sizes, 0)
 
 
 def _roots(xp: Any, reals: Array) -> Array:
-    sizes = xp.abs(reals)
-    return xp.sqrt(xp.where(sizes < math.inf, sizes, 0))
+    return xp.sqrt(_sizes(xp, reals))
+
+
+def _edge(reals: Array, usual: Array) -> Array:
+    """By chance, one in `count / 16` arrays has an element with so small a root."""
+    return usual * min(4 / _count(reals), 1.0)
 
 
 def _projected(
-    backend: Backend, x: Array, reals: Array, roots: Array, usual: Array, eps: float
+    backend: Backend,
+    x: Array,
+    reals: Array,
+    roots: Array,
+    sizes: Sequence[Array],
+    eps: float,
 ) -> Array:
-    xp, count = backend.xp, max(math.prod(reals.shape), 1)
+    xp, count = backend.xp, _count(reals)
+    usual, small = sizes
     own = float(xp.finfo(x.dtype).eps) if backend.is_inexact(x) else 0.0
     limit = least_drift(max(eps, own))
-    # By chance, one array in `count / 16` has an element with so small a root.
-    edge = usual * min(4 / count, 1.0)
+    edge = _edge(reals, usual)
     octaves = backend.bits(edge) - backend.bits(xp.minimum(roots, edge))
     # A triangle wave of the logarithm, which keeps all its digits and stays bounded.
     wave = xp.abs(xp.astype(octaves * _TURNS, reals.dtype))
     height = 2.0 ** (-60 if reals.dtype == xp.float64 else -31) * max(limit / 1e-5, 1)
-    terms = xp.copysign(roots * (2 / usual) + wave * height, reals)
+    # However few they are, the small elements count for as much as all the others.
+    weight = height * xp.sqrt(count / (small + 1))
+    terms = xp.copysign(roots * (2 / usual) + wave * weight, reals)
     chance = count * own / 2
     zero = limit * math.sqrt(count) * (8 if chance < 2e-3 else (4 + 4 * chance) ** -0.5)
-    others = xp.where(reals == 0, xp.asarray(zero, dtype=reals.dtype), -1.0)
+    others = xp.where(reals == 0, xp.full_like(usual, zero), -1.0)
     return sketcher(backend, reals)(xp.where(roots > 0, terms, others))

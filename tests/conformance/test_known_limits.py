@@ -1,6 +1,5 @@
 """Each gap in `docs/limits.md`, as the test that passes once it is closed."""
 
-
 import numpy as np
 
 import revcore as rc

@@ -931,6 +931,17 @@ def test_collectives_are_counted_by_group():
         dist.destroy_process_group()
 
 
+def test_a_node_shows_what_it_has_saved():
+    x = torch.ones(2, requires_grad=True)
+    node = x.clamp(min=0.5).grad_fn
+    assert _private.saved_by(node, "self") is x
+    assert [_private.saved_by(node, k) for k in ("min", "max", "mask")] == [
+        0.5,
+        None,
+        None,
+    ]
+
+
 def defined_in(path):
     for statement in ast.parse(path.read_text()).body:
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):

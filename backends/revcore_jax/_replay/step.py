@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from revcore._base.errors import Label
 from revcore._base.state import Streams
 from revcore._base.types import Array, Tree
-from revcore._numerics.fingerprint import fingerprint, misfit
-from revcore._numerics.grid import read
+from revcore._numerics.fingerprint import fingerprint, misfit, mismatch
+from revcore._numerics.grid import is_exact, read
 from revcore._numerics.guard import Guard
+from revcore._numerics.kinks import crossings, tally
 
 from .. import _arrays, _private
 from .._arrays import (
@@ -27,6 +28,7 @@ from .._arrays import (
     with_views,
 )
 from .._trace.jaxpr import TracedFunction, add_cotangents, scaled
+from .._trace.kinks import kinks_of
 from .._trace.survey import is_fragile, may_differ
 from .._trace.variables import Env, Var, pick, vars_in
 from .guard import (
@@ -46,6 +48,14 @@ class RunningSum(NamedTuple):
     before: Var
     term: Var
     after: Var
+
+
+class _Saved(NamedTuple):
+    """What a step's forward leaves for the guard."""
+
+    fingerprints: list[Array]
+    witness: Array | None
+    tally: Array | None
 
 
 class Backward(NamedTuple):
@@ -229,14 +239,15 @@ class TracedStep(ReversibleNode):
         ]
 
     def forward(self, env: Env, state: Streams) -> Streams:
-        return self._apply(env, state, replayed=False)
+        return self._apply(env, state, replayed=False)[0]
 
     def record(self, env: Env, state: Streams, guard: Guard) -> tuple[Streams, Tree]:
-        after = self._apply(env, state, replayed=True)
+        after, value = self._apply(env, state, replayed=True)
         saved = None
         if guard.on_drift != "ignore":
             prints = [_fingerprint(read(state[i]), self.eps) for i in self.used]
-            saved = prints, env[self.witness] if self.witness else None
+            witness = env[self.witness] if self.witness else None
+            saved = _Saved(prints, witness, self._tally(env, state, value))
         # Tying them to the state keeps XLA from putting them off.
         total = pick(env, [self.running_sum.after] if self.running_sum else [])
         after, saved, total = self._fenced_off(after, saved, total)
@@ -292,7 +303,10 @@ class TracedStep(ReversibleNode):
             given = before = revert(env, state, recalled or value)[0]
         if revert is not None and saved:
             used = [read(before[i]) for i in self.used]
-            error = _misfit(used, saved[0], self.eps)
+            error = _misfit(used, saved.fingerprints, self.eps)
+            if saved.tally is not None:
+                seen = self._tally(env, before, value)
+                error = jnp.maximum(error, crossings(_arrays, saved.tally, seen))
             if is_fragile(self.update) and before.specs() == state.specs():
                 # The result will be dropped, so any state that the step can take will do.
                 is_off = error > backward.tolerance
@@ -305,10 +319,16 @@ class TracedStep(ReversibleNode):
         after, sides, pull = self.update.vjp(
             env, active, cotangents, update, masked(views(given), like), value
         )
+        if revert is not None and saved and self.used != self.reads:
+            pairs = zip(state, after, strict=True)
+            moved = [
+                (read(x), y) for x, y in pairs if y is not None and y is not read(x)
+            ]
+            error = jnp.maximum(error, _mismatch(moved, self.eps))
         drifts, factor = [], None
         if saved and self.witness:
             again = self.testify(value, after, written | sides)
-            drifts.append(drift_of(self.witness, saved[1], again, backward.passes))
+            drifts.append(drift_of(self.witness, saved.witness, again, backward.passes))
         if revert is None:
             factor = nan_factor(backward.guard, drifts)
         if saved and (revert is not None or backward.guard.observer):
@@ -339,7 +359,9 @@ class TracedStep(ReversibleNode):
     def _fenced_off(self, *parts: Tree) -> Any:
         return fence(parts) if self.fence else barrier(parts)
 
-    def _apply(self, env: Env, state: Streams, *, replayed: bool) -> Streams:
+    def _apply(
+        self, env: Env, state: Streams, *, replayed: bool
+    ) -> tuple[Streams, Tree]:
         value, written = None, Env()
         if self.branch is not None:
             inputs = map(
@@ -354,7 +376,16 @@ class TracedStep(ReversibleNode):
             env[self.witness] = self.testify(value, views(state), written | sides)
         if sums := self.running_sum:
             env[sums.after] = env[sums.before] + env[sums.term]
-        return state
+        return state, value
+
+    def _tally(self, env: Env, before: Streams, value: Tree) -> Array | None:
+        """Of its kinks, unless its state is exact, and so comes back on the same side."""
+        if is_exact(before):
+            return None
+        kinks = kinks_of(self.update, env, before, value)
+        if self.branch is not None:
+            kinks += kinks_of(self.branch, env, *(before[i] for i in self.reads))
+        return tally(_arrays, kinks) if kinks else None
 
     def testify(self, value: Tree, after: Streams, written: Env) -> Array:
         """The witness: of the value, perhaps the streams, and floating side outputs."""
@@ -377,3 +408,9 @@ def _misfit(arrays: list[Array], kept: list[Array], eps: float) -> Array:
         error = misfit(_arrays, x, unpacked(own), eps)
         worst = jnp.maximum(worst, error.astype(jnp.float32))
     return jnp.where(jnp.isnan(worst), jnp.inf, worst)
+
+
+@partial(jax.jit, static_argnums=1)
+def _mismatch(pairs: list[tuple[Array, Array]], eps: float) -> Array:
+    error = mismatch(_arrays, pairs, eps).astype(jnp.float32)
+    return jnp.where(jnp.isnan(error), jnp.inf, error)

@@ -154,3 +154,8 @@ def _least_references() -> int:
     ):
         torch.ones(1, device="cpu", requires_grad=True).max(0)
     return counts[0]
+
+
+def saved_by(node: Any, name: str) -> Any:
+    """What one of Torch's own nodes has saved under that name, or `None`."""
+    return getattr(node, f"_saved_{name}", None)

@@ -239,6 +239,10 @@ class Frame:
                 update = update._replace(aux=aux)
             if context.modules.stashes:
                 update = _with_stashes(update, context.modules.stashes)
+            if runner.drifts:
+                runner.count_kinks(
+                    (value, tuple(update.state), update.aux), context.modules.start
+                )
             if residuals.has_custom_weights:
                 _hand_back_weights((value, tuple(update.state), update.aux), context)
             self._residuals = tuple(map(_weakref, residuals))

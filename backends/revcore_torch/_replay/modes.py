@@ -173,7 +173,8 @@ class Inverted(SpanRunner):
         step, after, inputs = frame.step, self._cursor, list[Tensor]()
         if type(step) is Slice:
             value = self._replay_slice(pending, frame, step)
-            return self._restored(frame, step.shift(after, value, undo=True))
+            before = step.shift(after, value, undo=True)
+            return before if step.index else self._restored(frame, before)
         reads = step.inputs(after)
         if step.kind is Kind.ADDS:  # That saves nothing, and runs no user's code.
             sides, value, saved = frame.refill(self._evaluate, frame, reads, inputs)
@@ -185,12 +186,19 @@ class Inverted(SpanRunner):
                 update = update._replace(aux=sides.aux)
         else:
             before, update, value, saved = self._undo_in_floating_point(frame, reads)
+            self._compare(frame, after, update.state)
         self._filled.append(frame)
         self._check(pending, frame, value, update, saved)
         for i, view in zip(reads, inputs, strict=False):
             if view.numel() > _DEFERRED and isinstance(after[i], Accumulator):
                 frame.defer(i, view, after[i])
         return before
+
+    def _compare(self, frame: Frame, after: Streams, again: Streams) -> None:
+        """The step has given `again` for the input that its inverse made of `after`."""
+
+    def count_kinks(self, outputs: Tree, start: int) -> None:
+        """A step of a span that `drifts` has built a graph, from node `start` on."""
 
     def _restored(self, frame: Frame, before: Streams) -> Streams:
         """`before`, which a subtraction has just made, with what the step spilled."""
@@ -206,7 +214,12 @@ class Inverted(SpanRunner):
         after, anchor, like = self._cursor, self.options.anchor, frame.pattern.like
         for i in reads:
             inputs.append(as_it_looked(after[i], like[i], anchor))
+        start = (
+            self.drifts and frame.step.kind is Kind.ADDS and _private.next_node_number()
+        )
         value, aux = frame.step.evaluate(after.structure, inputs)
+        if start is not False:
+            self.count_kinks((value, aux), start)
         return Update(after, None, (), aux), value
 
     def _undo_in_floating_point(
@@ -220,6 +233,7 @@ class Inverted(SpanRunner):
                 before.append(detached(step.revert(self._cursor, value, like).state))
 
         def update_again() -> tuple[Update, Tree]:
+            start = _private.next_node_number()
             sides, value = self._evaluate(frame, reads, [])
             if not before:
                 revert(value)
@@ -227,9 +241,9 @@ class Inverted(SpanRunner):
                 before[0], step.targets(like), self.options.anchor
             )
             update = step.update(given, value)
-            return update if sides.aux is None else update._replace(
-                aux=sides.aux
-            ), value
+            update = update if sides.aux is None else update._replace(aux=sides.aux)
+            self.count_kinks((value, tuple(update.state), update.aux), start)
+            return update, value
 
         # An inverse may draw the forward's random numbers, so it has its own replay.
         if not isinstance(step, BoundCoupling):

@@ -12,11 +12,15 @@ from typing import final
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from revcore._base.errors import MisshapenError
 from revcore._base.state import Streams
-from revcore._numerics.fingerprint import fingerprint, misfit
+from revcore._base.types import Tree
+from revcore._numerics.fingerprint import fingerprint, misfit, mismatch
 from revcore._numerics.grid import is_exact, read
+from revcore._numerics.kinks import crossings
+from revcore._numerics.sketch import Sketch
 from revcore._program.spans import Kind, Span
 from revcore._program.steps import BoundStep
 from revcore._strategies.binomial import Snapshots
@@ -29,6 +33,7 @@ from .._spill import differences, total_loss
 from .checkpoint import SavedState, detached
 from .frame import Frame
 from .guard import PendingChecks
+from .kinks import tally_of
 from .modes import Inverted
 from .options import CallOptions
 from .ranks import Ranks
@@ -59,8 +64,10 @@ class Repaired(Inverted):
         self._slots, self._entry = slots, steps[0]
         self._streak = Streak()
         self._snapshots: Snapshots[SavedState] | None = None
-        self._trial: list[Comparison] | None = None
+        self._trial: list[Tensor] | None = None  # The errors of a guess.
         self._fingerprints: dict[int, Entry] = {}
+        self._tallies: dict[int, Entry] = {}
+        self._seen: Tensor | None = None  # The tally of the latest guess.
         self._lossy: set[int] | None = None
         self._ranks = Ranks()
         anchor = options.anchor
@@ -80,6 +87,17 @@ class Repaired(Inverted):
             self.options.table = self._fingerprints[index][0]
         elif step.kind is Kind.MOVES and not self.drifts:
             self._try_inverse(index, step, before, after)
+
+    def count_kinks(self, outputs: Tree, start: int) -> None:
+        if not self.drifts:
+            return
+        counts = tally_of(outputs, start)
+        if self._trial is not None:
+            self._seen = counts
+        elif counts is not None:
+            row = Sketch(pad(counts, (0, 2)), counts[2])
+            entry = self._tallies[len(self._frames)] = self.options.table.add([row], [])
+            self.options.table = entry[0]
 
     def _try_inverse(
         self, index: int, step: BoundStep, before: Streams, after: Streams
@@ -198,18 +216,21 @@ class Repaired(Inverted):
 
     def _guess(self, pending: PendingChecks, frame: Frame) -> tuple[Streams, Tensor]:
         """What the inverse gives, and its worst error."""
-        self._trial = trial = []
+        self._trial = errors = []
+        self._seen = None
         try:
             before = Inverted._undo(self, pending, frame)
         finally:
             self._trial = None
-        errors = [self._error(one, strict=True) for one in trial]
         if (entry := self._fingerprints.get(frame.index)) is not None:
             step = frame.step.whole if type(frame.step) is Slice else frame.step
             rows = entry[0].rows(entry[1])
             for x, row in zip(_pieces(step, before), rows, strict=True):
                 kept = unpacked(row.to(x.device))
                 errors.append(misfit(_arrays, x, kept, frame.pattern.eps))
+        if (entry := self._tallies.get(frame.index)) and self._seen is not None:
+            kept = entry[0].rows(entry[1])[0].to(self._seen)
+            errors.append(crossings(_arrays, kept, self._seen))
         anchor = self.options.anchor
         return before, torch.stack(
             [x.to(anchor) for x in errors or [anchor.sum()]]
@@ -232,11 +253,18 @@ class Repaired(Inverted):
         if self._trial is None:
             Inverted._judge(self, pending, comparison)
         else:
-            self._trial.append(comparison)
+            self._trial.append(self._error(comparison, strict=True))
+
+    def _compare(self, frame: Frame, after: Streams, again: Streams) -> None:
+        if self._trial is not None:
+            pieces = (_pieces(frame.step, state) for state in (after, again))
+            pairs = list(zip(*pieces, strict=True))
+            eps = self._guard.noise.eps
+            self._trial.append(mismatch(_arrays, pairs, eps))
 
 
 def _pieces(step: BoundStep, state: Streams) -> Iterator[Tensor]:
-    """What is fingerprinted of a step's input."""
+    """The streams that a step changes, as they are compared."""
     for i in step.targets(state):
         x = _private.local(state[i].detach())
         if x.numel() <= _WHOLE:

@@ -125,7 +125,10 @@ def _as_matrix(projected: Sequence[Tensor]) -> Tensor:
 
 def _padded(rows: list[Tensor]) -> Tensor:
     alike = len(set(map(Tensor.numel, rows))) == 1
-    return torch.stack(rows) if alike else pad_sequence(rows, batch_first=True)
+    if alike:
+        return torch.stack(rows)
+    widest = functools.reduce(torch.promote_types, {x.dtype for x in rows})
+    return pad_sequence([x.to(widest) for x in rows], batch_first=True)
 
 
 def _together(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -211,3 +211,47 @@ def test_a_wave_from_rest_needs_no_slots(backend):
 
     got = gradient(inverse=True, memory=rc.Reverse())
     assert_close(got, gradient(), 1e-4)
+
+
+KINKS = {
+    "where": lambda xp, u: xp.where(u > 1, u - 1, 0),
+    "mask": lambda xp, u: (u - 1) * (u > 1),
+    "abs": lambda xp, u: xp.abs(u - 1),
+    "clip": lambda xp, u: xp.clip(u, 1, None) - 1,
+    "maximum": lambda xp, u: xp.maximum(u, xp.roll(u, 1)) - u,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kink", KINKS.values(), ids=KINKS)
+def test_a_wave_that_rests_on_a_kink_away_from_zero(backend, kink):
+    """No element is ever small, so only the sides of the kink tell the difference."""
+    xp = backend.xp
+    level, source, pulses = backend.arrays(
+        (np.ones(32), np.eye(32)[0], np.sin(np.arange(24) / 3)), "float32"
+    )
+
+    def other(one, now, pulse):
+        waves = (xp.roll(now, 1) + xp.roll(now, -1) - 2 * now) / 4
+        return 2 * now - one + waves + pulse * source / 8 - kink(xp, now) / 8
+
+    def loss(u, **options):
+        def step(carry, pulse):
+            return (carry[1], other(*carry, pulse)), carry[1][10]
+
+        return xp.sum(rc.scan(step, (u, u), pulses, **options)[1] ** 2)
+
+    def undo(carry, pulse, _):
+        return other(carry[1], carry[0], pulse), carry[0]
+
+    want = backend.gradients(partial(loss, memory=rc.Store()), level)
+    assert_close(backend.gradients(partial(loss, inverse=undo), level), want, 1e-4)
+
+
+def test_one_mistaken_element_among_many(backend):
+    xp, count = backend.xp, 100_000
+    slip = np.where(np.arange(count) == 7, 1.001, 1)
+    x, slip = backend.arrays((np.linspace(1, 2, count), slip), "float32")
+    step = rc.Bijection(lambda x: x * x, lambda y: xp.sqrt(y) * slip)
+    (got,) = backend.gradients(lambda x: xp.sum(rc.forward([step] * 2, x)), x)
+    np.testing.assert_allclose(got, 4 * backend.numpy(x) ** 3, rtol=1e-5)

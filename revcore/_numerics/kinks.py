@@ -1,0 +1,34 @@
+"""Kinks: the places where a step's slope jumps, as that of `relu` does at zero.
+
+An element that rests exactly on one may come back a rounding away from it, with another
+slope. So both passes count how many elements lie on each side.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from .._base.backend import Backend
+from .._base.types import Array
+
+Kink: TypeAlias = tuple[Array, Any]
+"""What is compared, and with what."""
+
+
+def tally(backend: Backend, kinks: Sequence[Kink]) -> Array:
+    """How many elements lie above, how many below, and how many there are."""
+    xp = backend.xp
+    above = sum(xp.count_nonzero(x > y) for x, y in kinks)
+    below = sum(xp.count_nonzero(x < y) for x, y in kinks)
+    count = sum(max(math.prod(getattr(x, "shape", ())) for x in kink) for kink in kinks)
+    counts = xp.astype(xp.stack([above, below]), xp.float32)
+    return xp.concat([counts, xp.full_like(counts[:1], max(count, 1))])
+
+
+def crossings(backend: Backend, kept: Array, seen: Array) -> Array:
+    """The relative error that would explain the difference of two tallies by chance.
+
+    In a large array, any rounding takes a few elements across, as in the plain loop.
+    """
+    gap = backend.xp.max(backend.xp.abs(seen[:2] - kept[:2]))
+    return gap * gap / (9 * kept[2])
