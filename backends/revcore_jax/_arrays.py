@@ -312,6 +312,8 @@ def fence(tree: Tree) -> Tree:
 
 def when(flag: Array, fn: Function, carry: Tree) -> Tree:
     """`fn(carry)` if `flag`, or else `carry`. A loop works in place; a `cond` copies."""
+    if not _private.is_traced(flag):
+        return fn(carry) if flag else carry
     return jax.lax.while_loop(
         lambda pair: pair[0], lambda pair: (xp.bool(False), fn(pair[1])), (flag, carry)
     )[1]

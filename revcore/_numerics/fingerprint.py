@@ -111,7 +111,7 @@ def _projected(
     octaves = backend.bits(edge) - backend.bits(xp.minimum(roots, edge))
     # A triangle wave of the logarithm, which keeps all its digits and stays bounded.
     wave = xp.abs(xp.astype(octaves * _TURNS, reals.dtype))
-    height = 2.0 ** (-60 if reals.dtype == xp.float64 else -31) * max(limit / 1e-5, 1)
+    height = 2.0 ** (-63 if reals.dtype == xp.float64 else -31) * max(limit / 1e-5, 1)
     # However few they are, the small elements count for as much as all the others.
     weight = height * xp.sqrt(count / (small + 1))
     terms = xp.copysign(roots * (2 / usual) + wave * weight, reals)

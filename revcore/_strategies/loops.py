@@ -23,11 +23,11 @@ def nested(spans: Sequence[Span], steps: Sequence[Outline]) -> list[Span]:
 
 def _shared(span: Span, loop: Outline) -> Span:
     passes = span.passes
-    if loop.inner == 1 or not loop.passes or not passes:
+    if loop.inner == 1 or not loop.passes or not (passes or span.slots):
         return span
-    if passes.group > 1:
+    if passes and passes.group > 1:
         return span._replace(within=0)
-    slots = passes.slots
+    slots = passes.slots if passes else span.slots or 1
     # Each level then repeats its passes about equally often.
     share = math.log(loop.inner) / math.log(loop.inner * loop.passes)
     within = (
@@ -36,7 +36,9 @@ def _shared(span: Span, loop: Outline) -> Span:
         else min(max(round(slots * share), 2), slots - 2)
     )
     own = max(slots - within, 1)
-    return span._replace(passes=passes._replace(slots=own), within=within)
+    if passes:
+        return span._replace(passes=passes._replace(slots=own), within=within)
+    return span._replace(slots=own, within=within)
 
 
 def sized(

@@ -34,8 +34,10 @@ def test_an_output_that_vmap_need_not_batch():
 
 
 @gap("Raising needs a host callback", NotImplementedError)
-def test_export_with_the_default_guard():
-    gradient = jax.jit(jax.grad(lambda x: coupled(x, x)[0].sum()))
+def test_export_of_a_rearrangement_with_the_default_guard():
+    swap = rc.Rearrange(lambda s: s[::-1], lambda s: s[::-1])
+    steps = [rc.Coupling(jnp.sin, update=0), swap]
+    gradient = jax.jit(jax.grad(lambda x: rc.forward(steps, (x, x))[1].sum()))
     exported = jax.export.export(gradient)(X)
     np.testing.assert_allclose(exported.call(X), 1 + np.cos(X), rtol=1e-6)
 

@@ -24,6 +24,7 @@ from revcore._strategies.repair import RESERVED_SLOTS, loops_apart
 from .. import _arrays, _private
 from .._arrays import views
 from .._replay.binomial_scan import Nested, schedule
+from .._replay.guard import guessing
 from .._replay.modes import Inverted, Recomputed
 from .._replay.repair import RepairedLoop, RepairedSteps
 from .._replay.scan import Carry, Scan
@@ -116,7 +117,15 @@ class SpanTracer:
         slots, limit = span.slots or RESERVED_SLOTS, guard.repair_limit(noise)
         if len(traced) == 1 and isinstance(loop := traced[0], Scan):
             return RepairedLoop(
-                traced, to, guard, loop, 1, slots, tolerance=limit, enters=enters
+                traced,
+                to,
+                guard,
+                loop,
+                1,
+                slots,
+                span.within or RESERVED_SLOTS,
+                tolerance=limit,
+                enters=enters,
             )
         return RepairedSteps(traced, to, guard, slots, tolerance=limit, enters=enters)
 
@@ -195,14 +204,15 @@ class SpanTracer:
                 return step.revert(state, value, like).state, None
 
             given = tuple(var.aval for var in aux) if step.recalls_aux else value
-            revert, _ = trace(scope, label, undo, self.state, given, holder=holder)
+            with guessing(self.program.guard.on_drift != "ignore"):
+                revert, _ = trace(scope, label, undo, self.state, given, holder=holder)
             if step.recalls_aux and aux:
                 used = zip(aux, _private.used(revert.jaxpr)[-len(aux) :], strict=True)
                 recalled = tuple(var if is_read else var.aval for var, is_read in used)
         made()
         running = self._add_log_det(log_det, span)
         is_guarded = self.program.guard.on_drift != "ignore"
-        if span.mode == "recompute" or (span.mode == "invert" and is_guarded):
+        if span.mode == "recompute" or span.slots:
             _refuse_effects(label, branch, update)
         self.sides.has_log_det &= step.has_log_det
         self.sides.checks += checks

@@ -1,6 +1,8 @@
 """Comparing replays, and calling back to the host only when a check has failed."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast, final
@@ -9,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from revcore._base.errors import Label
+from revcore._base.errors import Label, ReconstructionError
 from revcore._base.types import Array, Tree
 from revcore._numerics.checks import DeferredCheck
 from revcore._numerics.drift import drift as relative_error
@@ -76,14 +78,38 @@ def report_drifts(guard: Guard, drifts: Sequence[Drift], results: Tree) -> Tree:
     return _if_any(faults, partial(_judge, guard), drifts, results)
 
 
+_IS_GUESS = contextvars.ContextVar("is_guess", default=False)
+
+
+@contextlib.contextmanager
+def guessing(is_guess: bool) -> Iterator[None]:
+    """A block that may trace an inverse whose failures are repaired, and not reported."""
+    token = _IS_GUESS.set(is_guess)
+    try:
+        yield
+    finally:
+        _IS_GUESS.reset(token)
+
+
 def report_checks(
     checks: Sequence[DeferredCheck], results: Tree, *, may_call_back: bool
 ) -> Tree:
     """`results`, once the checks that have failed are reported."""
-    if not may_call_back:
+    if _IS_GUESS.get() or not may_call_back:
         checks = [r for r in checks if not _private.is_traced(r.violation)]
     faults = [jnp.any(check.violation > 0) for check in checks]
     return _if_any(faults, _report, checks, results)
+
+
+def raising_plainly(fn: Callable[[], Tree]) -> Tree:
+    """`fn()`. Outside `jit`, the error of a callback in one of its loops is our own."""
+    try:
+        return jax.block_until_ready(fn())
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        _, found, message = str(error).rpartition("ReconstructionError: ")
+        if found:
+            raise ReconstructionError(message.strip()) from None
+        raise
 
 
 def _if_any(

@@ -40,6 +40,7 @@ from .step import (
     outputs_of,
     record,
     run,
+    share_sums,
     undo,
 )
 
@@ -242,6 +243,7 @@ class Inverted(SpanRunner):
     ) -> Streams:
         # No replay may start before the backward has reached this span.
         state, of_state = barrier(self.load(kept[0], of_state))
+        share_sums(self.nodes, cotangents)
         backward = Backward(env, active, self.guard, 0.0, 1, cotangents, [])
         return undo(self.nodes, backward, state, of_state, kept[1])[1]
 

@@ -16,6 +16,7 @@ from jax import lax
 from revcore._base.state import Streams
 from revcore._base.types import Array, Tree
 from revcore._numerics.guard import Guard
+from revcore._strategies.repair import RESERVED_SLOTS
 
 from .. import _private
 from .._arrays import fence, planes_only, when, widened
@@ -111,7 +112,6 @@ def _rolled(
     flowing = backward.active.intersection(
         var for unit in units for var in inputs_of(unit.nodes)
     )
-    flowing.update(found.keys() & outputs_of(nodes))
     touched = [
         flowing.intersection([*inputs_of(unit.nodes), *outputs_of(unit.nodes)])
         for unit in units
@@ -131,7 +131,7 @@ def _rolled(
             state = max(needs, key=lambda own: len(jax.tree.leaves(own)))
 
         def one(i: int, cotangent: Streams, totals: Env) -> tuple[Streams, Env]:
-            own = backward._replace(cotangents=dict(totals))
+            own = backward._replace(cotangents=found | totals, slots=RESERVED_SLOTS)
             cotangent = redo(units[i].nodes, own, state, cotangent, units[i].saved)
             return cotangent, totals | pick(own.cotangents, totals)
 

@@ -7,7 +7,7 @@ and all recomputed if any has drifted.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, cast, final
+from typing import Any, NamedTuple, cast, final
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from revcore._base.state import Streams
 from revcore._base.types import Array, Function, Tree
 from revcore._numerics.grid import is_exact
 from revcore._numerics.guard import Guard
-from revcore._strategies.repair import Streak
+from revcore._strategies.repair import RESERVED_SLOTS, Streak
 
 from .._arrays import (
     anywhere,
@@ -33,13 +33,15 @@ from .._offload import between, bring_back
 from .._trace.jaxpr import add_cotangents
 from .._trace.variables import Env, Var
 from .groups import GroupGradients, Point
-from .guard import Drift, report_drifts
-from .modes import SpanRunner, replay
+from .guard import Drift, raising_plainly, report_drifts
+from .modes import SpanRunner, replay, witnesses
 from .redo import or_zeros, redo
 from .rewind import Cursor, Rewinding, differentiated_as
 from .scan import Scan
 from .stack import Shelf, Stack, reach
-from .step import Backward, TracedStep, record, undo
+from .step import Backward, TracedStep, record, share_sums, undo
+
+_SCOPE = "revcore_repair"  # What a profile calls the work that only drift causes.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -63,6 +65,12 @@ class _Repaired(SpanRunner):
             return last, None
         first = self.hold(narrowed(state) if self.enters else state)
         return last, (first, self.hold(last), saved)
+
+    def _backward(self, *args: Tree) -> tuple[Env, Streams]:
+        backward = partial(super()._backward, *args)
+        return cast(
+            Any, raising_plainly(backward) if witnesses(self.nodes) else backward()
+        )
 
     def _first(self, kept: Tree) -> Streams:
         return reread(widened(bring_back(self.destination, kept[0])))
@@ -133,9 +141,12 @@ class RepairedSteps(_Repaired):
         of_state: Streams,
         given: Env,
     ) -> tuple[Streams, Env]:
-        nodes, saved = self.nodes, kept[2]
+        nodes, saved, given = self.nodes, kept[2], dict(given)
+        share_sums(nodes, given)
         back = Backward(env, active, self.guard, self.tolerance, self.slots, {}, [])
+        back = back._replace(may_differ=bool(witnesses(nodes)))
 
+        @jax.named_scope(_SCOPE)
         def recompute(first: Streams, totals: Env) -> tuple[Streams, Env]:
             own = back._replace(cotangents=given | totals)
             return redo(nodes, own, first, of_state, saved), or_zeros(
@@ -181,7 +192,12 @@ class RepairedLoop(_Repaired, Rewinding):
 
     An exact one seldom drifts. It is undone in a scan, which never waits for a device, and
     only then are the passes up to the last that drifted recomputed.
+
+    Attributes:
+        within: The slots of each loop or list inside a pass.
     """
+
+    within: int
 
     @property
     def can_mask(self) -> bool:
@@ -213,9 +229,8 @@ class RepairedLoop(_Repaired, Rewinding):
             walk = walk._replace(streak=jax.tree.map(jnp.zeros_like, walk.streak))
             inverts = False
         first, walk = self._input(kept, walk)
-        shelf = Shelf(
-            min(self.slots, length), self.destination, lambda: planes_only(first)
-        )
+        to = self.destination if self.slots > RESERVED_SLOTS else None
+        shelf = Shelf(min(self.slots, length), to, lambda: planes_only(first))
         advance = partial(self.scan.advance, env, saved)
 
         def turn(carry: tuple[_Walk, Stack]) -> tuple[_Walk, Stack]:
@@ -230,12 +245,14 @@ class RepairedLoop(_Repaired, Rewinding):
                 )
             now, _, streak = walk
             stride = partial(streak.stride, jnp, length, shelf.count)
-            state, stack = reach(shelf, advance, stack, now.index, stride)
+            with jax.named_scope(_SCOPE):
+                state, stack = reach(shelf, advance, stack, now.index, stride)
 
             def through(part: Scan, own: Backward, *args: Tree) -> Streams:
                 return part.redo(own, widened(state), *args)
 
-            cotangent, terms = self._pull(back, saved, now, through, [])
+            with jax.named_scope(_SCOPE):
+                cotangent, terms = self._pull(back, saved, now, through, [])
             after = Cursor(
                 now.index - 1, cotangent, back.add(now.totals, now.index, terms)
             )
@@ -262,8 +279,9 @@ class RepairedLoop(_Repaired, Rewinding):
         """Back `through` the pass at the cursor."""
 
         def how(part: Scan, env: Env, found: Env) -> Streams:
-            settings = self.guard, self.tolerance, self.slots
+            settings = self.guard, self.tolerance, self.within
             own = Backward(env, back.active, *settings, found, drifts, self.can_mask)
+            own = own._replace(may_differ=bool(witnesses(self.nodes)))
             rows = self.rows(saved, now.index)
             return cast(Streams, through(part, own, now.cotangent.state, rows))
 

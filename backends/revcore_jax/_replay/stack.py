@@ -69,7 +69,7 @@ class Shelf:
     def put(self, slots: Tree, row: Array, state: Tree, wanted: Array | None) -> Tree:
         if slots is None:
             return None
-        row = row - (self.first is not None)
+        row = row - int(self.first is not None)
         if wanted is not None:
             state = jax.tree.map(
                 partial(jnp.where, wanted), state, self._row(slots, row)

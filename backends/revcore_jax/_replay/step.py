@@ -70,6 +70,7 @@ class Backward(NamedTuple):
         cotangents: Of the vars, so far.
         drifts: In the order found.
         masks: Whether a stream whose cotangent is `None` is not to be differentiated.
+        may_differ: Whether a step may not repeat itself, so that `redo` gets a wrong input.
         passes: Of the loops around the node.
     """
 
@@ -81,6 +82,7 @@ class Backward(NamedTuple):
     cotangents: Env
     drifts: list[Drift]
     masks: bool = False
+    may_differ: bool = False
     passes: tuple[Array, ...] = ()
 
 
@@ -227,8 +229,7 @@ class TracedStep(ReversibleNode):
     @property
     def inputs(self) -> list[Var]:
         read = inputs_of([*self._calls, *filter(None, [self.revert])])
-        total = [self.running_sum.before] if self.running_sum else []
-        return read + vars_in(self.recalled) + total
+        return read + vars_in(self.recalled)
 
     @property
     def outputs(self) -> list[Var]:
@@ -257,8 +258,6 @@ class TracedStep(ReversibleNode):
     def mark_active(self, active: set[Var]) -> None:
         for call in self._calls:
             call.mark_active(active)
-        if self.running_sum:
-            active.add(self.running_sum.after)
 
     def needed(self, state: Streams) -> Streams:
         return narrowed(state)
@@ -283,9 +282,6 @@ class TracedStep(ReversibleNode):
     ) -> tuple[Streams, Streams]:
         """With no `revert`, the state is the input."""
         env, active, cotangents = backward.env, backward.active, backward.cotangents
-        if (sums := self.running_sum) and sums.after in cotangents:
-            of_sum = cotangents.pop(sums.after)
-            add_cotangents(cotangents, [(sums.before, of_sum), (sums.term, of_sum)])
         value, written = None, Env()
         if self.branch is not None:
             inputs = [materialize(state[i]) for i in self.reads]
@@ -330,7 +326,12 @@ class TracedStep(ReversibleNode):
             again = self.testify(value, after, written | sides)
             drifts.append(drift_of(self.witness, saved.witness, again, backward.passes))
         if revert is None:
-            factor = nan_factor(backward.guard, drifts)
+            faults = list(drifts)
+            if backward.may_differ and backward.guard.on_drift == "nan":
+                used = [read(before[i]) for i in self.used]
+                off = _misfit(used, saved.fingerprints, self.eps)
+                faults.append(Drift(off, (), self.label, 30 * backward.tolerance, True))
+            factor = nan_factor(backward.guard, faults)
         if saved and (revert is not None or backward.guard.observer):
             where = self.label, backward.tolerance, self.backwards
             drifts.append(Drift(error, backward.passes, *where))
@@ -374,7 +375,7 @@ class TracedStep(ReversibleNode):
         env.update(sides)
         if self.witness:
             env[self.witness] = self.testify(value, views(state), written | sides)
-        if sums := self.running_sum:
+        if (sums := self.running_sum) and sums.before in env:
             env[sums.after] = env[sums.before] + env[sums.term]
         return state, value
 
@@ -414,3 +415,12 @@ def _misfit(arrays: list[Array], kept: list[Array], eps: float) -> Array:
 def _mismatch(pairs: list[tuple[Array, Array]], eps: float) -> Array:
     error = mismatch(_arrays, pairs, eps).astype(jnp.float32)
     return jnp.where(jnp.isnan(error), jnp.inf, error)
+
+
+def share_sums(nodes: Sequence[TracedNode], cotangents: Env) -> None:
+    """Hand the cotangent of a running sum to its terms."""
+    for node in reversed(nodes):
+        sums = node.running_sum if isinstance(node, TracedStep) else None
+        if sums and sums.after in cotangents:
+            of_sum = cotangents.pop(sums.after)
+            add_cotangents(cotangents, [(sums.before, of_sum), (sums.term, of_sum)])

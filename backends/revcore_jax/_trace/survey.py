@@ -12,7 +12,13 @@ from revcore._numerics.guard import Noise, coarsest
 from .. import _arrays, _private
 from .jaxpr import TracedFunction
 
-_FOREIGN = {"pure_callback", "ffi_call", "buffer_callback", "rng_uniform"}
+_FOREIGN = {
+    "pure_callback",
+    "io_callback",
+    "ffi_call",
+    "buffer_callback",
+    "rng_uniform",
+}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
 
 

@@ -37,10 +37,16 @@ def test_an_inverse_that_does_not_converge_raises(backend, gain, options, match)
         undone(backend, scaling(gain, **options))
 
 
-def test_a_backward_that_does_not_converge_raises(backend):
+def test_a_backward_that_does_not_converge_is_repaired(backend):
     xp, (gain, x) = backend.xp, backend.arrays((3.0, X), "float32")
-    with backend.raises_drift("did not converge"):
-        backend.gradients(lambda gain: score(xp, rc.forward(scaling(gain), x)), gain)
+    got, want = (
+        backend.gradients(lambda gain, run=run: score(xp, run(gain)), gain)
+        for run in (
+            lambda g: rc.forward([scaling(g)] * 3, x),
+            lambda g: (1 + g) ** 3 * x,
+        )
+    )
+    assert_close(got, want, 1e-5)
 
 
 def test_a_derivative_that_does_not_converge_raises(backend):

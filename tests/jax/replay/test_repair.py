@@ -89,3 +89,11 @@ def test_a_repair_needs_no_callback(length):
     exported = jax.export.export(program, platforms=platforms)(DAMPING, X)
     want = gradient(lambda *args: plain(length, *args))(DAMPING, X)
     assert_close(exported.call(DAMPING, X), want, 1e-4)
+
+
+def test_nor_do_couplings_under_the_defaults():
+    def loss(x):
+        return rc.forward(rc.alternate([jnp.sin, jnp.cos]), (x, x))[0].sum()
+
+    exported = jax.export.export(jax.jit(jax.grad(loss)))(X)
+    assert_close(exported.call(X), 1 + np.cos(X), 1e-6)

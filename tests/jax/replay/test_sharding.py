@@ -93,10 +93,9 @@ def test_named_sharding(on_jax, layout):
     assert_close(
         on_jax.numpy(ours(*args)), on_jax.gradients(plain, *whole), ROUNDING["float32"]
     )
-    gathers = [
-        len(re.findall(r" (all-gather|all-to-all)(-start)?\(", c.as_text()))
-        for c in (ours, theirs)
-    ]
+    # Those of a run that does not drift.
+    pattern = r" (all-gather|all-to-all)(-start)?\((?!.*revcore_repair)"
+    gathers = [len(re.findall(pattern, c.as_text())) for c in (ours, theirs)]
     assert gathers[0] <= gathers[1]
 
 

@@ -240,15 +240,27 @@ def test_randomness_from_the_host_raises(on_jax, transform):
     assert (caught.type is rc.ReconstructionError) == (transform is not jax.jit)
 
 
+def unsteady_below_zero():
+    """A step whose replay differs from its forward only for a negative input."""
+    calls = itertools.count(1)
+
+    def step(x):
+        like = jax.ShapeDtypeStruct((), x.dtype)
+        gain = jax.pure_callback(
+            lambda _: np.float32(next(calls)), like, 0.0, vmap_method="sequential"
+        )
+        return x * x * jnp.where(x < 0, gain, 1)
+
+    return rc.Bijection(step, jnp.sqrt)
+
+
 def test_one_example_at_fault_raises_through_one_callback(on_jax):
     def loss(xs):
-        wrong = rc.Bijection(
-            jnp.square, jnp.sqrt
-        )  # Right unless its input is negative.
-        return jax.vmap(lambda x: rc.forward(wrong, x))(xs).sum()
+        return jax.vmap(lambda x: rc.forward(unsteady_below_zero(), x))(xs).sum()
 
     gradient, xs = jax.jit(jax.grad(loss)), jnp.ones((50, 2))
-    assert len(re.findall(r"@\w*callback", gradient.lower(xs).as_text())) == 1
+    own = 2  # The step's, in its forward and its replay.
+    assert len(re.findall(r"@\w*callback", gradient.lower(xs).as_text())) == 1 + own
     assert (gradient(xs) == 2).all()
     with on_jax.raises_drift("Step 0"):
         gradient(xs.at[17].set(-1)).block_until_ready()
@@ -327,7 +339,7 @@ def test_xla_gives_a_transformers_replay_the_same_bits(on_jax, dtype):
 
 
 def test_the_default_guard_leaves_the_dispatch_to_jaxs_cpp(on_jax):
-    wrong = rc.Bijection(jnp.square, jnp.sqrt)  # Right unless its input is negative.
+    wrong = unsteady_below_zero()
     gradient = jax.jit(jax.grad(lambda x: rc.forward(wrong, x).sum()))
     good, bad, calls = jnp.ones(3), -jnp.ones(3), []
     gradient(good)
@@ -336,6 +348,6 @@ def test_the_default_guard_leaves_the_dispatch_to_jaxs_cpp(on_jax):
         gradient(good)
     finally:
         sys.setprofile(None)
-    assert not calls
+    assert not [frame for frame in calls if "pjit" in frame.f_code.co_filename]
     with on_jax.raises_drift("Step 0"):
         gradient(bad).block_until_ready()
