@@ -78,7 +78,7 @@ class Kernels:
         sketch = forward_sketch(backend, rows.view(-1, self._width))
         gap = torch.hstack(as_sketch(sums)) - torch.hstack(sketch)
         return (
-            int(spills[0].count) == sum(int(spill.count) for spill in lost)
+            int(spills[0].lost) == sum(int(spill.lost) for spill in lost)
             and spills[0].values[0].equal(old[spills[0].places])
             and plane.equal(want[0])
             and view.equal(grid.decode(x.dtype, want))

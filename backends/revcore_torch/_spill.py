@@ -19,14 +19,14 @@ class Spill(NamedTuple):
         places: Flat indices. On a device there are always as many as there is room for,
             and the spare ones name an element that is restored to what it is anyway.
         values: Of each plane, at those places.
-        count: How many elements have lost something. If that is more than there are
+        lost: How many elements have lost something. If that is more than there are
             places, the sum cannot be undone.
         order: The axes in the order in which the places count them, if it is not theirs.
     """
 
     places: Tensor
     values: Sequence[Tensor]
-    count: Tensor
+    lost: Tensor
     order: Sequence[int] | None = None
 
     def restore(self, planes: Sequence[Tensor]) -> None:

@@ -77,7 +77,7 @@ def test_it_spills_what_subtraction_would_not_restore(kernels, lost, transposed)
     kernels.update(value, plane, None, 1, spills, sketch=False)
     (spill,), back = spills, (plane - 1).contiguous()
     spill.restore([back])
-    assert spill.count == lost
+    assert spill.lost == lost
     assert (back != old).sum() == max(lost - len(spill.places), 0)
 
 

@@ -347,7 +347,7 @@ class SpanTracer:
         return [part for node in nodes for part in self._with_ends(node, span)]
 
     def _each(self, nodes: Sequence[Node], span: Span) -> list[ReversibleNode]:
-        traced: list[ReversibleNode] = []
+        traced: list[Any] = []
         for node in nodes:
             if (
                 isinstance(node, BoundRepeat)

@@ -66,11 +66,9 @@ class _Repaired(SpanRunner):
         first = self.hold(narrowed(state) if self.enters else state)
         return last, (first, self.hold(last), saved)
 
-    def _backward(self, *args: Tree) -> tuple[Env, Streams]:
+    def _backward(self, *args: Tree) -> Any:
         backward = partial(super()._backward, *args)
-        return cast(
-            Any, raising_plainly(backward) if witnesses(self.nodes) else backward()
-        )
+        return raising_plainly(backward) if witnesses(self.nodes) else backward()
 
     def _first(self, kept: Tree) -> Streams:
         return reread(widened(bring_back(self.destination, kept[0])))
@@ -181,7 +179,7 @@ class _Walk(NamedTuple):
     """The backward of a loop, and the output of the pass that it turns to next."""
 
     cursor: Cursor
-    state: Streams
+    state: Any
     streak: Streak
 
 

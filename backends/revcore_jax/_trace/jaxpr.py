@@ -109,13 +109,16 @@ class TracedFunction:
 def scaled(cotangent: Tree, factor: Array | None) -> Tree:
     """`cotangent * factor`, wherever that leaves a leaf's type as it is."""
 
+    if factor is None:
+        return cotangent
+
     def scale(x: Array) -> Array:
         fits = is_inexact(x) and _private.varying_axes(factor) <= _private.varying_axes(
             x
         )
         return x * jnp.astype(factor, x.dtype) if fits else x
 
-    return cotangent if factor is None else jax.tree.map(scale, cotangent)
+    return jax.tree.map(scale, cotangent)
 
 
 def add_cotangents(cotangents: Env, terms: Iterable[tuple[Var, Array]]) -> None:

@@ -1,7 +1,7 @@
 """Process groups."""
 
 import contextlib
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -12,5 +12,5 @@ def collectives_made() -> dict[Any, int]:
     if dist.is_available() and dist.is_initialized():
         for group in dist.distributed_c10d._world.pg_map:
             with contextlib.suppress(RuntimeError):
-                counts[group] = group._get_sequence_number_for_group()
+                counts[group] = cast(Any, group)._get_sequence_number_for_group()
     return counts

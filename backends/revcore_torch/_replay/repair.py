@@ -154,8 +154,10 @@ class Repaired(Inverted):
             (i, spill) for i, own in self._spills.items() for spill in own.values()
         ]
         device = self.options.anchor.device
-        counts = [spill.count.to(device) for _, spill in found]
-        known = (counts and _arrays.known(torch.stack(counts))) or [0] * len(counts)
+        counts = [spill.lost.to(device) for _, spill in found]
+        known: Any = (counts and _arrays.known(torch.stack(counts))) or [0] * len(
+            counts
+        )
         lossy = [False] * len(self._frames)
         for (i, spill), count in zip(found, known, strict=True):
             lossy[i] |= count > len(spill.places)
@@ -246,7 +248,7 @@ class Repaired(Inverted):
             return before
         if self._on_drift == "nan":
             for spill in self._spills.get(frame.index, {}).values():
-                self._spoil(spill.count > len(spill.places))
+                self._spoil(spill.lost > len(spill.places))
         return Inverted._undo(self, pending, frame)
 
     def _judge(self, pending: PendingChecks, comparison: Comparison) -> None:
