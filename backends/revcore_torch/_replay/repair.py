@@ -7,7 +7,7 @@ device once. A floating-point one must compare each rebuilt state with its finge
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import final
+from typing import Any, final
 
 import numpy as np
 import torch
