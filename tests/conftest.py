@@ -52,6 +52,8 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
     for framework in requested(config):
         harness(framework).select_device(device(config))
+    if "jax" in requested(config):
+        importlib.import_module("jax").config.update("jax_enable_checks", True)
 
 
 def pytest_ignore_collect(collection_path, config):

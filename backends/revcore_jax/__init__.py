@@ -9,6 +9,7 @@ from ._loops import (
     announce,
     as_carry,
     as_outputs,
+    is_stepwise,
     try_out,
     unless_stopped,
     without_effects,

@@ -60,15 +60,16 @@ def open_node(node: Tree) -> Opened | None:
     )
     if pairs and not pairs[0][0]:
         return None
-    keys = [
-        next(
-            getattr(key, name) for name in ("key", "name", "idx") if hasattr(key, name)
-        )
-        for (key,), _ in pairs
-    ]
+    keys = [_name_of(key) for (key,), _ in pairs]
     return Opened(
         keys, [child for _, child in pairs], _Unflatten(type(node), structure)
     )
+
+
+def _name_of(key: Any) -> Any:
+    """A pytree's key may be one of JAX's own classes, or any other hashable."""
+    names = (name for name in ("key", "name", "idx") if hasattr(key, name))
+    return next((getattr(key, name) for name in names), key)
 
 
 @dataclass(frozen=True)
@@ -247,22 +248,23 @@ def batched_with(inputs: Tree, outputs: Tree) -> Tree:
     then adds up what they return, which would count it many times.
     https://github.com/jax-ml/jax/blob/jax-v0.10.2/jax/_src/interpreters/batching.py#L301
     """
-    never = _never(detach(jax.tree.leaves(inputs)))
+    never = _private.never(*jax.tree.leaves(inputs))
     return jax.tree.map(
         lambda x: xp.where(never, x, x) if is_inexact(x) else x, outputs
     )
 
 
-@jax.custom_batching.custom_vmap
-def _never(inputs: list[Array]) -> Array:
-    return xp.zeros((), bool)
+def batched_as(fn: Function, inputs: tuple[Tree, ...], outputs: Tree) -> Any:
+    """Undo `batched_with`, for the outputs that would not be batched in `fn(*inputs)`."""
+    given, structure = jax.tree.flatten(inputs)
+    if not any(map(_private.is_traced, given)):
+        return outputs
+    leaves, rebuilt = jax.tree.flatten(outputs)
 
+    def flat(given: list[Array]) -> list[Array]:
+        return jax.tree.leaves(fn(*structure.unflatten(given)))
 
-@_never.def_vmap
-def _never_for_each(
-    size: int, batched: Tree, inputs: list[Array]
-) -> tuple[Array, bool]:
-    return xp.broadcast_to(_never(inputs), (size,)), True
+    return rebuilt.unflatten(_private.batched_as(flat, given, leaves))
 
 
 def anywhere(flags: Sequence[Array]) -> Array:

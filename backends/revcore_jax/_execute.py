@@ -11,20 +11,26 @@ from revcore._base.state import Streams
 from revcore._program.program import Outcome, Program
 from revcore._program.spans import Span
 from revcore._program.steps import BoundStep, Node
+from revcore._steps.loop import Loop
+from revcore._steps.steps import Repeat
 
+from ._arrays import anywhere
+from ._eager import run_cached
 from ._lower.lower import SpanTracer
 from ._lower.repeat import initializing, rolled, unrolled
 from ._offload import check_destination
 from ._plan import spans_for
 from ._replay.guard import report_checks
-from ._replay.step import run
-from ._trace.variables import TraceScope, look_up
+from ._replay.step import outputs_of, run
+from ._trace.variables import Env, TraceScope, look_up
 
 
 def execute(program: Program, state: Streams) -> Outcome:
     check_destination(program.memory.destination)
     outcome = Outcome(state)
-    if initializing():
+    if program.loop.stops and jax.config.jax_disable_jit:
+        _step_through(program, outcome)
+    elif initializing() or (program.loop != Loop() and jax.config.jax_disable_jit):
         with contextlib.ExitStack() as stack:
             for node in program.nodes(partial(unrolled, stack)):
                 _run_directly(cast(BoundStep, node), outcome)
@@ -55,6 +61,16 @@ def may_have_backward() -> bool:
     return True
 
 
+def _step_through(program: Program, outcome: Outcome) -> None:
+    """A loop that stops, in Python."""
+    repeat = cast(Repeat, program.steps)
+    (step,) = program.parse(repeat.body(None), rolled)
+    for _ in range(cast(int, repeat.length)):
+        if not anywhere([outcome.state[-1]]):
+            break
+        _run_directly(cast(BoundStep, step), outcome)
+
+
 def _run_directly(step: BoundStep, outcome: Outcome) -> None:
     outcome.enter(step)
     update, _, aux = step.apply(outcome.state)
@@ -69,7 +85,16 @@ def _trace_and_run(
     tracer = SpanTracer(program, scope, jax.tree.map(jax.typeof, outcome.state))
     traced = tracer.spans(nodes, [span])
     env = dict(scope.given)
-    outcome.state = run(traced, env, outcome.state)
+
+    def forward(given: Env, state: Streams) -> tuple[Streams, Env]:
+        own = dict(given)
+        return run(traced, own, state), {var: own[var] for var in outputs_of(traced)}
+
+    if program.loop.code is not None and not tracer.sides.witnesses:
+        options = program.memory, program.loop.unroll
+        forward = partial(run_cached, program.loop.code, options, forward)
+    outcome.state, written = forward(env, outcome.state)
+    env |= written
     scope.commit(env)
     sides = tracer.sides
     for label, aux in sides.aux:

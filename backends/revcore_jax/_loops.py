@@ -1,7 +1,6 @@
 """The part of the `Engine` that serves `scan` and `while_loop`."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -24,13 +23,19 @@ def as_carry(
 ) -> list[Array]:
     arrays = as_outputs(leaves, ())
     types = tuple(map(jax.typeof, arrays))
-    if not any(aval.weak_type for aval in types):
+    if jax.config.jax_disable_jit or not any(aval.weak_type for aval in types):
         return arrays
     scope = TraceScope(trial=True)
     label = Label((0,), "the body")
-    after = trace(scope, label, lambda step, x: (step(x), None), types, holder=step)[
-        0
-    ].result
+    slices = [_private.sliced(jax.typeof(x)) for x in beside]
+    after = trace(
+        scope,
+        label,
+        lambda step, *args: (step(*args), None),
+        types,
+        slices,
+        holder=step,
+    )[0].result
     return [
         x.astype(jnp.result_type(x, new))
         if old.weak_type and old.dtype != new.dtype
@@ -41,6 +46,10 @@ def as_carry(
 
 def as_outputs(leaves: Sequence[Any], state: Sequence[Array]) -> list[Array]:
     return [x if isinstance(x, Array) else jnp.asarray(x) for x in leaves]
+
+
+def is_stepwise() -> bool:
+    return bool(jax.config.jax_disable_jit)
 
 
 def without_effects(fn: Function, state: Streams) -> Any:
@@ -61,6 +70,8 @@ def zero_after(act: Callable[[], None]) -> Any:
 
 def unless_stopped(going: Array, step: Function, state: Tree) -> Tree:
     """A loop runs only while some example goes on, so a lone one need not ask."""
+    if not _private.is_traced(going):
+        return step(state)
     if _private.varying_axes(going):
         return _in_every_shard(going, step, state)
     return jax.lax.cond(_if_batched(going), step, lambda state: state, state)
@@ -72,7 +83,11 @@ def _in_every_shard(going: Array, step: Function, state: Tree) -> Tree:
     jaxpr, constants = _private.without_constants(closed)
     leaves, structure = jax.tree.flatten(state)
     new = _muted(going, jaxpr, constants, leaves)
-    return jax.tree.unflatten(structure, map(partial(jnp.where, going), new, leaves))
+    pairs = zip(jaxpr.outvars, jaxpr.invars[len(constants) :], new, leaves, strict=True)
+    return structure.unflatten(
+        old if result is given else jnp.where(going, x, old)
+        for result, given, x, old in pairs
+    )
 
 
 def _muted(going: Array, jaxpr: Any, *inputs: Sequence[Array]) -> list[Array]:
@@ -82,15 +97,18 @@ def _muted(going: Array, jaxpr: Any, *inputs: Sequence[Array]) -> list[Array]:
         own = is_inexact(x) and _private.varying_axes(going) <= _private.varying_axes(x)
         return jnp.where(going, x, jax.lax.stop_gradient(x)) if own else x
 
+    def inside(*args: Any) -> tuple[list[Array], None]:
+        return _muted(going, *args), None
+
     given = [mute(jnp.asarray(x)) for part in inputs for x in part]
     values = dict(zip(_private.parameters(jaxpr), given, strict=True))
     parts = _private.cut(jaxpr, [[equation] for equation in jaxpr.eqns])
     for equation, part in zip(jaxpr.eqns, parts, strict=True):
-        if inner := _private.inlinable(equation):
-            operands = [_private.value_of(v, values) for v in equation.invars]
-            values.update(
-                zip(equation.outvars, _muted(going, *inner, operands), strict=True)
-            )
+        operands = [_private.value_of(v, values) for v in equation.invars]
+        if _private.has(equation, lambda e: e.primitive.name == "pvary") and (
+            found := _private.with_inner(equation, inside, operands)
+        ):
+            values.update(zip(equation.outvars, found[0], strict=True))
             continue
         outputs = _private.evaluate(
             part, [], [values[v] for v in _private.parameters(part)]

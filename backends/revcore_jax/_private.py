@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -32,8 +32,21 @@ def without_constants(closed: Any) -> tuple[Any, list[Array]]:
 
 
 def evaluate(jaxpr: Any, constants: Sequence[Array], arguments: Sequence[Array]) -> Any:
-    """Run the code from `without_constants`. An unused argument may be `None`."""
+    """Run the code from `without_constants`."""
     return jax.core.eval_jaxpr(jaxpr, [], *constants, *arguments)
+
+
+def rewired(
+    jaxpr: Any, arguments: Sequence[int], results: Sequence[int] | None = None
+) -> Any:
+    """The code from `without_constants`, with only these arguments and results."""
+    return jaxpr.replace(
+        invars=[jaxpr.invars[i] for i in arguments],
+        outvars=jaxpr.outvars
+        if results is None
+        else [jaxpr.outvars[i] for i in results],
+        debug_info=jaxpr.debug_info.with_unknown_names(),
+    )
 
 
 def parameters(jaxpr: Any) -> list[Any]:
@@ -58,6 +71,41 @@ def inlinable(equation: Any) -> tuple[Any, list[Array]] | None:
     if any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings):
         return None
     return without_constants(equation.params["jaxpr"])
+
+
+def has(equation: Any, is_wanted: Callable[[Any], bool]) -> bool:
+    """Whether such an equation is inside it."""
+    return any(is_wanted(e) for inner in called(equation) for e in equations(inner))
+
+
+def with_inner(equation: Any, run: Function, operands: list[Array]) -> Any:
+    """A call, a `scan` or a `cond`, with `run` in place of `evaluate` for the code inside.
+
+    That gives its results and a tree on the side, and so does this, with the sum of a
+    scan's trees. Any other equation gives `None`.
+    """
+    name, params = equation.primitive.name, equation.params
+    if inner := inlinable(equation):
+        return run(*inner, operands)
+    if name == "remat2":
+        code = partial(run, params["jaxpr"], [])
+        return jax.checkpoint(code, policy=params["policy"])(operands)
+    if name == "cond" and not params.get("branches_platforms"):
+        branches = [partial(run, *without_constants(b)) for b in params["branches"]]
+        return jax.lax.switch(operands[0], branches, operands[1:])
+    if name != "scan":
+        return None
+    shared, count = params["num_consts"], params["num_carry"]
+
+    def step(carry: list[Array], x: list[Array]) -> Any:
+        given = [*operands[:shared], *carry, *x]
+        results, side = run(*without_constants(params["jaxpr"]), given)
+        return results[:count], (results[count:], side)
+
+    first, xs = operands[shared:][:count], operands[shared + count :]
+    how = params["length"], params["reverse"], params["unroll"]
+    last, (ys, sides) = jax.lax.scan(step, first, xs, *how)
+    return [*last, *ys], jax.tree.map(lambda x: x.sum(0), sides)
 
 
 def cut(jaxpr: Any, groups: Sequence[Sequence[Any]]) -> list[Any]:
@@ -134,6 +182,21 @@ def with_tangents(closed: Any, moving: Sequence[bool]) -> list[bool]:
 def needed(closed: Any, wanted: Sequence[bool]) -> list[bool]:
     """Which arguments these results need. It follows a scan's carry."""
     return list(partial_eval.dce_jaxpr_consts(closed.jaxpr, list(wanted))[2])
+
+
+def needed_by_backward(closed: Any) -> list[bool]:
+    """Which arguments' values its pullback needs. All of them, if it has none."""
+
+    def pulled(arguments: list[Array], cotangents: list[Array]) -> Any:
+        run = partial(evaluate, *without_constants(closed))
+        return jax.vjp(run, arguments)[1](cotangents)
+
+    types = [cotangent_type(aval) for aval in closed.out_avals]
+    try:
+        traced = jax.make_jaxpr(pulled)(closed.in_avals, types)
+    except (ValueError, TypeError, NotImplementedError):
+        return [True] * len(closed.in_avals)
+    return needed(traced, [True] * len(traced.out_avals))[len(traced.consts) :]
 
 
 def does_io(jaxpr: Any) -> bool:
@@ -331,6 +394,98 @@ ad.primitive_jvps[_DERIVED] = _derived_jvp
 batching.fancy_primitive_batchers[_DERIVED] = _batch_derived
 
 
+def never(*arrays: Array) -> Array:
+    """False, which `vmap` batches if it batches any of `arrays`. It depends on none."""
+    return _NEVER.bind(*arrays)
+
+
+def _batch_never(axis: Any, arrays: Any, axes: Any) -> tuple[Array, int | None]:
+    flag = never(*arrays)
+    if all(at is None for at in axes):
+        return flag, None
+    return batching.bdim_at_front(flag, None, axis.size, axis.explicit_mesh_axis), 0
+
+
+def _split_never(trace: Any, *arrays: Any) -> Array:
+    known = [
+        x.pval.get_known() for x in map(trace.to_jaxpr_tracer, arrays) if x.is_known()
+    ]
+    with core.set_current_trace(trace.parent_trace):
+        return never(*known)
+
+
+_FLAG = jax.core.ShapedArray((), np.dtype(bool))
+_NEVER = core.Primitive("never")
+_NEVER.def_impl(lambda *_: jax.numpy.zeros((), bool))
+_NEVER.def_abstract_eval(lambda *_: jax.typeof(np.False_))
+mlir.register_lowering(_NEVER, lambda context, *_: [mlir.ir_constant(np.False_)])
+ad.primitive_jvps[_NEVER] = lambda arrays, _: (
+    never(*arrays),
+    ad.Zero(_FLAG.to_tangent_aval()),
+)
+batching.fancy_primitive_batchers[_NEVER] = _batch_never
+partial_eval.custom_partial_eval_rules[_NEVER] = _split_never
+
+
+def batched_as(fn: Function, inputs: list[Array], outputs: list[Array]) -> list[Array]:
+    """`outputs`, each batched by `vmap` only if it would be in `fn(inputs)`."""
+    types = tuple(map(jax.typeof, inputs))
+    return list(
+        _BATCHED_AS.bind(*outputs, *inputs, count=len(outputs), rule=(fn, types))
+    )
+
+
+def _batch_as(axis: Any, arrays: Any, axes: Any, *, count: int, rule: Any) -> Any:
+    (fn, types), outputs, along = rule, list(arrays[:count]), list(axes[:count])
+    flags = [at is not None for at in axes[count:]]
+    if axis.size and axis.explicit_mesh_axis is None and any(flags) and not all(flags):
+        for i, is_batched in enumerate(_batched_results(fn, types, flags, axis)):
+            if along[i] is not None and not is_batched:
+                outputs[i] = jax.lax.index_in_dim(
+                    outputs[i], 0, along[i], keepdims=False
+                )
+                along[i] = None
+    return _BATCHED_AS.bind(*outputs, *arrays[count:], count=count, rule=rule), along
+
+
+def _batched_results(
+    fn: Function, types: Any, flags: list[bool], axis: Any
+) -> list[bool]:
+    found: list[bool] = []
+    probe = jax.custom_batching.custom_vmap(lambda results, _: results)
+
+    @probe.def_vmap
+    def _(size: int, batched: Any, results: Any, anchor: Any) -> Any:
+        found[:] = batched[0]
+        return results, batched[0]
+
+    def probed(inputs: list[Array]) -> Any:
+        return probe(fn(inputs), inputs[flags.index(True)])
+
+    given = [
+        stacked(axis.size, t) if f else t for t, f in zip(types, flags, strict=True)
+    ]
+    jax.make_jaxpr(_mapped(axis)(probed, ([0 if f else None for f in flags],)))(given)
+    return found
+
+
+_BATCHED_AS = core.Primitive("batched_as")
+_BATCHED_AS.multiple_results = True
+_BATCHED_AS.def_impl(_first)
+_BATCHED_AS.def_abstract_eval(_first)
+mlir.register_lowering(
+    _BATCHED_AS, lambda context, *arrays, **how: _first(*arrays, **how)
+)
+ad.primitive_jvps[_BATCHED_AS] = lambda arrays, tangents, **how: (
+    _first(*arrays, **how),
+    _first(*tangents, **how),
+)
+batching.fancy_primitive_batchers[_BATCHED_AS] = _batch_as
+partial_eval.custom_partial_eval_rules[_BATCHED_AS] = lambda _, *arrays, **how: _first(
+    *arrays, **how
+)
+
+
 def quietly(act: Callable[..., object], *arrays: Array) -> Array:
     """Call back with `act(*arrays)`, unknown to JAX, and give a receipt for `tied`.
 
@@ -373,9 +528,13 @@ batching.primitive_batchers[_TIED] = lambda operands, axes: (tied(*operands), ax
 
 
 class _Linear(NamedTuple):
-    """`linear_map`'s functions, over flat lists, and the sizes of its first two groups."""
+    """`linear_map`'s functions, over flat lists, and the sizes of its first two groups.
 
-    push: Callable[[Sequence[Array], Sequence[Array]], list[Array]] | None
+    `resume` is `push`, given the residuals in place of the primals.
+    """
+
+    push: Callable[[Sequence[Array], Sequence[Array]], list[Array]]
+    resume: Callable[[Sequence[Array], Sequence[Array]], list[Array]]
     pull: Callable[[Sequence[Array], Sequence[Any]], list[Array | None]]
     primals: int
     residuals: int
@@ -397,11 +556,13 @@ def linear_map(
     residuals: Tree,
     tangents: Tree,
     like: Tree,
+    recover: Function = lambda residuals: residuals,
 ) -> Tree:
     """`push(primals, tangents)`, whose transpose is `pull(residuals, cotangents)`.
 
     The result is a tangent of arrays `like` these. `pull` is given symbolic zeros, and
     may return `None`. Under `grad`, the primals are dropped and only the residuals kept.
+    `jax.linearize` does the same, and then has to `recover` the primals from those.
     `jax.custom_derivatives.linear_call` has no rule for `vmap`, and would keep both.
     """
     flat, trees = zip(
@@ -413,21 +574,20 @@ def linear_map(
             push(trees[0].unflatten(primals), trees[2].unflatten(tangents))
         )
 
+    def resume(residuals: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
+        own = recover(trees[1].unflatten(residuals))
+        return jax.tree.leaves(push(own, trees[2].unflatten(tangents)))
+
     def flat_pull(residuals: Sequence[Array], cotangents: Sequence[Any]) -> list[Any]:
         found = pull(trees[1].unflatten(residuals), trees[3].unflatten(cotangents))
         return list(trees[2].flatten_up_to(found))
 
     avals = tuple(aval.to_tangent_aval() for aval in flat[3])
-    how = _Linear(flat_push, flat_pull, len(flat[0]), len(flat[1]), avals)
+    how = _Linear(flat_push, resume, flat_pull, len(flat[0]), len(flat[1]), avals)
     return trees[3].unflatten(_LINEAR.bind(*flat[0], *flat[1], *flat[2], how=how))
 
 
 def _push(*operands: Array, how: _Linear) -> list[Array]:
-    if how.push is None:
-        raise TypeError(
-            "`jax.linearize` would have to keep the steps' activations. Use `jax.jvp`, "
-            "or pass `memory=Store()`."
-        )
     primals, _, tangents = how.groups(operands)
     return how.push(primals, tangents)
 
@@ -456,14 +616,15 @@ def unsplit(fn: Function, *primals: Tree) -> Tree:
 
 
 def _drop_primals(trace: Any, *operands: Any, how: _Linear) -> Any:
-    """Once the tangents are split off to be transposed, `push` will never run."""
+    """Once the tangents are split off to be transposed, the residuals serve for both."""
     primals, residuals, tangents = how.groups(
         [trace.to_jaxpr_tracer(x) for x in operands]
     )
     if all(x.is_known() for x in (*primals, *residuals)) and not all(
         x.is_known() for x in tangents
     ):
-        operands, how = (*residuals, *tangents), how._replace(push=None, primals=0)
+        operands = *residuals, *residuals, *tangents
+        how = how._replace(push=how.resume, primals=len(residuals))
     return trace.default_process_primitive(_LINEAR, operands, {"how": how})
 
 
@@ -489,8 +650,8 @@ def _batch_linear(axis: Any, operands: Any, axes: Any, *, how: _Linear) -> Any:
         for x, at in zip(tangents, along[2], strict=True)
     ]
 
-    def push(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
-        return mapped(cast(Any, how.push), (along[0], 0))(list(primals), list(tangents))
+    def over(fn: Function, axes: Any, given: Sequence[Array], tangents: Any) -> Any:
+        return mapped(fn, (axes, 0))(list(given), list(tangents))
 
     def pull(residuals: Sequence[Array], cotangents: Sequence[Any]) -> Any:
         zeros = {i: SymbolicZero(aval) for i, aval in enumerate(how.avals)}
@@ -503,7 +664,12 @@ def _batch_linear(axis: Any, operands: Any, axes: Any, *, how: _Linear) -> Any:
         core.unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis)
         for aval in how.avals
     )
-    batched = how._replace(push=how.push and push, pull=pull, avals=avals)
+    batched = how._replace(
+        push=partial(over, how.push, along[0]),
+        resume=partial(over, how.resume, along[1]),
+        pull=pull,
+        avals=avals,
+    )
     return _LINEAR.bind(*primals, *residuals, *tangents, how=batched), [0] * len(avals)
 
 

@@ -69,6 +69,10 @@ def try_out(fn: Function, state: Streams) -> Any:
         )
 
 
+def is_stepwise() -> bool:
+    return True
+
+
 def without_effects(fn: Function, state: Streams) -> Any:
     if torch.compiler.is_compiling():
         return fn()

@@ -35,7 +35,11 @@ class Spill(NamedTuple):
             own = torch.atleast_1d(_private.local(plane))
             own = own.permute(*self.order) if self.order else own
             own = own.view(-1) if own.is_contiguous() else own
-            own[torch.unravel_index(self.places, own.shape)] = values
+            # `torch.unravel_index` would copy the shape to the device, and wait for that.
+            rest, indices = self.places, list[Tensor]()
+            for length in own.shape[:0:-1]:
+                rest, indices = rest // length, [rest % length, *indices]
+            own[rest, *indices] = values
 
 
 def room(x: Tensor) -> int:

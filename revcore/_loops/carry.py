@@ -34,10 +34,13 @@ class Loops(Protocol):
     def as_carry(
         self, leaves: Sequence[Any], beside: Sequence[Any], step: Function
     ) -> list[Array]:
-        """`leaves` as arrays. A number's dtype suits `beside`, or `step(leaves)`."""
+        """`leaves` as arrays. A number's dtype suits `beside`, or `step(leaves, slices)`."""
 
     def as_outputs(self, leaves: Sequence[Any], state: Sequence[Array]) -> list[Array]:
         """The leaves of a step's `y`, as arrays that hold only their own elements."""
+
+    def is_stepwise(self) -> bool:
+        """Whether Python runs each step, so that a number's dtype is not known ahead."""
 
     def try_out(self, fn: Function, state: Streams) -> Any:
         """`fn(state)`, leaving no trace. `None` if it is traced, or has no backward."""
@@ -126,7 +129,9 @@ class Carry:
             )
         streams = tuple(map(self._as_array, new, before))
         for i, (x, old) in enumerate(zip(streams, before, strict=False)):
-            may_widen = not strict or (i in self.loose and self.backend.name == "torch")
+            may_widen = not strict or (
+                i in self.loose and loops_of(self.backend).is_stepwise()
+            )
             if x.shape != old.shape or not (x.dtype == old.dtype or may_widen):
                 raise TypeError(
                     f"{self.owner}: the carry must keep its shapes and dtypes, but "

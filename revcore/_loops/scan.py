@@ -229,9 +229,8 @@ def _backward(body: Body, x: list[Array], state: Tree, y: Sequence[Array]) -> Tr
     return carry.streams("`inverse`", old, state, strict=False) or state
 
 
-def _trial(body: Body, xs: list[Array], state: Tree) -> Tree:
-    xp = body.carry.backend.xp
-    return body.step([xp.zeros_like(x[0]) for x in xs], state, strict=False)[0]
+def _trial(body: Body, state: Tree, x: list[Array]) -> Tree:
+    return body.step(x, state, strict=False)[0]
 
 
 def _try_inverse(body: Body, x: list[Array], count: int, both: Tree) -> None:
@@ -293,7 +292,7 @@ def bind_scan(
         Outputs(owner, backend),
         tell,
     )
-    state = loops.as_carry(first, stacked, partial(_trial, body, stacked))
+    state = loops.as_carry(first, stacked, partial(_trial, body))
     indices = None
     if tell is not None:
         indices = xp.arange(count - 1, -1, -1) if reverse else xp.arange(count)
@@ -304,7 +303,9 @@ def bind_scan(
         (REPAIR if inverse else CHECKPOINT) if memory is None else memory,
         exact=False,
     )
-    loop = Loop(bool(reverse), unroll, is_passing=inverse is None)
+    loop = Loop(
+        bool(reverse), unroll, is_passing=inverse is None, code=None if tell else f
+    )
     return ScanCall(replace(program, loop=loop), streams, body, is_empty=not count)
 
 

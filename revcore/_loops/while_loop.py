@@ -162,6 +162,10 @@ class _Body(Transparent):
         return advance
 
 
+def _trial(step: _Step, state: Any, _: object) -> tuple[Array, ...]:
+    return step.apply(state, strict=False)
+
+
 class WhileCall(NamedTuple):
     """One call of `while_loop`."""
 
@@ -198,7 +202,7 @@ def bind_while_loop(
     step = _Step(
         cond, body, Carry.of(owner, backend, first), progress and Reporter(progress)
     )
-    arrays = loops.as_carry(first, (), partial(_Step.apply, step, strict=False))
+    arrays = loops.as_carry(first, (), partial(_trial, step))
     device = backend.device_of(arrays[0]) if arrays else None
     count = xp.zeros((), dtype=xp.int32, device=device)
     going = step.goes_on(arrays, count)
@@ -208,5 +212,5 @@ def bind_while_loop(
     memory = CHECKPOINT if memory is None else memory
     program, state = prepare([], (*arrays, count, going), memory, exact=False)
     steps = Repeat(_Body(step), length=most)
-    loop = Loop(stops=True, is_passing=True)
+    loop = Loop(stops=True, is_passing=True, code=None if progress else body)
     return WhileCall(replace(program, steps=steps, loop=loop), state, step)

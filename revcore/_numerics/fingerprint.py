@@ -73,6 +73,44 @@ def mismatch(
     return xp.max(xp.stack(errors))
 
 
+def absorption(
+    backend: Backend, before: Array, after: Array, eps: float
+) -> list[Array]:
+    """The error of an element that a step has raised far above all others, if that counts.
+
+    Its rounding is all that is left of its old value. A fingerprint sees that by itself
+    unless the array is large or coarse.
+    """
+    xp = backend.xp
+    if not backend.is_inexact(before) or before.shape != after.shape:
+        return []
+    own = float(xp.finfo(before.dtype).eps)
+    if least_drift(max(eps, own)) * math.sqrt(math.prod(before.shape)) <= 1e-3:
+        return []
+    peaks = []
+    for x in before, after:
+        sizes = _sizes(xp, as_reals(backend, x))
+        top = xp.max(sizes)
+        peaks.append(xp.where(top > 0, top / xp.mean(sizes), 1))
+    return [_single(xp, own * peaks[1] / (10 * peaks[0]))]
+
+
+def largest_root(backend: Backend, x: Array) -> Array:
+    return backend.xp.max(_roots(backend.xp, as_reals(backend, x)), initial=0)
+
+
+def is_outgrown(backend: Backend, kept: Sketch, largest: Array, bits: int) -> Array:
+    """Whether an accumulator of so many `bits` may have lost an ordinary element's digits.
+
+    Args:
+        kept: The fingerprint of a stream at one time.
+        largest: Its `largest_root` at any time.
+    """
+    usual = kept.norm
+    is_zero = usual <= backend.xp.finfo(usual.dtype).smallest_normal
+    return ~is_zero & (largest > usual * 2.0 ** ((bits - 18) / 2))
+
+
 def _single(xp: Any, x: Array) -> Array:
     return xp.astype(x, xp.float32, copy=False)
 

@@ -111,7 +111,7 @@ def _rounded(xp: Any, value: Array, step: Any) -> Array:
 def _add_to_pair(grid: Grid, planes: Planes, value: Array) -> Planes:
     xp = grid.backend.xp
     if not planes:
-        return value, xp.zeros_like(value)
+        return value * 1, xp.zeros_like(value)  # A copy, which XLA need not make.
     if not grid.fixed:
         # A faint value would fill the last bits, which a growing sum then loses. So it is
         # rounded, 2^10 times more finely than by a plain sum, and alike when it is undone.

@@ -22,7 +22,7 @@ def tally(backend: Backend, kinks: Sequence[Kink]) -> Array:
     below = sum(xp.count_nonzero(x < y) for x, y in kinks)
     count = sum(max(math.prod(getattr(x, "shape", ())) for x in kink) for kink in kinks)
     counts = xp.astype(xp.stack([above, below]), xp.float32)
-    return xp.concat([counts, xp.full_like(counts[:1], max(count, 1))])
+    return xp.concat([counts, xp.full_like(counts[:1], count)])
 
 
 def crossings(backend: Backend, kept: Array, seen: Array) -> Array:
@@ -31,4 +31,4 @@ def crossings(backend: Backend, kept: Array, seen: Array) -> Array:
     In a large array, any rounding takes a few elements across, as in the plain loop.
     """
     gap = backend.xp.max(backend.xp.abs(seen[:2] - kept[:2]))
-    return gap * gap / (9 * kept[2])
+    return gap * gap / (9 * kept[2] + 1)

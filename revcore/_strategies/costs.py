@@ -65,7 +65,7 @@ def footprint(profiles: Sequence[Profile], span: Span) -> Footprint:
     if span.mode == "invert":
         undo = sum(n * (p.undo or 0) for n, p in zip(passes, own, strict=True))
         spare = max(span.slots - 1, 0) * max(p.state for p in own) if span.slots else 0
-        first = own[0].state if span.slots else 0
+        first = own[0].state
         return Footprint(first + own[-1].end, first + spare + work, undo)
     cost = sum(n * p.cost for n, p in zip(passes, own, strict=True))
     if span.slots is not None:

@@ -15,6 +15,8 @@ from .binomial import reaches, split
 from .online import group_size
 from .strategies import Checkpoint, in_groups_of
 
+_LONG = 64  # A shorter loop is a stack of layers, whose time matters as much.
+
 
 def nested(spans: Sequence[Span], steps: Sequence[Outline]) -> list[Span]:
     """`spans`, with each loop's slots shared with the loops inside it."""
@@ -50,7 +52,12 @@ def sized(
     """Under `Checkpoint()`, groups that suit the bytes of a state and of activations."""
     if not isinstance(memory, Checkpoint) or passes.group == 1:
         return passes
-    group = group_size(length, *measure())
+    state, saved = measure()
+    group = group_size(length, state, saved)
+    in_groups = -(-length // group) * state + group * saved
+    if length >= _LONG and in_groups > 2 * math.sqrt(length) * state + saved:
+        # Heavy passes are replayed one at a time, for one more evaluation of each.
+        return Passes(1, math.isqrt(2 * length), 0)
     # Keeping one large pass saves little time, and XLA may give it buffers of its own.
     last = passes.tail > 0 and memory.destination is None and group > 1
     return in_groups_of(group, length, last)

@@ -145,7 +145,7 @@ class _Chain:
             [(p.state, p.end, p.work) for p in profiles], float
         ).T
         # What a span that is inverted from each step on holds besides its end.
-        self.start = self.state * [repairs and p.drifts for p in profiles]
+        self.start = self.state
         self._saved = np.cumsum([0.0, *(own.held for own in kept)])
         self._top = self._saved[:-1] + [own.need for own in kept]
         self.spent = np.cumsum(

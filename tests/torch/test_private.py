@@ -933,8 +933,9 @@ def test_collectives_are_counted_by_group():
 
 def test_a_node_shows_what_it_has_saved():
     x = torch.ones(2, requires_grad=True)
-    node = x.clamp(min=0.5).grad_fn
-    assert _private.saved_by(node, "self") is x
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: "packed", lambda _: x):
+        node = x.clamp(min=0.5).grad_fn
+    assert _private.saved_by(node, "self") == "packed"
     assert [_private.saved_by(node, k) for k in ("min", "max", "mask")] == [
         0.5,
         None,

@@ -41,6 +41,7 @@ from .._trace.jaxpr import TracedFunction, assemble, trace
 from .._trace.lift import Lift
 from .._trace.survey import may_differ, noise_of
 from .._trace.variables import TraceScope, Var, VariableState, differ, look_up, vars_in
+from .constants import without_constants
 from .repeat import Stack, parse_pass
 from .residuals import pass_bytes
 from .slices import as_loops
@@ -82,6 +83,10 @@ class SpanTracer:
             # Entering and leaving the grid save nothing, and cannot be undone.
             start = len(self._noises)
             entry, traced = self.enter(nodes[0]), self._each(nodes, span)
+            before: list[TracedNode] = []
+            after: list[TracedNode] = []
+            if len(traced) == 1 and isinstance(traced[0], Scan):
+                before, traced[0], after = without_constants(traced[0])
             if span.passes is not None and self.program.loop.stops:
                 loop = cast(Scan, traced[0])
                 body: list[TracedNode] = [
@@ -100,7 +105,7 @@ class SpanTracer:
                 )
                 noise = Noise(max(n.eps for n in own), depth)
                 body = [self._inverted(traced, span, noise, bool(entry))]
-            return [*entry, *body, *self.leave(nodes[-1])]
+            return [*entry, *before, *body, *after, *self.leave(nodes[-1])]
         units = [self._with_ends(node, span) for node in nodes]
         traced = [part for unit in units for part in unit]
         if span.mode == "keep":
@@ -212,7 +217,7 @@ class SpanTracer:
         made()
         running = self._add_log_det(log_det, span)
         is_guarded = self.program.guard.on_drift != "ignore"
-        if span.mode == "recompute" or span.slots:
+        if span.mode == "recompute":
             _refuse_effects(label, branch, update)
         self.sides.has_log_det &= step.has_log_det
         self.sides.checks += checks

@@ -34,7 +34,7 @@ class Stack:
 
     def __init__(self, scope: TraceScope, label: Label, repeat: Repeat) -> None:
         leaves, self._structure = _flatten(label, repeat)
-        leaves = [scope.hoist(x) if is_array(x) else x for x in leaves]
+        leaves = [scope.give(x) if is_array(x) else x for x in leaves]
         self.lift = Lift(label, leaves)
         self.state, self._linen = self.lift.gather(scope), adapter("linen")
         stacked = [*(x for x in leaves if isinstance(x, Var)), *vars_in(self.state)]
@@ -118,13 +118,13 @@ def unrolled(
     finally_: contextlib.ExitStack, program: Program, label: Label, repeat: Repeat
 ) -> Iterator[Node]:
     """Every pass of `repeat`, for `init`. Closing `finally_` stacks new variables."""
-    from revcore_jax._flax import linen
-
     leaves, structure = _flatten(label, repeat)
     length = count_passes(label, repeat, list(filter(is_array, leaves)))
-    modules = [x for x in leaves if isinstance(x, linen.KINDS)]
-    copies, stack = linen.initial_slices(label, modules, length)
+    linen = adapter("linen")
+    modules = [x for x in leaves if linen and isinstance(x, linen.KINDS)]
+    copies = [[]] * length
     if modules and length:
+        copies, stack = linen.initial_slices(label, modules, length)
         finally_.callback(stack)
     slices = []
     for i, own in enumerate(copies):

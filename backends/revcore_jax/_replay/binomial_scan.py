@@ -5,9 +5,9 @@ the rest of it. With a slot for each group, the backward is a plain scan.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast, final
+from typing import Any, final
 
 import jax.numpy as jnp
 from jax import lax
@@ -36,10 +36,14 @@ def schedule(
         return [scan]
     groups = (scan.length - passes.tail) // passes.group
     head = scan.part(0, scan.length - passes.tail)
-    recomputed = _Head(
-        [head], destination, guard, head, passes.group, min(passes.slots, groups)
-    )
-    return [_Joined(scan, recomputed, scan.part(head.length, passes.tail))]
+    tail = scan.part(head.length, passes.tail)
+    handed = {
+        var: Var(_private.stacked(tail.length, _private.sliced(var.aval)))
+        for var in (scan.sliced.values() if tail.length else ())
+    }
+    slots = min(passes.slots, groups)
+    recomputed = _Head([head], destination, guard, head, passes.group, slots, handed)
+    return [_Joined(scan, recomputed, tail)]
 
 
 @final
@@ -66,14 +70,15 @@ class _Joined(TracedNode):
         second = (
             env
             | carried_out(whole, first)
-            | sliced(self.tail, env, self.tail.first, self.tail.length)
+            | {var: first[own] for var, own in self.head.handed.items()}
         )
         state = self.tail.forward(second, state)
         env.update(pick(second, self.outputs))
         env.update({var: first[var] + second[var] for var in whole.summed.values()})
         for var in whole.stacked.values():
-            env[var] = jnp.concat(
-                [first[var], second[var]][:: -1 if whole.backwards else 1]
+            start = self.head.tail_start
+            env[var] = lax.dynamic_update_slice_in_dim(
+                first[var], second[var], start, 0
             )
         return state
 
@@ -101,7 +106,33 @@ class Nested(TracedNode):
 @final
 @dataclass(frozen=True, eq=False)
 class _Head(Rewinding):
-    """The passes that are recomputed."""
+    """The passes that are recomputed.
+
+    Its stacks have rows for the tail too, and it hands the tail its slices. So neither an
+    output nor a cotangent is joined from two parts, which would copy it.
+
+    Attributes:
+        handed: From each stacked input to the var of the tail's rows.
+    """
+
+    handed: dict[Var, Var]
+
+    @property
+    def outputs(self) -> list[Var]:
+        return [*super().outputs, *self.handed.values()]
+
+    @property
+    def tail_start(self) -> int:
+        return 0 if self.scan.backwards else self.scan.length
+
+    def _has_tangent(self, var: Var, moving: Collection[Var]) -> bool:
+        sources = [source for source, own in self.handed.items() if own == var]
+        return sources[0] in moving if sources else super()._has_tangent(var, moving)
+
+    def seeds(self, cotangents: Env) -> Iterator[tuple[Var, int, Array]]:
+        for var, own in self.handed.items():
+            if own in cotangents:
+                yield var, self.tail_start, cotangents[own]
 
     @property
     def _groups(self) -> int:
@@ -122,34 +153,45 @@ class _Head(Rewinding):
     def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
         scan, positions = self.scan, self._first_positions()
 
-        def turn(carry: Any, _: None) -> tuple[Any, Env]:
-            index, working, slots, sums = carry
+        def turn(carry: Any, _: None) -> tuple[Any, None]:
+            index, working, slots, sums, stacked = carry
             if keep:
                 row = jnp.count_nonzero(positions <= index).astype(index.dtype) - 1
                 wanted = None if self.slots == self._groups else positions[row] == index
-                slots = self.shelf.put(slots, row, working, wanted)
+                slots = self.shelf.put(slots, row, self.thinned(working), wanted)
             working, inner = self.advance(env, index, working)
             sums = {var: total + inner[var] for var, total in sums.items()}
-            return (index + 1, working, slots, sums), pick(inner, scan.stacked.values())
+            return (
+                index + 1,
+                working,
+                slots,
+                sums,
+                self.with_rows(stacked, index, inner),
+            ), None
 
-        working = Point(state, pick(env, scan.carried))
-        slots = self.shelf.filled_with(working) if keep else None
-        sums = {var: _private.zeros(var.aval) for var in scan.summed.values()}
-        (_, (state, carried), slots, sums), stacked = lax.scan(
-            turn,
-            (jnp.int32(0), working, slots, sums),
-            length=self._groups,
-            reverse=scan.backwards,
+        rows = (
+            sliced(scan, env, scan.length, scan.total - scan.length)
+            if self.handed
+            else {}
         )
-        env.update(sums)
+        working = Point(state, pick(env, scan.carried))
+        slots = self.shelf.filled_with(self.thinned(working)) if keep else None
+        sums, stacked = (
+            {var: _private.zeros(var.aval) for var in table.values()}
+            for table in (scan.summed, scan.stacked)
+        )
+        start = jnp.int32(0), working, slots, sums, stacked
+        (_, (state, carried), slots, sums, stacked), _ = lax.scan(
+            turn, start, length=self._groups
+        )
         env.update(
-            {var: x.reshape(scan.length, *x.shape[2:]) for var, x in stacked.items()}
+            sums | stacked | {own: rows[var] for var, own in self.handed.items()}
         )
         env.update({last: carried[var] for var, (_, last) in scan.carried.items()})
         return state, slots
 
     def _first(self, kept: Tree) -> Streams:
-        return cast(Streams, self.shelf.get(kept, jnp.int32(0)).state)
+        return self.restored(self.shelf.get(kept, jnp.int32(0))).state
 
     def _reverse(
         self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env

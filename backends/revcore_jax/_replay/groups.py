@@ -1,6 +1,6 @@
 """A loop's passes in groups, which a backward may visit in any order."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, final
@@ -63,10 +63,18 @@ class ByGroups(SpanRunner):
 
     def rows(self, stacked: Tree, index: Array) -> Tree:
         """One group's, of what has a row for each pass."""
-        start = _start(self.scan, index * self.group, self.group, self.scan.length)
+        start = _start(self.scan, index * self.group, self.group, self.scan.total)
         return jax.tree.map(
             lambda x: lax.dynamic_slice_in_dim(x, start, self.group), stacked
         )
+
+    def with_rows(self, stacked: Env, index: Array, own: Env) -> Env:
+        """`stacked`, with one group's rows from `own`."""
+        start = _start(self.scan, index * self.group, self.group, self.scan.total)
+        return {
+            var: lax.dynamic_update_slice_in_dim(rows, own[var], start, 0)
+            for var, rows in stacked.items()
+        }
 
     def advance(self, env: Env, index: Array, working: Point) -> tuple[Point, Env]:
         part, inner = self.one_group(env, index, working.carried)
@@ -128,6 +136,40 @@ class ByGroups(SpanRunner):
 
         return jax.make_jaxpr(flat)(list(scan.state), [var.aval for var in scan.inputs])
 
+    @cached_property
+    def _unread(self) -> list[int]:
+        """The large streams, such as a trace, of which no replay needs the old values."""
+        state, total = self.scan.state, _bytes(self.scan.state)
+        large = [i for i, x in enumerate(state) if 16 * _bytes(x) >= total > _bytes(x)]
+        if is_exact(state) or not large:
+            return []
+        closed = self._one_group
+        results = range(len(closed.out_avals))
+        large = [
+            i
+            for i in large
+            if not _private.needed(closed, [k != i for k in results])[i]
+        ]
+        if not large:
+            return []
+        is_needed = _private.needed_by_backward(closed)
+        return [i for i in large if not is_needed[i]]
+
+    def thinned(self, point: Point) -> Point:
+        """What a slot holds of it."""
+        return point._replace(
+            state=point.state.put(self._unread, [None] * len(self._unread))
+        )
+
+    def restored(self, point: Point) -> Point:
+        """One that a replay cannot tell from the one that was `thinned`."""
+        blanks = [_private.zeros(self.scan.state[i]) for i in self._unread]
+        return point._replace(state=reread(point.state.put(self._unread, blanks)))
+
+    def seeds(self, cotangents: Env) -> Iterable[tuple[Var, int, Array]]:
+        """Rows of stacked vars' cotangents that come from outside, each with its start."""
+        return ()
+
     @property
     def shelf(self) -> Shelf:
         return Shelf(self.slots, self.destination)
@@ -173,7 +215,7 @@ class GroupGradients:
         self, index: Array, working: Point, cotangent: Point
     ) -> tuple[Point, Env]:
         """`pull`, from the group's input."""
-        state, guard = reread(working.state), self._loop.guard
+        state, guard = self._loop.restored(working).state, self._loop.guard
 
         def how(part: Scan, env: Env, found: Env) -> Streams:
             return replay(
@@ -190,23 +232,37 @@ class GroupGradients:
         return self.pull(index, working.carried, cotangent, how)
 
     def zeros(self) -> Env:
-        return or_zeros({}, self._wanted)
+        """The totals before the last group."""
+        totals = or_zeros({}, self._wanted)
+        for var, start, rows in self._loop.seeds(self._cotangents):
+            if var in totals:
+                totals[var] = lax.dynamic_update_slice_in_dim(
+                    totals[var], rows, start, 0
+                )
+        return totals
 
     def no_terms(self) -> Env:
-        return {
-            var: lax.slice_in_dim(x, 0, self._loop.group) if var in self._stacks else x
-            for var, x in self.zeros().items()
-        }
+        def group_of(var: Var) -> Any:
+            return _private.stacked(self._loop.group, _private.sliced(var.aval))
 
-    def add(self, totals: Env, index: Array, terms: Env) -> Env:
+        types = {v: group_of(v) if v in self._stacks else v.aval for v in self._wanted}
+        return {v: _private.zeros(_private.cotangent_type(t)) for v, t in types.items()}
+
+    def add(
+        self, totals: Env, index: Array, terms: Env, unless: Array | None = None
+    ) -> Env:
+        """A stack's rows are written, and so those of a failed try are replaced later."""
         scan, group = self._loop.scan, self._loop.group
         start = _start(scan, index * group, group, scan.total)
-        return {
-            var: _add_at(total, terms[var], start)
-            if var in self._stacks
-            else total + terms[var]
-            for var, total in totals.items()
-        }
+
+        def added(var: Var, total: Array) -> Array:
+            if var in self._stacks:
+                return lax.dynamic_update_slice_in_dim(total, terms[var], start, 0)
+            return total + (
+                terms[var] if unless is None else jnp.where(unless, 0, terms[var])
+            )
+
+        return {var: added(var, total) for var, total in totals.items()}
 
     def finish(self, cotangent: Point, totals: Env) -> Streams:
         """Hand the vars their cotangents, and give the first state's."""
@@ -215,6 +271,5 @@ class GroupGradients:
         return cotangent.state
 
 
-def _add_at(total: Array, term: Array, start: Array) -> Array:
-    present = lax.dynamic_slice_in_dim(total, start, len(term))
-    return lax.dynamic_update_slice_in_dim(total, present + term, start, 0)
+def _bytes(types: Tree) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(types))

@@ -4,13 +4,14 @@ import abc
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast, final
+from typing import Any, ClassVar, cast, final
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from revcore._base.state import Streams
-from revcore._base.types import Array, Tree
+from revcore._base.types import Array, Function, Tree
 from revcore._numerics.grid import read
 from revcore._numerics.guard import Guard
 from revcore._offload.destination import Destination
@@ -19,6 +20,7 @@ from revcore._strategies.binomial import Snapshots
 from .. import _private
 from .._arrays import (
     barrier,
+    batched_as,
     batched_with,
     dense,
     fence,
@@ -62,6 +64,10 @@ class SpanRunner(TracedNode):
     destination: Destination | None
     guard: Guard
 
+    has_reverse_mode: ClassVar[bool] = (
+        True  # Whether JAX can differentiate its forward.
+    )
+
     @property
     def inputs(self) -> list[Var]:
         return inputs_of(self.nodes)
@@ -72,14 +78,17 @@ class SpanRunner(TracedNode):
 
     def forward(self, env: Env, state: Streams) -> Streams:
         shell = jax.tree.map(lambda _: None, state)
-        rule = jax.custom_vjp(self._primal)
-        rule.defvjp(
-            self._vjp_forward, partial(self._backward, shell), symbolic_zeros=True
-        )
-        # A `custom_vjp` has no forward mode, so it gets one from around it.
-        both = jax.custom_jvp(lambda given, state: rule(given, state))
+        given = pick(env, self.inputs)
+        primal: Function = self._primal
+        if not self.has_reverse_mode:
+            # Some transforms drop a `custom_jvp`'s rule, and differentiate its function.
+            primal = rule = jax.custom_vjp(self._primal)
+            rule.defvjp(
+                self._vjp_forward, partial(self._backward, shell), symbolic_zeros=True
+            )
+        both = jax.custom_jvp(lambda given, state: primal(given, state))
         both.defjvp(partial(self._jvp, shell), symbolic_zeros=True)
-        state, written = cast(tuple[Streams, Env], both(pick(env, self.inputs), state))
+        state, written = batched_as(self._plain, (given, state), both(given, state))
         env.update(written)
         return state
 
@@ -113,10 +122,24 @@ class SpanRunner(TracedNode):
         """For a loop: all streams on which these come to depend."""
         return None
 
-    def _primal(self, given: Env, state: Streams) -> Any:
+    def _first(self, kept: Tree) -> Streams:
+        """The state that it took."""
+        raise TypeError(
+            '`jax.linearize` needs the steps\' input, which `on_drift="ignore"` does not '
+            "keep. Leave that out, or use `jax.jvp`."
+        )
+
+    def _has_tangent(self, var: Var, moving: Collection[Var]) -> bool:
+        """Whether one of its outputs may have, if these of its inputs do."""
+        return is_inexact(var.aval)
+
+    def _plain(self, given: Env, state: Streams) -> Any:
         env = dict(given)
-        last, _ = self._sweep(env, state, keep=False)
-        return batched_with((given, state), (last, pick(env, self.outputs)))
+        last, _ = self._sweep(env, _as_arrays(state), keep=False)
+        return last, pick(env, self.outputs)
+
+    def _primal(self, given: Env, state: Streams) -> Any:
+        return batched_with((given, state), self._plain(given, state))
 
     def _vjp_forward(self, given: Any, state: Any) -> tuple[Tree, Tree]:
         moving = [var for var, x in given.items() if x.perturbed]
@@ -137,7 +160,7 @@ class SpanRunner(TracedNode):
             None if streams is None else frozenset(streams),
         )
         env = dict(given)
-        last, kept = self._sweep(env, state, keep=True)
+        last, kept = self._sweep(env, _as_arrays(state), keep=True)
         _, last = between(self.destination, jax.lax.stop_gradient(kept), last)
         read = pick(env, (var for node in self.nodes for var in node.inputs))
         read |= pick(env, witnesses(self.nodes))
@@ -155,7 +178,9 @@ class SpanRunner(TracedNode):
 
         def differentiable(outputs: tuple[Streams, Env]) -> tuple[Streams, Env]:
             state, written = outputs
-            floats = {var: x for var, x in written.items() if is_inexact(x)}
+            floats = {
+                var: x for var, x in written.items() if self._has_tangent(var, wanted)
+            }
             return _only(moving_streams, views(state)), floats
 
         def push(primals: Tree, tangents: Tree) -> Tree:
@@ -176,10 +201,13 @@ class SpanRunner(TracedNode):
                 i: read(of_state[i]) for i in indices
             }
 
+        def recover(residuals: Tree) -> Tree:
+            return pick(residuals[1], self.inputs), self._first(residuals[2])
+
         wanted, indices = list(given), list(streams)
         like = jax.tree.map(jax.typeof, differentiable(outputs))
         of_views, of_written = _private.linear_map(
-            push, primals, pull, residuals, (given, streams), like
+            push, primals, pull, residuals, (given, streams), like, recover
         )
         zeros = jax.tree.map(
             lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval()), outputs
@@ -212,6 +240,16 @@ class SpanRunner(TracedNode):
             for var in self.inputs
         }
         return of_given, with_views(shell, of_state)
+
+
+def _as_arrays(state: Streams) -> Streams:
+    """Outside `jit`, JAX hands a rule its Python scalars as they came."""
+    return cast(
+        Streams,
+        jax.tree.map(
+            lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), state
+        ),
+    )
 
 
 def _nonzero(tangents: dict[Any, Any]) -> dict[Any, Array]:
@@ -263,6 +301,9 @@ class Recomputed(SpanRunner):
 
     def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
         return run(self.nodes, env, state), self.hold(state) if keep else None
+
+    def _first(self, kept: Tree) -> Streams:
+        return reread(bring_back(self.destination, kept))
 
     def _reverse(
         self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env

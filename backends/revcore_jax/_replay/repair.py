@@ -39,7 +39,7 @@ from .redo import or_zeros, redo
 from .rewind import Cursor, Rewinding, differentiated_as
 from .scan import Scan
 from .stack import Shelf, Stack, reach
-from .step import Backward, TracedStep, record, share_sums, undo
+from .step import Backward, TracedStep, largest_roots, record, share_sums, undo
 
 _SCOPE = "revcore_repair"  # What a profile calls the work that only drift causes.
 
@@ -64,7 +64,8 @@ class _Repaired(SpanRunner):
         if not keep:
             return last, None
         first = self.hold(narrowed(state) if self.enters else state)
-        return last, (first, self.hold(last), saved)
+        largest = lax.stop_gradient(largest_roots(saved, last))
+        return last, (first, self.hold(last), saved, largest)
 
     def _backward(self, *args: Tree) -> Any:
         backward = partial(super()._backward, *args)
@@ -142,7 +143,7 @@ class RepairedSteps(_Repaired):
         nodes, saved, given = self.nodes, kept[2], dict(given)
         share_sums(nodes, given)
         back = Backward(env, active, self.guard, self.tolerance, self.slots, {}, [])
-        back = back._replace(may_differ=bool(witnesses(nodes)))
+        back = back._replace(may_differ=bool(witnesses(nodes)), largest=kept[3])
 
         @jax.named_scope(_SCOPE)
         def recompute(first: Streams, totals: Env) -> tuple[Streams, Env]:
@@ -207,6 +208,10 @@ class RepairedLoop(_Repaired, Rewinding):
         )
         return lone and super().can_mask
 
+    @property
+    def _unread(self) -> list[int]:
+        return []  # An inverse may read any stream.
+
     def _for_tangents(self) -> "RepairedLoop":
         """Nothing vouches for the derivative of an inverse that rounds."""
         return self if is_exact(self.scan.state) else replace(self, inverts=False)
@@ -214,12 +219,12 @@ class RepairedLoop(_Repaired, Rewinding):
     def _rewind(
         self, env: Env, back: GroupGradients, kept: Tree, of_state: Streams
     ) -> Streams:
-        _, last, (saved,) = kept
+        _, last, (saved,), largest = kept
         state, of_state = barrier(self.load(last, of_state))
         length, inverts = self.scan.length, self.inverts
         cursor = Cursor(jnp.int32(length - 1), back.first(of_state), back.zeros())
         walk = _Walk(cursor, state, Streak(*[jnp.int32(0)] * len(Streak._fields)))
-        try_to_undo = partial(self._try_to_undo, back, saved)
+        try_to_undo = partial(self._try_to_undo, back, saved, largest)
         if is_exact(state):
             walk, _ = lax.scan(
                 lambda walk, _: (try_to_undo(walk)[0], None), walk, length=length
@@ -286,24 +291,24 @@ class RepairedLoop(_Repaired, Rewinding):
         return back.pull(now.index, {}, now.cotangent, how)
 
     def _try_to_undo(
-        self, back: GroupGradients, saved: Tree, walk: _Walk
+        self, back: GroupGradients, saved: Tree, largest: Tree, walk: _Walk
     ) -> tuple[_Walk, Array]:
         """The walk, which has moved on if the inverse held; and whether it did."""
         now, states, drifts = walk.cursor, [], list[Drift]()
 
         def through(part: Scan, own: Backward, *args: Tree) -> Streams:
-            state, of_state = part.undo(own, walk.state, *args)
+            state, of_state = part.undo(
+                own._replace(largest=largest), walk.state, *args
+            )
             states.append(state)
             return of_state
 
         cotangent, terms = self._pull(back, saved, now, through, drifts)
         is_off = _is_off(drifts)
-        cotangent, terms = jax.tree.map(
-            partial(jnp.where, is_off),
-            (now.cotangent, back.no_terms()),
-            (cotangent, terms),
-        )
+        cotangent = jax.tree.map(partial(jnp.where, is_off), now.cotangent, cotangent)
         index = jnp.where(is_off, now.index, now.index - 1)
-        cursor = Cursor(index, cotangent, back.add(now.totals, now.index, terms))
+        cursor = Cursor(
+            index, cotangent, back.add(now.totals, now.index, terms, is_off)
+        )
         moved = _Walk(cursor, states[0], walk.streak.after(jnp, ~is_off))
         return self._report(drifts, is_off, moved), ~is_off

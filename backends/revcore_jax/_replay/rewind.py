@@ -13,7 +13,7 @@ from revcore._base.state import Streams
 from revcore._base.types import Array, Function, Tree
 
 from .. import _private
-from .._arrays import dense, flatten, is_inexact, reread
+from .._arrays import dense, flatten, is_inexact
 from .._trace.jaxpr import add_cotangents
 from .._trace.variables import Env, Var, pick
 from .groups import ByGroups, GroupGradients, Point
@@ -40,7 +40,7 @@ def step_back(
     """Differentiate one group from its true input."""
 
     def advance(index: Array, point: Point) -> Point:
-        return loop.advance(env, index, point._replace(state=reread(point.state)))[0]
+        return loop.thinned(loop.advance(env, index, loop.restored(point))[0])
 
     working, stack = reach(loop.shelf, advance, stack, now.index, stride)
     cotangent, terms = back.replay(now.index, working, now.cotangent)
@@ -79,10 +79,6 @@ class Rewinding(ByGroups):
         self, env: Env, back: GroupGradients, kept: Tree, of_state: Streams
     ) -> Streams:
         """`_reverse`, to first order."""
-
-    @abc.abstractmethod
-    def _first(self, kept: Tree) -> Streams:
-        """The state that the loop took."""
 
     def _for_tangents(self) -> "Rewinding":
         """The loop whose backward is differentiated in forward mode."""

@@ -1,9 +1,11 @@
 """Traced steps, and how each is run forwards and undone."""
 
 import abc
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple, cast, final
 
 import jax
@@ -12,10 +14,17 @@ import jax.numpy as jnp
 from revcore._base.errors import Label
 from revcore._base.state import Streams
 from revcore._base.types import Array, Tree
-from revcore._numerics.fingerprint import fingerprint, misfit, mismatch
-from revcore._numerics.grid import is_exact, read
+from revcore._numerics.fingerprint import (
+    absorption,
+    fingerprint,
+    is_outgrown,
+    largest_root,
+    misfit,
+    mismatch,
+)
+from revcore._numerics.grid import Accumulator, is_exact, read
 from revcore._numerics.guard import Guard
-from revcore._numerics.kinks import crossings, tally
+from revcore._numerics.kinks import crossings
 
 from .. import _arrays, _private
 from .._arrays import (
@@ -28,7 +37,7 @@ from .._arrays import (
     with_views,
 )
 from .._trace.jaxpr import TracedFunction, add_cotangents, scaled
-from .._trace.kinks import kinks_of
+from .._trace.kinks import tallies_of
 from .._trace.survey import is_fragile, may_differ
 from .._trace.variables import Env, Var, pick, vars_in
 from .guard import (
@@ -51,11 +60,16 @@ class RunningSum(NamedTuple):
 
 
 class _Saved(NamedTuple):
-    """What a step's forward leaves for the guard."""
+    """What a step's forward leaves for the guard.
+
+    Attributes:
+        largest: In an exact segment, the `largest_root` of each stream that it reads.
+    """
 
     fingerprints: list[Array]
     witness: Array | None
     tally: Array | None
+    largest: dict[int, Array]
 
 
 class Backward(NamedTuple):
@@ -71,6 +85,7 @@ class Backward(NamedTuple):
         drifts: In the order found.
         masks: Whether a stream whose cotangent is `None` is not to be differentiated.
         may_differ: Whether a step may not repeat itself, so that `redo` gets a wrong input.
+        largest: The `largest_roots` of the span.
         passes: Of the loops around the node.
     """
 
@@ -83,6 +98,7 @@ class Backward(NamedTuple):
     drifts: list[Drift]
     masks: bool = False
     may_differ: bool = False
+    largest: Mapping[int, Array] = MappingProxyType({})
     passes: tuple[Array, ...] = ()
 
 
@@ -248,7 +264,12 @@ class TracedStep(ReversibleNode):
         if guard.on_drift != "ignore":
             prints = [_fingerprint(read(state[i]), self.eps) for i in self.used]
             witness = env[self.witness] if self.witness else None
-            saved = _Saved(prints, witness, self._tally(env, state, value))
+            saved = _Saved(
+                prints,
+                witness,
+                self._tally(env, state, value),
+                _largest_in(state, self.used),
+            )
         # Tying them to the state keeps XLA from putting them off.
         total = pick(env, [self.running_sum.after] if self.running_sum else [])
         after, saved, total = self._fenced_off(after, saved, total)
@@ -298,11 +319,7 @@ class TracedStep(ReversibleNode):
             )
             given = before = revert(env, state, recalled or value)[0]
         if revert is not None and saved:
-            used = [read(before[i]) for i in self.used]
-            error = _misfit(used, saved.fingerprints, self.eps)
-            if saved.tally is not None:
-                seen = self._tally(env, before, value)
-                error = jnp.maximum(error, crossings(_arrays, saved.tally, seen))
+            error = self._error_of(backward, before, state, value, saved)
             if is_fragile(self.update) and before.specs() == state.specs():
                 # The result will be dropped, so any state that the step can take will do.
                 is_off = error > backward.tolerance
@@ -357,6 +374,30 @@ class TracedStep(ReversibleNode):
         backward.drifts.extend(drifts)
         return before, cotangent
 
+    def _error_of(
+        self,
+        backward: Backward,
+        before: Streams,
+        after: Streams,
+        value: Tree,
+        saved: _Saved,
+    ) -> Array:
+        """That of the input which its inverse has made."""
+        used = [read(before[i]) for i in self.used]
+        errors = [_misfit(used, saved.fingerprints, self.eps)]
+        if saved.tally is not None:
+            seen = self._tally(backward.env, before, value)
+            errors.append(crossings(_arrays, saved.tally, seen))
+        for i in saved.largest:
+            kept = unpacked(saved.fingerprints[self.used.index(i)])
+            bits = 106 if before[i].grid.double else 48
+            is_lost = is_outgrown(_arrays, kept, backward.largest[i], bits)
+            errors.append(jnp.where(is_lost, jnp.float32(jnp.inf), 0))
+        for i in () if is_exact(before) else range(min(len(before), len(after))):
+            if before[i] is not after[i]:
+                errors += absorption(_arrays, before[i], after[i], self.eps)
+        return jnp.nan_to_num(functools.reduce(jnp.maximum, errors), nan=jnp.inf)
+
     def _fenced_off(self, *parts: Tree) -> Any:
         return fence(parts) if self.fence else barrier(parts)
 
@@ -383,10 +424,10 @@ class TracedStep(ReversibleNode):
         """Of its kinks, unless its state is exact, and so comes back on the same side."""
         if is_exact(before):
             return None
-        kinks = kinks_of(self.update, env, before, value)
+        tallies = tallies_of(self.update, env, before, value)
         if self.branch is not None:
-            kinks += kinks_of(self.branch, env, *(before[i] for i in self.reads))
-        return tally(_arrays, kinks) if kinks else None
+            tallies += tallies_of(self.branch, env, *(before[i] for i in self.reads))
+        return sum(tallies[1:], tallies[0]) if tallies else None
 
     def testify(self, value: Tree, after: Streams, written: Env) -> Array:
         """The witness: of the value, perhaps the streams, and floating side outputs."""
@@ -424,3 +465,20 @@ def share_sums(nodes: Sequence[TracedNode], cotangents: Env) -> None:
         if sums and sums.after in cotangents:
             of_sum = cotangents.pop(sums.after)
             add_cotangents(cotangents, [(sums.before, of_sum), (sums.term, of_sum)])
+
+
+def _largest_in(state: Streams, indices: Iterable[int]) -> dict[int, Array]:
+    sums = [i for i in indices if type(state[i]) is Accumulator]
+    return {i: largest_root(_arrays, read(state[i])) for i in sums}
+
+
+def largest_roots(saved: Tree, last: Streams) -> dict[int, Array]:
+    """Of each accumulator of a span, at any time at which that bears on a step."""
+    found = _largest_in(last, range(len(last)))
+    for own in jax.tree.leaves(saved, is_leaf=lambda x: isinstance(x, _Saved)):
+        for i, roots in own.largest.items() if isinstance(own, _Saved) else ():
+            top = jnp.max(roots)
+            found[i] = (
+                jnp.maximum(found[i].astype(top.dtype), top) if i in found else top
+            )
+    return found

@@ -30,16 +30,15 @@ class _Progress(NamedTuple):
 class Stopping(ByGroups):
     """It keeps states as `revcore._strategies.loops` says, in groups of one pass."""
 
+    has_reverse_mode = False
+
     def _goes_on(self, limit: Array | int, now: _Progress) -> Array:
         return (now.index < limit) & anywhere([now.working.state[-1]])
 
     def _until(self, env: Env, limit: Array | int, now: _Progress) -> _Progress:
         def one_pass(now: _Progress) -> _Progress:
             working, inner = self.advance(env, now.index, now.working)
-            stacked = {
-                var: lax.dynamic_update_slice_in_dim(rows, inner[var], now.index, 0)
-                for var, rows in now.stacked.items()
-            }
+            stacked = self.with_rows(now.stacked, now.index, inner)
             return _Progress(now.index + 1, working, stacked)
 
         return lax.while_loop(partial(self._goes_on, limit), one_pass, now)
@@ -54,7 +53,7 @@ class Stopping(ByGroups):
             now, stride, slots, positions = carry
             row = now.index % filled
             slots, positions = (
-                self.shelf.put(slots, row, now.working, None),
+                self.shelf.put(slots, row, self.thinned(now.working), None),
                 positions.at[row].set(now.index),
             )
             stop, stride = next_stop(jnp, most, filled, now.index, stride)
@@ -70,7 +69,12 @@ class Stopping(ByGroups):
             now, _, slots, positions = lax.while_loop(
                 lambda carry: self._goes_on(most, carry[0]),
                 leg,
-                (now, jnp.int32(1), self.shelf.filled_with(now.working), positions),
+                (
+                    now,
+                    jnp.int32(1),
+                    self.shelf.filled_with(self.thinned(now.working)),
+                    positions,
+                ),
             )
             kept = Stack.of(slots, positions, most), now.index
         else:
@@ -80,6 +84,9 @@ class Stopping(ByGroups):
             {last: now.working.carried[var] for var, (_, last) in scan.carried.items()}
         )
         return now.working.state, kept
+
+    def _first(self, kept: Tree) -> Streams:
+        return self.restored(self.shelf.get(kept[0].slots, jnp.int32(0))).state
 
     def _reverse(
         self, env: Env, active: set[Var], kept: Tree, of_state: Streams, cotangents: Env

@@ -25,6 +25,7 @@ class TracedFunction:
     """A jaxpr that reads and writes vars, besides its arguments and its result.
 
     Attributes:
+        inputs: The vars that the jaxpr takes before its arguments.
         result: The types of what it returns.
         side: The vars of its side outputs, in the structure that they had.
         outputs: Those, and then the vars of the state that it writes.
@@ -32,23 +33,15 @@ class TracedFunction:
     """
 
     jaxpr: Any
-    constants: list[Var | None]
-    variables: list[Var | None]
+    inputs: list[Var]
     result: Tree
     side: Tree
     outputs: list[Var]
     evaluate: Callable[..., Any] = _private.evaluate
 
-    @property
-    def inputs(self) -> list[Var]:
-        return [var for var in (*self.constants, *self.variables) if var is not None]
-
     def __call__(self, env: Env, *args: Tree) -> tuple[Tree, Env]:
-        constants, variables = (
-            [None if var is None else env[var] for var in vars_]
-            for vars_ in (self.constants, self.variables)
-        )
-        flat = self.evaluate(self.jaxpr, constants, variables + jax.tree.leaves(args))
+        given = [env[var] for var in self.inputs]
+        flat = self.evaluate(self.jaxpr, given, jax.tree.leaves(args))
         count = len(flat) - len(self.outputs)
         result = jax.tree.unflatten(jax.tree.structure(self.result), flat[:count])
         return result, dict(zip(self.outputs, flat[count:], strict=True))
@@ -57,7 +50,7 @@ class TracedFunction:
         """Add to `active` the outputs that depend on it, or on the arguments."""
         if not self.outputs:
             return
-        vars_ = [*self.constants, *self.variables]
+        vars_ = self.inputs
         sources = _private.dependencies(self.jaxpr)[-len(self.outputs) :]
         active.update(
             output
@@ -191,11 +184,17 @@ def assemble(
             f"{label}: it uses a `jax.Ref`, which a replay would read or write a second "
             "time. Close over `ref[...]` instead, and return updates with `has_aux=True`."
         )
-    used = iter(_private.used(jaxpr))
+    used = _private.used(jaxpr)
+    count = len(constants) + len(variables)
+    places = [i for i, is_used in enumerate(used) if is_used or i >= count]
+    given = [*constants, *variables]
     return TracedFunction(
-        jaxpr,
-        [scope.hoist(x) if next(used) else None for x in constants],
-        [var if next(used) else None for var in variables],
+        _private.rewired(jaxpr, places),
+        [
+            scope.hoist(given[i]) if i < len(constants) else given[i]
+            for i in places
+            if i < count
+        ],
         result,
         side,
         [*vars_in(side), *written],

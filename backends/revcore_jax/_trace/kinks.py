@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from revcore._base.types import Array, Tree
-from revcore._numerics.kinks import Kink
+from revcore._numerics.kinks import tally
 
-from .. import _private
+from .. import _arrays, _private
+from .._arrays import varying_alike
 from .jaxpr import TracedFunction
 from .survey import may_differ
 from .variables import Env
@@ -29,22 +30,23 @@ _COMPARISONS = {
     "sign",
     "clamp",
 }
-_CALLS = {"jit", "closed_call", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 
 
-def kinks_of(call: TracedFunction, env: Env, *args: Tree) -> list[Kink]:
-    """This evaluates the call once more, and XLA merges that with the first time."""
-    kinks: list[Kink] = []
+def tallies_of(call: TracedFunction, env: Env, *args: Tree) -> list[Array]:
+    """One or none. This evaluates the call again, and XLA merges that with the first time."""
+    tallies = []
 
-    def evaluate(jaxpr: Any, constants: Sequence[Array], arguments: Any) -> Any:
-        return _follow(jaxpr, [*constants, *arguments], kinks)
+    def evaluate(*args: Any) -> Any:
+        results, counts = _follow(*args)
+        tallies.append(counts)
+        return results
 
-    has_some = any(map(_compares, _private.equations(call.jaxpr)))
-    if has_some and not may_differ(call):
+    if any(map(_compares, _private.equations(call.jaxpr))) and not may_differ(call):
         own = {var: env[var] for var in call.inputs}
         own, args = jax.lax.stop_gradient((own, args))
         replace(call, evaluate=evaluate)(own, *args)
-    return kinks
+    return tallies
 
 
 def _compares(equation: Any) -> bool:
@@ -53,20 +55,32 @@ def _compares(equation: Any) -> bool:
     )
 
 
-def _follow(jaxpr: Any, arguments: Sequence[Array], kinks: list[Kink]) -> list[Array]:
-    values = dict(zip(_private.parameters(jaxpr), arguments, strict=True))
+def _follow(jaxpr: Any, *inputs: Sequence[Array]) -> tuple[list[Array], Array]:
+    given = list(itertools.chain(*inputs))
+    values = dict(zip(_private.parameters(jaxpr), given, strict=True))
+    # The branches of a `cond` must give tallies that vary over the same mesh axes.
+    counts = varying_alike([jnp.zeros(3, jnp.float32), *map(jnp.asarray, given)])[0]
     parts = _private.cut(jaxpr, [[equation] for equation in jaxpr.eqns])
     for equation, part in zip(jaxpr.eqns, parts, strict=True):
         operands = [_private.value_of(v, values) for v in equation.invars]
         if _compares(equation):
             sides = operands if len(operands) > 1 else [*operands, 0]
-            kinks += itertools.pairwise(sides)
-        inner = _private.called(equation) if equation.primitive.name in _CALLS else []
-        if len(inner) == 1 and len(_private.parameters(inner[0])) == len(operands):
-            results = _follow(inner[0], operands, kinks)
-            values.update(zip(equation.outvars, results, strict=True))
+            counts += tally(_arrays, list(itertools.pairwise(sides)))
+        if _private.has(equation, _compares) and (found := _inside(equation, operands)):
+            values.update(zip(equation.outvars, found[0], strict=True))
+            counts += found[1]
         elif part.outvars:
-            inputs = [values[v] for v in _private.parameters(part)]
-            results = _private.evaluate(part, [], inputs)
-            values.update(zip(part.outvars, results, strict=True))
-    return [_private.value_of(v, values) for v in jaxpr.outvars]
+            own = [values[v] for v in _private.parameters(part)]
+            values.update(
+                zip(part.outvars, _private.evaluate(part, [], own), strict=True)
+            )
+    return [_private.value_of(v, values) for v in jaxpr.outvars], counts
+
+
+def _inside(equation: Any, operands: list[Array]) -> Any:
+    inner = _private.called(equation)[0]
+    if equation.primitive.name in _CALLS and len(_private.parameters(inner)) == len(
+        operands
+    ):
+        return _follow(inner, operands)
+    return _private.with_inner(equation, _follow, operands)

@@ -54,7 +54,7 @@ class Adapter(Protocol):
 
 def adapter(family: str) -> Any:
     """The adapter for `"nnx"` or `"linen"`, or `None` if that is not in use."""
-    in_use = f"flax.{family}" in sys.modules
+    in_use = sys.modules.get(f"flax.{family}")
     return importlib.import_module(f"revcore_jax._flax.{family}") if in_use else None
 
 
@@ -64,6 +64,11 @@ def adapters() -> list[Adapter]:
 
 def is_module(x: object) -> bool:
     return any(isinstance(x, adapter.KINDS) for adapter in adapters())
+
+
+def code_of(fn: Any) -> Any:
+    """The function that a call of `fn` runs, if it is a module."""
+    return fn.__call__ if is_module(fn) else fn
 
 
 def refusing_hidden_state(label: Label) -> contextlib.ExitStack:

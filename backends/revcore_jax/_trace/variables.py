@@ -117,7 +117,7 @@ class TraceScope:
     def hoist(self, x: Array) -> Var:
         """The var of a closed-over array. Steps that share the array share the var."""
         if id(x) not in self._hoisted:
-            self._hoisted[id(x)] = self._give(x)
+            self._hoisted[id(x)] = self.give(x)
         return self._hoisted[id(x)]
 
     def read(self, variable: Variable) -> Tree:
@@ -127,7 +127,7 @@ class TraceScope:
             while owner._parent is not None and owner._trace != variable.trace:
                 owner = owner._parent
             vars_ = jax.tree.map(
-                lambda x: owner._give(x) if is_array(x) else x, variable.get()
+                lambda x: owner.give(x) if is_array(x) else x, variable.get()
             )
             self.states[variable.key] = VariableState(variable, owner, vars_, vars_)
         return self.states[variable.key].current
@@ -141,7 +141,8 @@ class TraceScope:
             if entry.written:
                 entry.variable.set(look_up(entry.current, env))
 
-    def _give(self, x: Array) -> Var:
+    def give(self, x: Array) -> Var:
+        """A var of its own for an array from outside."""
         var = Var(jax.typeof(x))
         self.given[var] = x
         return var

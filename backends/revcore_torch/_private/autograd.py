@@ -157,5 +157,6 @@ def _least_references() -> int:
 
 
 def saved_by(node: Any, name: str) -> Any:
-    """What one of Torch's own nodes has saved under that name, or `None`."""
-    return getattr(node, f"_saved_{name}", None)
+    """What one of Torch's own nodes has saved under that name, as its hooks packed it."""
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    return getattr(node, f"_saved_{name}", None) if raw is None else raw.data

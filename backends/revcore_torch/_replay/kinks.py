@@ -1,6 +1,7 @@
 """The kinks of a step's graph, for `revcore._numerics.kinks`."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from revcore._base.types import Tree
 from revcore._numerics.kinks import Kink, tally
 
 from .. import _arrays, _private
+from .frame import Residual
 
 # By node: the saved tensor that it compares, and with what, if that is not zero.
 _COMPARED = {
@@ -46,13 +48,21 @@ def _kinks_in(node: torch.autograd.graph.Node) -> Iterator[Kink]:
     if (names := _COMPARED.get(kind)) is None:
         return
     if not names:  # A product has a kink if one factor is a mask.
-        factors = (_private.saved_by(node, name) for name in ("self", "other"))
+        factors = (_saved(node, name) for name in ("self", "other"))
         masks = (x for x in factors if isinstance(x, Tensor) and x.dtype == torch.bool)
         yield from ((_private.local(x), 0) for x in masks)
         return
-    x, *bounds = (_private.saved_by(node, name) for name in names)
-    x = _private.saved_by(node, "result") if x is None else x  # It was in place.
+    x, *bounds = (_saved(node, name) for name in names)
+    x = _saved(node, "result") if x is None else x  # It was in place.
     if isinstance(x, Tensor) and not x.is_complex() and x.layout == torch.strided:
         for bound in bounds or [0]:
             if bound is not None:
                 yield _private.local(x), _private.local(bound)
+
+
+def _saved(node: torch.autograd.graph.Node, name: str) -> Any:
+    """A tensor counts only if this step packed it. Reading another would recompute it."""
+    found = _private.saved_by(node, name)
+    if type(found) is Residual:
+        return found.tensor if found.runner is None else None
+    return found if isinstance(found, int | float) else None

@@ -4,6 +4,7 @@ Of an exact segment the forward knows which steps those are, so its backward wai
 device once. A floating-point one must compare each rebuilt state with its fingerprints.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -17,7 +18,7 @@ from torch.nn.functional import pad
 from revcore._base.errors import MisshapenError
 from revcore._base.state import Streams
 from revcore._base.types import Tree
-from revcore._numerics.fingerprint import fingerprint, misfit, mismatch
+from revcore._numerics.fingerprint import absorption, fingerprint, misfit, mismatch
 from revcore._numerics.grid import is_exact, read
 from revcore._numerics.kinks import crossings
 from revcore._numerics.sketch import Sketch
@@ -74,7 +75,8 @@ class Repaired(Inverted):
         may_wait = anchor.is_cpu or self._on_drift == "raise" or slots
         self._waits = bool(may_wait) and not is_captured(anchor)
         if self._entry.enters:  # The caller's own tensors, which it may write.
-            state = detached(state).map(partial(snapshot, sharing="for good"))
+            with torch.no_grad():
+                state = state.map(partial(snapshot, sharing="for good"))
         self._first = self._keep(state)
 
     def _vouch(
@@ -141,6 +143,8 @@ class Repaired(Inverted):
                 self._lossy = self._find_lossy()
             if index not in self._lossy:
                 return Inverted._undo(self, pending, frame)
+        elif type(frame.step) is Slice and frame.step.index:
+            return Inverted._undo(self, pending, frame)  # Its first slice is checked.
         elif not is_kept and self._streak.tries:
             guess = self._try_to_undo(pending, frame)
             self._streak = self._streak.after(np, guess is not None)
@@ -163,15 +167,19 @@ class Repaired(Inverted):
             lossy[i] |= count > len(spill.places)
         touched = {i for (i, _), count in zip(found, known, strict=True) if count}
         self._spills = {i: self._spills[i] for i in touched if not lossy[i]}
-        return {
-            i for i, is_lossy in enumerate(self._ranks.any(lossy, device)) if is_lossy
-        }
+        # Ranks have the same steps, but may cut one into other numbers of slices.
+        steps = [frame.step for frame in self._frames]
+        starts = [i for i, x in enumerate(steps) if type(x) is not Slice or not x.index]
+        agreed = self._ranks.any([lossy[i] for i in starts], device)
+        return set(itertools.compress(starts, agreed))
 
     def _recompute(
         self, pending: PendingChecks, frame: Frame, is_kept: bool
     ) -> Streams:
         """Replay a step from the nearest kept state, and give its input."""
         length = len(self._frames)
+        while self.retained and not is_kept:  # Their room serves better for states.
+            self.drop_residuals()
         if self._snapshots is None:
             self._granted = min(self._slots or self._room(), length)
             self._snapshots = Snapshots(length, self._granted, self._first)
@@ -210,6 +218,8 @@ class Repaired(Inverted):
         except (
             Exception
         ):  # A bad guess may crash the step. If the truth does, it raises.
+            if self._ranks.used:  # The others may be inside a collective.
+                raise
             before, error = None, math.inf
         if self._ranks.any([not error <= limit], self.options.anchor.device)[0]:
             return None
@@ -218,6 +228,8 @@ class Repaired(Inverted):
 
     def _guess(self, pending: PendingChecks, frame: Frame) -> tuple[Streams, Tensor]:
         """What the inverse gives, and its worst error."""
+        step = frame.step.whole if type(frame.step) is Slice else frame.step
+        later = list(_pieces(step, self._cursor))
         self._trial = errors = []
         self._seen = None
         try:
@@ -225,11 +237,12 @@ class Repaired(Inverted):
         finally:
             self._trial = None
         if (entry := self._fingerprints.get(frame.index)) is not None:
-            step = frame.step.whole if type(frame.step) is Slice else frame.step
             rows = entry[0].rows(entry[1])
             for x, row in zip(_pieces(step, before), rows, strict=True):
                 kept = unpacked(row.to(x.device))
                 errors.append(misfit(_arrays, x, kept, frame.pattern.eps))
+            for pair in zip(_pieces(step, before), later, strict=False):
+                errors += absorption(_arrays, *pair, frame.pattern.eps)
         if (entry := self._tallies.get(frame.index)) and self._seen is not None:
             kept = entry[0].rows(entry[1])[0].to(self._seen)
             errors.append(crossings(_arrays, kept, self._seen))

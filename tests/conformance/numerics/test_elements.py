@@ -255,3 +255,29 @@ def test_one_mistaken_element_among_many(backend):
     step = rc.Bijection(lambda x: x * x, lambda y: xp.sqrt(y) * slip)
     (got,) = backend.gradients(lambda x: xp.sum(rc.forward([step] * 2, x)), x)
     np.testing.assert_allclose(got, 4 * backend.numpy(x) ** 3, rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("exact", "dtype", "kick"),
+    [(True, "bfloat16", 1e14), (True, "float32", 9e12), (False, "float32", 1e5)],
+)
+def test_one_element_among_many_that_is_kicked_far_above_them(
+    backend, exact, dtype, kick
+):
+    xp, count = backend.xp, 2**18
+    x, kick = backend.arrays(
+        (np.linspace(1.1, 2, count), kick * np.eye(1, count, 7)[0]), dtype
+    )
+
+    def loss(x, kick, **options):
+        branches = [lambda b: b / 3, lambda a: a * a / 8, lambda b: kick]
+        return xp.sum(
+            rc.forward(rc.alternate(branches), (x, x), exact=exact, **options)[1]
+        )
+
+    got, want = (
+        backend.gradients(partial(loss, memory=memory), x, kick)[0]
+        for memory in (rc.Reverse(), rc.Store())
+    )
+    np.testing.assert_allclose(got, want, rtol=1e-5 if dtype == "float32" else 1e-2)

@@ -97,3 +97,25 @@ def test_nor_do_couplings_under_the_defaults():
 
     exported = jax.export.export(jax.jit(jax.grad(loss)))(X)
     assert_close(exported.call(X), 1 + np.cos(X), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        jax.checkpoint,
+        lambda f: lambda x: jax.lax.map(f, x),
+        lambda f: lambda x: jax.lax.cond(x.sum() > 0, f, jnp.sin, x),
+    ],
+    ids=["checkpoint", "map", "cond"],
+)
+def test_a_kink_is_found_inside_other_code(hidden):
+    kicks = jnp.linspace(1, 5, 16) / 3
+    branches = [jnp.zeros_like, hidden(lambda a: jax.nn.relu(a - 1)), lambda b: kicks]
+
+    def loss(x, **options):
+        return rc.forward(rc.alternate(branches), (x, x), exact=False, **options)[
+            1
+        ].sum()
+
+    got = jax.jit(jax.grad(loss))(jnp.ones(16))
+    assert_close(got, jax.grad(loss)(jnp.ones(16), memory=rc.Store()), 1e-6)

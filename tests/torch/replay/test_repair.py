@@ -1,0 +1,60 @@
+"""What a repair, and looking for drift, may cost and disturb on Torch."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import revcore as rc
+
+
+def calls_in_training(branch_around, depth, x, **options):
+    calls = []
+
+    def branch(x):
+        calls.append(None)
+        return x.relu() * 2 + x
+
+    steps = rc.alternate([branch_around(branch)] * depth)
+    sum(rc.forward(steps, (x, x), **options)).sum().backward()
+    return len(calls)
+
+
+def test_counting_kinks_recomputes_no_inner_checkpoint():
+    def around(f):
+        return lambda x: checkpoint(f, x, use_reentrant=False) / 64
+
+    x = torch.linspace(1, 2, 8, requires_grad=True)
+    assert calls_in_training(around, 4, x, exact=False) <= 3 * 4
+
+
+def test_a_branch_may_free_its_own_graph():
+    def force(x):
+        energy = x.relu().square().sum()
+        return torch.autograd.grad(energy, x)[0] / 8, energy.abs()
+
+    x = torch.linspace(1, 2, 8, requires_grad=True)
+    steps = [rc.Coupling(force, update=i, has_aux=True) for i in (0, 1)]
+    sum(rc.run(steps, (x, x), exact=False).state).sum().backward()
+    assert x.grad.eq(2).all()
+
+
+@pytest.mark.slow
+def test_a_budget_finds_room_to_repair_an_exact_segment():
+    x = torch.linspace(1e-30, 2e-30, 4096, requires_grad=True)
+    budgeted, plain = (
+        calls_in_training(lambda f: lambda x: f(x) / 5, 160, x, memory=memory)
+        for memory in (rc.Budget(60 * x.nbytes), rc.Reverse())
+    )
+    assert 2 * 160 < budgeted <= plain
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_caller_may_write_its_input_after_the_forward(dtype):
+    w, x = (
+        torch.ones((), dtype=dtype, requires_grad=True),
+        torch.ones(2048, dtype=dtype),
+    )
+    steps = [rc.Coupling(lambda b: w * b, update=0)] * 2
+    a, _ = rc.forward(steps, (x * 1e-60 + 1e-30, x))
+    x.zero_()
+    assert torch.autograd.grad(a.sum(), w) == (2 * 2048,)
