@@ -98,6 +98,10 @@ def bits(x: Array) -> Array:
     return jax.lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
 
 
+def is_sharded(x: Array, axis: int) -> bool:
+    return mesh_axes(x, axis) is not None
+
+
 def ulp(x: Array) -> Array:
     info = xp.finfo(x.dtype)
     power = jax.lax.bitcast_convert_type(bits(x) >> info.nmant << info.nmant, x.dtype)
@@ -298,7 +302,7 @@ def fenced(fn: Function, *args: Tree) -> Tree:
         return jax.lax.cond(
             barrier(xp.bool(True)),
             lambda: fn(*args),
-            lambda: jax.tree.map(xp.zeros_like, fn(*args)),
+            lambda: jax.tree.map(lambda x: _private.zeros(jax.typeof(x)), fn(*args)),
         )
 
     return jax.lax.platform_dependent(

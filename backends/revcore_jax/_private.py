@@ -252,8 +252,10 @@ def under_named_axes() -> bool:
 
 
 def zeros(aval: Any) -> Array:
-    """Zeros of a type, with its sharding and the mesh axes that it varies over."""
-    return ad.instantiate_zeros(ad.Zero(aval))
+    """Zeros of a type, with its sharding, its memory and its varying mesh axes."""
+    x = ad.instantiate_zeros(ad.Zero(aval))
+    is_elsewhere = getattr(aval, "memory_space", None) is jax.memory.Space.Host
+    return jax.device_put(x, jax.memory.Space.Host) if is_elsewhere else x
 
 
 def varying_axes(x: Array) -> frozenset[Any]:

@@ -54,6 +54,10 @@ def bits(x: Tensor) -> Tensor:
     return x.view(torch.int64 if x.dtype == torch.float64 else torch.int32)
 
 
+def is_sharded(x: Tensor, axis: int) -> bool:
+    return False
+
+
 def ulp(x: Tensor) -> Tensor:
     if not _private.is_exporting():
         return torch.nextafter(x, torch.full_like(x, math.inf)) - x

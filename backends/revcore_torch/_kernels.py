@@ -7,7 +7,10 @@ flat, and a program takes `ROWS` rows of `WIDTH` elements.
 import triton
 import triton.language as tl
 
+from revcore._numerics import grid
+
 ROWS, WIDTH = tl.constexpr(32), tl.constexpr(128)
+_SHIFT = tl.constexpr(grid.SHIFT)
 
 
 @triton.jit
@@ -36,7 +39,14 @@ def update(
     x = tl.load(value + at, inside, 0.0).to(tl.float32)
     if plane is not None:
         old = tl.load(plane + at, inside, 0.0)
-        term = sign * x.to(tl.float64)
+        size = tl.abs(
+            (old + 0.5 * sign * x.to(tl.float64)) * tl.full((), _SHIFT, tl.float64)
+        )
+        power = (size.to(tl.int64, bitcast=True) >> 52 << 52).to(
+            tl.float64, bitcast=True
+        )
+        shift = tl.where(size < float("inf"), power, 0.0)
+        term = sign * ((x.to(tl.float64) + shift) - shift)
         total = old + term
         if places is not None:
             lost = inside & (total - term != old) & (old == old)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from revcore._base.types import Function
 from revcore._numerics import grid
-from revcore._numerics.grid import Accumulator
+from revcore._numerics.grid import SHIFT, Accumulator
 
 from . import _private
 from ._fused import kernels_for
@@ -17,6 +17,7 @@ from ._spill import Spill, differences, room, spills_of
 
 # So many elements of each operand, and their float64 copy, stay in a CPU's cache.
 _BLOCK = 2**15
+_EXPONENT = 0x7FF << 52
 
 
 def update_stream(
@@ -39,12 +40,11 @@ def update_stream(
         return new, sketched
     x, view = value.detach(), stream.view
     if not stream.planes:
-        plane, view = torch.zeros_like(x, dtype=torch.float64), value.clone()
-    else:
-        # A copy keeps the strides, on which the order of a later dropout's draws depends.
-        plane = stream.planes[0] if stream.owned else stream.planes[0].clone()
-        if view is not None:  # Autograd's own node, whose value is replaced below.
-            view = view + value if sign > 0 else view - value
+        return Accumulator((x.double(),), value.clone(), stream.grid, dtype), None
+    # A copy keeps the strides, on which the order of a later dropout's draws depends.
+    plane = stream.planes[0] if stream.owned else stream.planes[0].clone()
+    if view is not None:  # Autograd's own node, whose value is replaced below.
+        view = view + value if sign > 0 else view - value
     arrays = (plane, x) if view is None else (plane, x, view.detach())
     new = Accumulator((plane,), view, stream.grid, dtype)
     if plane.is_cpu and type(plane) is Tensor and type(x) is Tensor:
@@ -77,11 +77,22 @@ def _add(
     x: Tensor,
     view: Tensor | None = None,
 ) -> None:
+    term = _coarsened(plane, x, sign)
     if spills is not None:
-        spills += spills_of([plane], [plane.add(x, alpha=sign).sub_(x, alpha=sign)])
-    plane.add_(x, alpha=sign)
+        spills += spills_of(
+            [plane], [plane.add(term, alpha=sign).sub_(term, alpha=sign)]
+        )
+    plane.add_(term, alpha=sign)
     if view is not None:
         view.copy_(plane)
+
+
+def _coarsened(plane: Tensor, x: Tensor, sign: int) -> Tensor:
+    """That of `grid`, with two temporaries."""
+    term = x.double()
+    shift = plane.add(term, alpha=0.5 * sign).mul_(SHIFT).nan_to_num_(0, 0, 0)
+    _private.local(shift).view(torch.int64).bitwise_and_(_EXPONENT)
+    return term.add_(shift).sub_(shift)
 
 
 def _add_on_host(
@@ -93,7 +104,7 @@ def _add_on_host(
         _blocks(arrays) if whole.numel() > _BLOCK else [(arrays, whole.shape, 0, 0)]
     )
     for (plane, x, *view), shape, axis, start in blocks:
-        term = x.double()
+        term = _coarsened(plane, x, sign)
         if spills is not None:
             back = plane.add(term, alpha=sign).sub_(term, alpha=sign)
             if not back.equal(plane):

@@ -82,6 +82,9 @@ class Backend(Hashable, Protocol):
     def bits(self, x: Array, /) -> Array:
         """The bits of floats of 32 or 64, as signed integers."""
 
+    def is_sharded(self, x: Array, axis: int, /) -> bool:
+        """Whether its type says that this axis is spread over devices."""
+
     def ulp(self, x: Array, /) -> Array:
         """The gap from a float that is not negative to the next."""
 

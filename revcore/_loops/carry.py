@@ -34,7 +34,7 @@ class Loops(Protocol):
     def as_carry(
         self, leaves: Sequence[Any], beside: Sequence[Any], step: Function
     ) -> list[Array]:
-        """`leaves` as arrays. A number's dtype suits `beside`, or `step(leaves, slices)`."""
+        """`leaves` as arrays. A number's dtype suits `beside`, or what `step` gives."""
 
     def as_outputs(self, leaves: Sequence[Any], state: Sequence[Array]) -> list[Array]:
         """The leaves of a step's `y`, as arrays that hold only their own elements."""

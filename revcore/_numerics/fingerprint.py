@@ -49,27 +49,34 @@ def misfit(backend: Backend, x: Array, kept: Sketch, eps: float) -> Array:
     return xp.sum(gaps) / (seen.shape[0] * math.sqrt(_count(reals)))
 
 
-def mismatch(
-    backend: Backend, pairs: Sequence[tuple[Array, Array]], eps: float
-) -> Array:
-    """The same, from a step's outputs and what it makes of the input that was rebuilt.
+def mismatch(backend: Backend, streams: Sequence[Sequence[Array]], eps: float) -> Array:
+    """The same, from what a step makes of the input that was rebuilt.
 
     This sees one element for which an inverse is mistaken, however many others there are.
-    It forgives what rounding the largest of them may explain.
+    It forgives the rounding of the step's largest change, except in an element that stays
+    smaller than chance explains.
+
+    Args:
+        streams: For each, the rebuilt input, the output, and the output of that input.
     """
     xp = backend.xp
     reals = [
-        [as_reals(backend, x) for x in pair] for pair in pairs if 0 not in pair[0].shape
+        [as_reals(backend, x) for x in own] for own in streams if 0 not in own[1].shape
     ]
     if not reals:
         return xp.zeros(())
-    largest = xp.max(xp.stack([_single(xp, xp.max(_sizes(xp, x))) for x, _ in reals]))
-    errors = []
-    for x, again in reals:
-        noise = xp.astype(largest, x.dtype) * (16 * (eps or 2.0**-23))
-        excess = xp.where(xp.abs(x) < math.inf, xp.abs(again - x) - noise, 0)
-        ratios = xp.where(excess <= 0, 0, excess / (10 * xp.abs(x)))
-        errors.append(_single(xp, xp.max(ratios)))
+    reals = [[b if b.shape == a.shape else 0 * a, a, again] for b, a, again in reals]
+    changes = [_single(xp, xp.max(_sizes(xp, a - b))) for b, a, _ in reals]
+    largest, errors = xp.max(xp.stack(changes)), []
+    for (before, after, again), change in zip(reals, changes, strict=True):
+        size = xp.abs(after) + xp.abs(before)
+        is_faint = size < xp.astype(change, size.dtype) * (
+            0.01 / math.sqrt(_count(size))
+        )
+        noise = xp.astype(largest, size.dtype) * (16 * (eps or 2.0**-23))
+        excess = xp.abs(again - after) - xp.where(is_faint, 0, noise)
+        is_fine = (excess <= 0) | ~(xp.abs(after) < math.inf)
+        errors.append(_single(xp, xp.max(xp.where(is_fine, 0, excess / (5 * size)))))
     return xp.max(xp.stack(errors))
 
 

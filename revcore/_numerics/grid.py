@@ -25,6 +25,9 @@ Planes: TypeAlias = tuple[Array, ...]
 
 _UNEVEN = 0.77  # So that no round number lies where the rounding changes its step.
 
+SHIFT = _UNEVEN * 2.0**19
+"""Adding so many times a sum's size in float64, and taking that off, rounds a value."""
+
 
 @final
 @dataclass(frozen=True, slots=True)
@@ -92,6 +95,11 @@ def _add(how: tuple[Grid, int], planes: Planes, value: Array) -> Planes:
         if grid.fixed:
             term = _rounded(xp, term, grid.fixed)
         if grid.layout == "wide":
+            term = (
+                term
+                if grid.fixed or not own
+                else sign * _coarsened(grid, own[0], term, sign)
+            )
             new += ((own[0] if own else 0) + term,)
         else:
             new += _add_to_pair(grid, own, term)
@@ -106,6 +114,14 @@ def _rounded(xp: Any, value: Array, step: Any) -> Array:
     """
     is_small = xp.abs(value) < step / xp.finfo(value.dtype).eps
     return xp.where(is_small, xp.round(value / step) * step, value)
+
+
+def _coarsened(grid: Grid, plane: Array, term: Array, sign: int) -> Array:
+    """`sign * term`, rounded as `_add_to_pair` explains."""
+    xp = grid.backend.xp
+    size = xp.abs((plane + term * 0.5) * SHIFT)
+    shift = xp.where(size < math.inf, grid.backend.ulp(size) * 2.0**52, 0)
+    return (sign * term + shift) - shift
 
 
 def _add_to_pair(grid: Grid, planes: Planes, value: Array) -> Planes:

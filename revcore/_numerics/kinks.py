@@ -25,6 +25,22 @@ def tally(backend: Backend, kinks: Sequence[Kink]) -> Array:
     return xp.concat([counts, xp.full_like(counts[:1], count)])
 
 
+def level_tallies(backend: Backend, streams: Sequence[Array]) -> list[Array]:
+    """For each stream, one that counts the elements that equal their neighbours.
+
+    Where a field is level, it may rest on a kink that no table of operations knows, such as
+    a tie in a pooling. It must then come back level.
+    """
+    xp, tallies = backend.xp, []
+    for x in streams:
+        if backend.number(x) == "real" and x.ndim and not backend.is_sharded(x, -1):
+            level = xp.count_nonzero(x[..., 1:] == x[..., :-1])
+            counts = xp.astype(level, xp.float32)[None]
+            size = xp.full_like(counts, math.prod(x.shape))
+            tallies.append(xp.concat([counts, -counts, size]))
+    return tallies
+
+
 def crossings(backend: Backend, kept: Array, seen: Array) -> Array:
     """The relative error that would explain the difference of two tallies by chance.
 

@@ -80,6 +80,9 @@ def main():
                 suite.compare(title, *sizes, args.seconds)
         if name == "jax" and "simulation" in args.only:
             simulation.report(size, args.seconds / 3)
+            importlib.import_module("tests.benchmarks.jax_loops").report(
+                args.seconds / 6
+            )
         if name == "torch" and "simulation" in args.only:
             side, length = simulation.SIZES[size]
             loops = importlib.import_module("tests.benchmarks.torch_loops")

@@ -10,27 +10,10 @@ from tests.harness import gap
 X = np.linspace(0.0, 1.0, 4, dtype="float32")
 
 
-def coupled(a, b):
-    return rc.forward(rc.Coupling(jnp.sin, update=0), (a, b))
-
-
-@gap("Linearizing keeps only what a backward needs", TypeError)
-def test_linearize_under_reverse():
-    _, push = jax.linearize(lambda x: coupled(x, x)[0], jnp.asarray(X))
-    np.testing.assert_allclose(push(jnp.ones(4)), 1 + np.cos(X), rtol=1e-6)
-
-
 @gap("A custom_vjp has no forward mode", TypeError)
 def test_forward_mode_through_a_rule():
     square = rc.Rule(lambda x: (x * x, x), lambda x, g, needs: (2 * x * g,))
     np.testing.assert_allclose(jax.jacfwd(square)(jnp.asarray(X)), np.diag(2 * X))
-
-
-@gap("A span's outputs are batched together", ValueError)
-def test_an_output_that_vmap_need_not_batch():
-    x = jnp.asarray(X)
-    _, b = jax.vmap(coupled, (0, None), (0, None))(jnp.stack([x, x]), x)
-    np.testing.assert_allclose(b, X)
 
 
 @gap("Raising needs a host callback", NotImplementedError)

@@ -24,7 +24,7 @@ from revcore._numerics.fingerprint import (
 )
 from revcore._numerics.grid import Accumulator, is_exact, read
 from revcore._numerics.guard import Guard
-from revcore._numerics.kinks import crossings
+from revcore._numerics.kinks import crossings, level_tallies
 
 from .. import _arrays, _private
 from .._arrays import (
@@ -333,10 +333,9 @@ class TracedStep(ReversibleNode):
             env, active, cotangents, update, masked(views(given), like), value
         )
         if revert is not None and saved and self.used != self.reads:
-            pairs = zip(state, after, strict=True)
-            moved = [
-                (read(x), y) for x, y in pairs if y is not None and y is not read(x)
-            ]
+            earlier = before if len(before) == len(state) else state
+            rows = zip(earlier.map(read), state.map(read), after, strict=True)
+            moved = [row for row in rows if row[2] is not None and row[2] is not row[1]]
             error = jnp.maximum(error, _mismatch(moved, self.eps))
         drifts, factor = [], None
         if saved and self.witness:
@@ -427,6 +426,7 @@ class TracedStep(ReversibleNode):
         tallies = tallies_of(self.update, env, before, value)
         if self.branch is not None:
             tallies += tallies_of(self.branch, env, *(before[i] for i in self.reads))
+        tallies += level_tallies(_arrays, [before[i] for i in self.used])
         return sum(tallies[1:], tallies[0]) if tallies else None
 
     def testify(self, value: Tree, after: Streams, written: Env) -> Array:
@@ -453,8 +453,8 @@ def _misfit(arrays: list[Array], kept: list[Array], eps: float) -> Array:
 
 
 @partial(jax.jit, static_argnums=1)
-def _mismatch(pairs: list[tuple[Array, Array]], eps: float) -> Array:
-    error = mismatch(_arrays, pairs, eps).astype(jnp.float32)
+def _mismatch(streams: list[tuple[Array, ...]], eps: float) -> Array:
+    error = mismatch(_arrays, streams, eps).astype(jnp.float32)
     return jnp.where(jnp.isnan(error), jnp.inf, error)
 
 

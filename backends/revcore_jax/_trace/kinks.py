@@ -17,7 +17,8 @@ from .jaxpr import TracedFunction
 from .survey import may_differ
 from .variables import Env
 
-_COMPARISONS = {
+_ROUNDINGS = {"floor", "ceil"}
+_COMPARISONS = _ROUNDINGS | {
     "lt",
     "le",
     "gt",
@@ -34,7 +35,7 @@ _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 
 
 def tallies_of(call: TracedFunction, env: Env, *args: Tree) -> list[Array]:
-    """One or none. This evaluates the call again, and XLA merges that with the first time."""
+    """One or none. This evaluates the call again, which XLA merges with the first time."""
     tallies = []
 
     def evaluate(*args: Any) -> Any:
@@ -64,7 +65,9 @@ def _follow(jaxpr: Any, *inputs: Sequence[Array]) -> tuple[list[Array], Array]:
     for equation, part in zip(jaxpr.eqns, parts, strict=True):
         operands = [_private.value_of(v, values) for v in equation.invars]
         if _compares(equation):
-            sides = operands if len(operands) > 1 else [*operands, 0]
+            is_whole = equation.primitive.name in _ROUNDINGS
+            level = jnp.round(operands[0]) if is_whole else 0
+            sides = operands if len(operands) > 1 else [*operands, level]
             counts += tally(_arrays, list(itertools.pairwise(sides)))
         if _private.has(equation, _compares) and (found := _inside(equation, operands)):
             values.update(zip(equation.outvars, found[0], strict=True))

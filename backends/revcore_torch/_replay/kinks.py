@@ -13,12 +13,14 @@ from .. import _arrays, _private
 from .frame import Residual
 
 # By node: the saved tensor that it compares, and with what, if that is not zero.
-_COMPARED = {
+_COMPARED: dict[str, tuple[Any, ...]] = {
     "Relu": ("result",),
     "LeakyRelu": ("self",),
     "PreluKernel": ("self",),
     "Elu": ("self",),
     "Abs": ("self",),
+    "Hardswish": ("self", -3, 3),
+    "Hardsigmoid": ("self", -3, 3),
     "Threshold": ("self", "threshold"),
     "Hardtanh": ("self", "min_val", "max_val"),
     "Clamp": ("self", "min", "max"),
@@ -49,12 +51,20 @@ def _kinks_in(node: torch.autograd.graph.Node) -> Iterator[Kink]:
         return
     if not names:  # A product has a kink if one factor is a mask.
         factors = (_saved(node, name) for name in ("self", "other"))
-        masks = (x for x in factors if isinstance(x, Tensor) and x.dtype == torch.bool)
+        masks = (
+            x
+            for x in factors
+            if isinstance(x, Tensor) and x.dtype == torch.bool and not x.is_nested
+        )
         yield from ((_private.local(x), 0) for x in masks)
         return
-    x, *bounds = (_saved(node, name) for name in names)
+    x, *bounds = (_saved(node, k) if isinstance(k, str) else k for k in names)
     x = _saved(node, "result") if x is None else x  # It was in place.
-    if isinstance(x, Tensor) and not x.is_complex() and x.layout == torch.strided:
+    if (
+        isinstance(x, Tensor)
+        and x.layout == torch.strided
+        and not (x.is_complex() or x.is_nested)
+    ):
         for bound in bounds or [0]:
             if bound is not None:
                 yield _private.local(x), _private.local(bound)

@@ -174,7 +174,9 @@ class Inverted(SpanRunner):
         if type(step) is Slice:
             value = self._replay_slice(pending, frame, step)
             before = step.shift(after, value, undo=True)
-            return before if step.index else self._restored(frame, before)
+            return (
+                self._restored(frame, before) if frame.index in self._spills else before
+            )
         reads = step.inputs(after)
         if step.kind is Kind.ADDS:  # That saves nothing, and runs no user's code.
             sides, value, saved = frame.refill(self._evaluate, frame, reads, inputs)
@@ -186,7 +188,7 @@ class Inverted(SpanRunner):
                 update = update._replace(aux=sides.aux)
         else:
             before, update, value, saved = self._undo_in_floating_point(frame, reads)
-            self._compare(frame, after, update.state)
+            self._compare(frame, before, after, update.state)
         self._filled.append(frame)
         self._check(pending, frame, value, update, saved)
         for i, view in zip(reads, inputs, strict=False):
@@ -194,8 +196,8 @@ class Inverted(SpanRunner):
                 frame.defer(i, view, after[i])
         return before
 
-    def _compare(self, frame: Frame, after: Streams, again: Streams) -> None:
-        """The step has given `again` for the input that its inverse made of `after`."""
+    def _compare(self, frame: Frame, *states: Streams) -> None:
+        """A step's rebuilt input, its output, and its output for that input."""
 
     def count_kinks(self, outputs: Tree, start: int) -> None:
         """A step of a span that `drifts` has built a graph, from node `start` on."""

@@ -20,7 +20,7 @@ from revcore._base.state import Streams
 from revcore._base.types import Tree
 from revcore._numerics.fingerprint import absorption, fingerprint, misfit, mismatch
 from revcore._numerics.grid import is_exact, read
-from revcore._numerics.kinks import crossings
+from revcore._numerics.kinks import crossings, level_tallies
 from revcore._numerics.sketch import Sketch
 from revcore._program.spans import Kind, Span
 from revcore._program.steps import BoundStep
@@ -38,7 +38,7 @@ from .kinks import tally_of
 from .modes import Inverted
 from .options import CallOptions
 from .ranks import Ranks
-from .sketches import Comparison, Entry, unpacked
+from .sketches import Entry, unpacked
 from .slices import Slice
 from .snapshot import snapshot
 
@@ -65,7 +65,6 @@ class Repaired(Inverted):
         self._slots, self._entry = slots, steps[0]
         self._streak = Streak()
         self._snapshots: Snapshots[SavedState] | None = None
-        self._trial: list[Tensor] | None = None  # The errors of a guess.
         self._fingerprints: dict[int, Entry] = {}
         self._tallies: dict[int, Entry] = {}
         self._seen: Tensor | None = None  # The tally of the latest guess.
@@ -84,7 +83,9 @@ class Repaired(Inverted):
     ) -> None:
         if self.drifts and index:
             eps = self._frames[index].pattern.eps
-            own = [fingerprint(_arrays, x, eps) for x in _pieces(step, before)]
+            pieces = list(_pieces(step, before))
+            own = [fingerprint(_arrays, x, eps) for x in pieces]
+            own += map(_as_row, _levels(pieces))
             self._fingerprints[index] = self.options.table.add(own, [])
             self.options.table = self._fingerprints[index][0]
         elif step.kind is Kind.MOVES and not self.drifts:
@@ -97,8 +98,9 @@ class Repaired(Inverted):
         if self._trial is not None:
             self._seen = counts
         elif counts is not None:
-            row = Sketch(pad(counts, (0, 2)), counts[2])
-            entry = self._tallies[len(self._frames)] = self.options.table.add([row], [])
+            entry = self._tallies[len(self._frames)] = self.options.table.add(
+                [_as_row(counts)], []
+            )
             self.options.table = entry[0]
 
     def _try_inverse(
@@ -238,10 +240,13 @@ class Repaired(Inverted):
             self._trial = None
         if (entry := self._fingerprints.get(frame.index)) is not None:
             rows = entry[0].rows(entry[1])
-            for x, row in zip(_pieces(step, before), rows, strict=True):
+            pieces = list(_pieces(step, before))
+            for seen in _levels(pieces):
+                errors.append(crossings(_arrays, rows[-1].to(seen), seen))
+            for x, row in zip(pieces, rows, strict=False):
                 kept = unpacked(row.to(x.device))
                 errors.append(misfit(_arrays, x, kept, frame.pattern.eps))
-            for pair in zip(_pieces(step, before), later, strict=False):
+            for pair in zip(pieces, later, strict=False):
                 errors += absorption(_arrays, *pair, frame.pattern.eps)
         if (entry := self._tallies.get(frame.index)) and self._seen is not None:
             kept = entry[0].rows(entry[1])[0].to(self._seen)
@@ -264,18 +269,14 @@ class Repaired(Inverted):
                 self._spoil(spill.lost > len(spill.places))
         return Inverted._undo(self, pending, frame)
 
-    def _judge(self, pending: PendingChecks, comparison: Comparison) -> None:
-        if self._trial is None:
-            Inverted._judge(self, pending, comparison)
-        else:
-            self._trial.append(self._error(comparison, strict=True))
-
-    def _compare(self, frame: Frame, after: Streams, again: Streams) -> None:
+    def _compare(self, frame: Frame, *states: Streams) -> None:
         if self._trial is not None:
-            pieces = (_pieces(frame.step, state) for state in (after, again))
-            pairs = list(zip(*pieces, strict=True))
-            eps = self._guard.noise.eps
-            self._trial.append(mismatch(_arrays, pairs, eps))
+            before, after, again = (
+                list(_pieces(frame.step, state)) for state in states
+            )
+            before = before if len(before) == len(after) else after
+            streams = list(zip(before, after, again, strict=True))
+            self._trial.append(mismatch(_arrays, streams, self._guard.noise.eps))
 
 
 def _pieces(step: BoundStep, state: Streams) -> Iterator[Tensor]:
@@ -286,3 +287,14 @@ def _pieces(step: BoundStep, state: Streams) -> Iterator[Tensor]:
             yield x
         else:
             yield from x.chunk(_PIECES, x.shape.index(max(x.shape)))
+
+
+def _levels(pieces: list[Tensor]) -> list[Tensor]:
+    """The sum of their `level_tallies`, if they have any."""
+    tallies = level_tallies(_arrays, pieces)
+    return [sum(tallies[1:], tallies[0])] if tallies else []
+
+
+def _as_row(counts: Tensor) -> Sketch:
+    """A tally, in the form that a table holds."""
+    return Sketch(pad(counts, (0, 2)), counts[2])

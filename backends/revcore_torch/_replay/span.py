@@ -52,6 +52,7 @@ class SpanRunner(abc.ABC):
     watching: Any = Watch
     length = planned = 0
     stays_whole = drifts = counts = False
+    _trial: list[Tensor] | None = None  # The errors of a replay from a mere guess.
 
     def __init__(self, options: CallOptions, keeping: Keeping | None = None) -> None:
         self.keeping, self.may_retain = keeping, options.may_retain
@@ -289,10 +290,12 @@ class SpanRunner(abc.ABC):
         self._judge(pending, comparison)
 
     def _judge(self, pending: PendingChecks, comparison: Comparison) -> None:
-        if self._on_drift == "raise":
+        if self._trial is not None:
+            self._trial.append(self._error(comparison, strict=True))
+        elif self._on_drift == "raise":
             pending.add(comparison)
-            return
-        self._spoil(self._error(comparison) > self._guard.tolerance)
+        else:
+            self._spoil(self._error(comparison) > self._guard.tolerance)
 
     def _spoil(self, is_off: Tensor) -> None:
         """Make the gradients NaN from here on, if that is true."""

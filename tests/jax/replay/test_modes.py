@@ -144,3 +144,21 @@ def test_keys_and_counters_travel_in_the_state(on_jax, memory):
 
     want = on_jax.gradients(plain, ws)
     assert_close(on_jax.gradients(loss, ws), want, ROUNDING["float64"])
+
+
+X = np.linspace(0.0, 1.0, 4, dtype="float32")
+
+
+def coupled(a, b):
+    return rc.forward(rc.Coupling(jnp.sin, update=0), (a, b))
+
+
+def test_linearize_under_reverse():
+    _, push = jax.linearize(lambda x: coupled(x, x)[0], jnp.asarray(X))
+    np.testing.assert_allclose(push(jnp.ones(4)), 1 + np.cos(X), rtol=1e-6)
+
+
+def test_an_output_that_vmap_need_not_batch():
+    x = jnp.asarray(X)
+    _, b = jax.vmap(coupled, (0, None), (0, None))(jnp.stack([x, x]), x)
+    np.testing.assert_allclose(b, X)
