@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
 import jax
@@ -17,7 +17,7 @@ from revcore._base.state import Streams
 from revcore._base.types import Function, Tree
 from revcore._numerics import grid
 from revcore._numerics.checks import DeferredCheck
-from revcore._numerics.grid import Accumulator, Grid, Planes, read
+from revcore._numerics.grid import Accumulator
 
 from . import _private
 
@@ -99,7 +99,7 @@ def bits(x: Array) -> Array:
 
 
 def is_sharded(x: Array, axis: int) -> bool:
-    return mesh_axes(x, axis) is not None
+    return jax.typeof(x).sharding.spec[axis] is not None
 
 
 def ulp(x: Array) -> Array:
@@ -170,178 +170,6 @@ def number(x: Any) -> Number:
     )
 
 
-def views(state: Streams) -> Streams:
-    """The differentiable part of `state`, with `None` for each stream that has none."""
-    return state.map(lambda stream: read(stream) if is_inexact(stream) else None)
-
-
-def with_views(state: Streams, new: Streams) -> Streams:
-    """`state` with another differentiable part."""
-
-    def swap(old: Any, view: Array | None) -> Any:
-        if isinstance(old, Accumulator):
-            return replace(old, view=view)
-        return old if view is None else view
-
-    return state.map(swap, new)
-
-
-def reread(state: Streams) -> Streams:
-    """Accumulators' views from their planes, so that XLA need not keep both."""
-    return state.map(
-        lambda s: (
-            s.holding(s.planes, s.dtype, s.view) if isinstance(s, Accumulator) else s
-        )
-    )
-
-
-def narrowed(state: Streams) -> Streams:
-    """Accumulators as their views alone."""
-    whole = widened(state)
-    return whole.map(lambda s: replace(s, planes=()) if type(s) is Accumulator else s)
-
-
-def planes_only(state: Streams) -> Streams:
-    """Accumulators without their views, whose derivatives the planes then carry."""
-
-    def strip(s: Any) -> Any:
-        if type(s) is not Accumulator or s.view is None:
-            return s
-        planes = list(s.planes or s.grid.add((), s.view, 1))
-        for i, part in (0, xp.real), (s.grid.depth, xp.imag):
-            if i < len(planes):
-                carrier = part(s.view).astype(planes[i].dtype)
-                planes[i] = _private.standing_for(planes[i], carrier)
-        return replace(s, planes=tuple(planes), view=None)
-
-    return state.map(strip)
-
-
-def widened(state: Streams) -> Streams:
-    """Undo `planes_only`, or `narrowed` for streams that have just entered a segment."""
-
-    def widen(s: Any) -> Any:
-        if type(s) is not Accumulator:
-            return s
-        if s.view is not None:
-            return replace(s, planes=s.planes or s.grid.add((), s.view, 1))
-        parts = s.planes[:: s.grid.depth]
-        return s.holding(s.planes, s.dtype, complex(*parts) if parts[1:] else parts[0])
-
-    return state.map(widen)
-
-
-def barrier(tree: Tree) -> Tree:
-    """Keep XLA from moving or fusing work across this point."""
-    leaves, rebuild = flatten(tree)
-    # Under `shard_map`, a barrier would make all its operands vary if one does.
-    groups: dict[Any, dict[int, Array]] = {}
-    for i, x in enumerate(leaves):
-        if x.dtype != jax.dtypes.float0:
-            groups.setdefault(_private.varying_axes(x), {})[i] = x
-    for group in groups.values():
-        for i, x in jax.lax.optimization_barrier(group).items():
-            leaves[i] = x
-    return rebuild(leaves)
-
-
-def batched_with(inputs: Tree, outputs: Tree) -> Tree:
-    """`outputs`, each batched by `vmap` if any of `inputs` is. XLA folds this away.
-
-    A batched `custom_vjp` hands an unbatched output's cotangent to every example, and
-    then adds up what they return, which would count it many times.
-    https://github.com/jax-ml/jax/blob/jax-v0.10.2/jax/_src/interpreters/batching.py#L301
-    """
-    never = _private.never(*jax.tree.leaves(inputs))
-    return jax.tree.map(
-        lambda x: xp.where(never, x, x) if is_inexact(x) else x, outputs
-    )
-
-
-def batched_as(fn: Function, inputs: tuple[Tree, ...], outputs: Tree) -> Any:
-    """Undo `batched_with`, for the outputs that would not be batched in `fn(*inputs)`."""
-    given, structure = jax.tree.flatten(inputs)
-    if not any(map(_private.is_traced, given)):
-        return outputs
-    leaves, rebuilt = jax.tree.flatten(outputs)
-
-    def flat(given: list[Array]) -> list[Array]:
-        return jax.tree.leaves(fn(*structure.unflatten(given)))
-
-    return rebuilt.unflatten(_private.batched_as(flat, given, leaves))
-
-
-def anywhere(flags: Sequence[Array]) -> Array:
-    """Whether any is true, in any example of a `vmap` and any shard of a `shard_map`."""
-    flag = _in_any_example(functools.reduce(xp.logical_or, flags, xp.zeros((), bool)))
-    if axes := tuple(_private.varying_axes(flag)):
-        return cast(Array, jax.lax.pmax(flag.astype(xp.int32), axes) > 0)
-    return cast(Array, flag)
-
-
-@jax.custom_batching.custom_vmap
-def _in_any_example(flag: Array) -> Array:
-    return flag
-
-
-@_in_any_example.def_vmap
-def _over_examples(size: int, batched: Tree, flags: Array) -> tuple[Array, bool]:
-    return _in_any_example(xp.any(flags)), False
-
-
-def fenced(fn: Function, *args: Tree) -> Tree:
-    """`fn(*args)`, fused with nothing that comes before or after it.
-
-    XLA's CPU backend drops barriers before it fuses and schedules, so there it takes a
-    conditional whose predicate only a barrier hides. On accelerators that would stall.
-    See `OptimizationBarrierExpander` in XLA's `cpu_compiler.cc`, and
-    https://github.com/openxla/xla/issues/20440
-    """
-
-    def conditionally() -> Tree:
-        return jax.lax.cond(
-            barrier(xp.bool(True)),
-            lambda: fn(*args),
-            lambda: jax.tree.map(lambda x: _private.zeros(jax.typeof(x)), fn(*args)),
-        )
-
-    return jax.lax.platform_dependent(
-        cpu=conditionally, default=lambda: barrier(fn(*barrier(args)))
-    )
-
-
-@jax.jit
-def fence(tree: Tree) -> Tree:
-    """`tree`, all of it computed before anything that uses any of it."""
-    return fenced(lambda tree: tree, tree)
-
-
-def when(flag: Array, fn: Function, carry: Tree) -> Tree:
-    """`fn(carry)` if `flag`, or else `carry`. A loop works in place; a `cond` copies."""
-    if not _private.is_traced(flag):
-        return fn(carry) if flag else carry
-    return jax.lax.while_loop(
-        lambda pair: pair[0], lambda pair: (xp.bool(False), fn(pair[1])), (flag, carry)
-    )[1]
-
-
-def materialize(stream: Accumulator | Array) -> Array:
-    """A stream as an array of its own, made the same way wherever it is read.
-
-    If decoding were fused into a branch's first reduction in one pass but not in the
-    other, the sum would be taken in another order.
-    """
-    if not isinstance(stream, Accumulator):
-        return cast(Array, barrier(stream))
-    decode = functools.partial(_fenced_decode, stream.grid, stream.dtype)
-    return attach(decode, stream.planes, [read(stream)])
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _fenced_decode(layout: Grid, dtype: Any, planes: Planes) -> Any:
-    return fenced(functools.partial(layout.decode, dtype), planes)
-
-
 def known(x: Array) -> Any:
     return None if _private.is_traced(x) else x.tolist()
 
@@ -370,36 +198,3 @@ def dense(cotangent: Any) -> Array:
 def adjoint(x: Array) -> Array:
     """Between JAX's complex cotangents and a rule's, which are their conjugates."""
     return xp.conj(x) if xp.iscomplexobj(x) else x
-
-
-def varying_alike(arrays: list[Array]) -> list[Array]:
-    """Each array, marked as varying over every `shard_map` axis that any of them does."""
-    axes = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    union = frozenset().union(*axes)
-    return [
-        jax.lax.pcast(x, tuple(union - own), to="varying") if union - own else x
-        for x, own in zip(arrays, axes, strict=True)
-    ]
-
-
-def mesh_axes(x: Array, axis: int) -> Any:
-    """Those of an explicit mesh over which an axis of `x` is sharded, or `None`."""
-    return jax.typeof(x).sharding.spec[axis]
-
-
-def sharded_over(axes: Any, x: Array, axis: int) -> Array:
-    """`x`, with one axis sharded over these `mesh_axes` if they divide it, or over none."""
-    sharding = jax.typeof(x).sharding
-    names = () if axes is None else axes if isinstance(axes, tuple) else (axes,)
-    spec = list(sharding.spec)
-    divides = (
-        x.shape[axis] % math.prod(sharding.mesh.shape[name] for name in names) == 0
-    )
-    spec[axis] = (
-        axes
-        if divides and axes not in spec[: axis % x.ndim] + spec[axis % x.ndim + 1 :]
-        else None
-    )
-    if spec == list(sharding.spec):
-        return x
-    return cast(Array, jax.sharding.reshard(x, sharding.update(spec=jax.P(*spec))))

@@ -10,12 +10,13 @@ from revcore._engine import Measurement
 from revcore._program.program import Program
 
 from . import _arrays
-from ._arrays import is_inexact, views, with_views
+from ._arrays import is_inexact
 from ._lower.lower import SpanTracer
 from ._lower.repeat import rolled
 from ._plan import spans_for
 from ._replay.step import run
 from ._trace.variables import Env, TraceScope, look_up
+from ._views import views, with_views
 
 
 def measure_gradients(program: Program, state: Streams) -> Measurement:

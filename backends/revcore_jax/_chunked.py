@@ -15,7 +15,7 @@ from revcore._run import run
 from revcore._steps.steps import Layer, Repeat
 from revcore._strategies.strategies import Reverse
 
-from ._arrays import mesh_axes, sharded_over
+from ._axes import mesh_axes, sharded_over
 
 _RECOMPUTE = Reverse(on_drift="ignore")
 

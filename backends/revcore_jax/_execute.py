@@ -14,7 +14,7 @@ from revcore._program.steps import BoundStep, Node
 from revcore._steps.loop import Loop
 from revcore._steps.steps import Repeat
 
-from ._arrays import anywhere
+from ._axes import anywhere
 from ._eager import run_cached
 from ._lower.lower import SpanTracer
 from ._lower.repeat import initializing, rolled, unrolled

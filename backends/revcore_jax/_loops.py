@@ -14,6 +14,7 @@ from revcore._base.types import Function, Tree
 
 from . import _private
 from ._arrays import dense, is_inexact
+from ._trace import analysis
 from ._trace.jaxpr import trace
 from ._trace.variables import TraceScope
 
@@ -104,9 +105,9 @@ def _muted(going: Array, jaxpr: Any, *inputs: Sequence[Array]) -> list[Array]:
     values = dict(zip(_private.parameters(jaxpr), given, strict=True))
     parts = _private.cut(jaxpr, [[equation] for equation in jaxpr.eqns])
     for equation, part in zip(jaxpr.eqns, parts, strict=True):
-        operands = [_private.value_of(v, values) for v in equation.invars]
-        if _private.has(equation, lambda e: e.primitive.name == "pvary") and (
-            found := _private.with_inner(equation, inside, operands)
+        operands = [analysis.value_of(v, values) for v in equation.invars]
+        if analysis.has(equation, lambda e: e.primitive.name == "pvary") and (
+            found := analysis.with_inner(equation, inside, operands)
         ):
             values.update(zip(equation.outvars, found[0], strict=True))
             continue
@@ -116,7 +117,7 @@ def _muted(going: Array, jaxpr: Any, *inputs: Sequence[Array]) -> list[Array]:
         if equation.primitive.name == "pvary":  # Its backward is the sum.
             outputs = map(mute, outputs)
         values.update(zip(part.outvars, outputs, strict=True))
-    return [_private.value_of(v, values) for v in jaxpr.outvars]
+    return [analysis.value_of(v, values) for v in jaxpr.outvars]
 
 
 @jax.custom_batching.custom_vmap

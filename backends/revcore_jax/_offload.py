@@ -8,7 +8,7 @@ import numpy as np
 from revcore._base.types import Array, Tree
 from revcore._offload.destination import Destination, no_folder
 
-from ._arrays import barrier
+from ._fences import barrier
 
 
 def check_destination(destination: Destination | None) -> None:

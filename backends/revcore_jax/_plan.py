@@ -26,12 +26,14 @@ from revcore._strategies.repair import loops_apart
 from revcore._strategies.strategies import Budget
 
 from . import _private
-from ._arrays import is_inexact, views
+from ._arrays import is_inexact
 from ._lower.lower import SpanTracer
 from ._lower.repeat import rolled
 from ._lower.residuals import kept, linearized, nbytes, types_by_kind
 from ._replay.step import run
+from ._trace import analysis
 from ._trace.variables import Env, TraceScope
+from ._views import views
 
 # Unrolled steps are traced anew for each replay, so their programs grow with this.
 _MOST_REPETITIONS = 4
@@ -177,7 +179,7 @@ def _profile(tracer: SpanTracer, node: Node, within: int | None) -> Profile:
     traced += tracer.leave(node)
 
     closed, saved = linearized(traced, before)
-    cost, largest = _private.effort(closed, ELEMENT_COST)
+    cost, largest = analysis.effort(closed, ELEMENT_COST)
     saved_bytes, cost = saved // (passes or 1), cost / (passes or 1) + 1
     offloaded = tracer.program.memory.destination and jax.default_backend() != "cpu"
     return Profile(

@@ -14,6 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from revcore_jax import _private
+from revcore_jax._trace import analysis
 
 X = np.arange(3, dtype="float32")
 
@@ -51,25 +52,25 @@ def test_code_runs_on_other_constants_and_without_unused_arguments():
     jaxpr, (constant,) = code(lambda x, unused: w * x, X, X)
     assert constant is w
     assert len(_private.parameters(jaxpr)) == 3
-    assert _private.used(jaxpr) == [True, True, False]
+    assert analysis.used(jaxpr) == [True, True, False]
     assert _private.evaluate(jaxpr, [X + 1], [X, None])[0].tolist() == [0, 2, 6]
 
 
 def test_an_atom_is_a_variable_or_a_literal():
     jaxpr, _ = code(lambda x: jax.lax.mul(x, np.float32(2)), X)
     values = {jaxpr.invars[0]: 5}
-    assert [_private.value_of(v, values) for v in jaxpr.eqns[0].invars] == [5, 2]
+    assert [analysis.value_of(v, values) for v in jaxpr.eqns[0].invars] == [5, 2]
 
 
 def test_the_code_inside_an_equation_is_found():
     jaxpr, _ = code(lambda p: jax.lax.cond(p, lambda: 1.0, lambda: 2.0), True)
-    assert len(_private.called(jaxpr.eqns[-1])) == 2
-    assert not _private.called(code(jax.lax.sin, X)[0].eqns[0])
+    assert len(analysis.called(jaxpr.eqns[-1])) == 2
+    assert not analysis.called(code(jax.lax.sin, X)[0].eqns[0])
 
 
 def test_only_a_jit_without_shardings_is_inlinable():
     def inlined(f):
-        return _private.inlinable(code(f, X)[0].eqns[0])
+        return analysis.inlinable(code(f, X)[0].eqns[0])
 
     jaxpr, _ = inlined(jax.jit(jax.lax.sin))
     assert [equation.primitive.name for equation in jaxpr.eqns] == ["sin"]
@@ -88,7 +89,7 @@ def test_the_parts_of_a_cut_hand_on_only_what_is_read_later():
 def test_outputs_know_what_they_depend_on():
     w = jnp.asarray(X)
     jaxpr, _ = code(lambda a, b: (a * w + 1, b, 1.0), X, X)
-    assert _private.dependencies(jaxpr) == [{0, 1}, {2}, set()]
+    assert analysis.dependencies(jaxpr) == [{0, 1}, {2}, set()]
 
 
 def test_io_is_told_from_printing():
@@ -98,7 +99,7 @@ def test_io_is_told_from_printing():
 
 def test_new_results_leave_out_repeats_and_given_arguments():
     closed = jax.make_jaxpr(lambda w, x: (-w, w, x, y := x[:1], y))(X, X[:2])
-    found = _private.new_results(closed, skip=1, given=1)
+    found = analysis.new_results(closed, skip=1, given=1)
     assert [aval.shape for aval in found] == [(2,), (1,)]
 
 
@@ -120,7 +121,7 @@ def test_new_results_leave_out_repeats_and_given_arguments():
 )
 def test_effort_counts_elements_and_products(f, elements, terms, times):
     cost = times * elements * (10 + 2 * terms)
-    assert _private.effort(jax.make_jaxpr(f)(), 10) == (cost, 4 * elements)
+    assert analysis.effort(jax.make_jaxpr(f)(), 10) == (cost, 4 * elements)
 
 
 def test_named_axes_are_noticed():
@@ -236,7 +237,7 @@ def test_equations_are_found_at_any_depth():
     inner = jax.jit(
         lambda x: jax.lax.scan(lambda x, _: (jnp.sin(x), None), x, length=2)
     )
-    found = _private.equations(jax.make_jaxpr(inner)(X).jaxpr)
+    found = analysis.equations(jax.make_jaxpr(inner)(X).jaxpr)
     assert [equation.primitive.name for equation in found] == ["jit", "scan", "sin"]
 
 
@@ -260,7 +261,7 @@ def test_tangents_and_needs_are_followed_round_a_scans_carry():
         )[0]
 
     closed = jax.make_jaxpr(loop)(*[1.0] * 4)
-    assert _private.with_tangents(closed, [False, False, True, False]) == [
+    assert analysis.with_tangents(closed, [False, False, True, False]) == [
         True,
         True,
         True,

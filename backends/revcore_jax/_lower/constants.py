@@ -11,7 +11,7 @@ import jax
 from revcore._base.state import Streams, Structure, flat_tuple
 
 from .. import _private
-from .._replay.scan import Scan
+from .._replay.loops.scan import Scan
 from .._replay.step import TracedNode, TracedStep
 from .._trace.jaxpr import TracedFunction
 from .._trace.variables import Env, Var

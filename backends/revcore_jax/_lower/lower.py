@@ -22,12 +22,12 @@ from revcore._strategies.loops import inner_span, sized
 from revcore._strategies.repair import RESERVED_SLOTS, loops_apart
 
 from .. import _arrays, _private
-from .._arrays import views
-from .._replay.binomial_scan import Nested, schedule
 from .._replay.guard import guessing
+from .._replay.loops.binomial_scan import Nested, schedule
+from .._replay.loops.repair import RepairedLoop, RepairedSteps
+from .._replay.loops.scan import Carry, Scan
+from .._replay.loops.stopping import Stopping
 from .._replay.modes import Inverted, Recomputed
-from .._replay.repair import RepairedLoop, RepairedSteps
-from .._replay.scan import Carry, Scan
 from .._replay.step import (
     ReversibleNode,
     RunningSum,
@@ -35,12 +35,12 @@ from .._replay.step import (
     TracedStep,
     outputs_of,
 )
-from .._replay.stopping import Stopping
-from .._trace import rounding
+from .._trace import analysis, rounding
 from .._trace.jaxpr import TracedFunction, assemble, trace
 from .._trace.lift import Lift
 from .._trace.survey import may_differ, noise_of
 from .._trace.variables import TraceScope, Var, VariableState, differ, look_up, vars_in
+from .._views import views
 from .constants import without_constants
 from .repeat import Stack, parse_pass
 from .residuals import pass_bytes
@@ -212,7 +212,7 @@ class SpanTracer:
             with guessing(self.program.guard.on_drift != "ignore"):
                 revert, _ = trace(scope, label, undo, self.state, given, holder=holder)
             if step.recalls_aux and aux:
-                used = zip(aux, _private.used(revert.jaxpr)[-len(aux) :], strict=True)
+                used = zip(aux, analysis.used(revert.jaxpr)[-len(aux) :], strict=True)
                 recalled = tuple(var if is_read else var.aval for var, is_read in used)
         made()
         running = self._add_log_det(log_det, span)

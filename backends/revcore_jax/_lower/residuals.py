@@ -9,11 +9,12 @@ import jax
 from revcore._base.state import Streams
 from revcore._base.types import Tree
 
-from .. import _private
-from .._arrays import is_inexact, views, with_views
-from .._replay.scan import Scan
+from .._arrays import is_inexact
+from .._replay.loops.scan import Scan
 from .._replay.step import TracedNode, inputs_of, outputs_of, run
+from .._trace import analysis
 from .._trace.variables import Env
+from .._views import views, with_views
 
 
 def linearized(nodes: Sequence[TracedNode], state: Streams) -> tuple[Any, int]:
@@ -29,7 +30,7 @@ def linearized(nodes: Sequence[TracedNode], state: Streams) -> tuple[Any, int]:
 
     given = types_by_kind(inputs_of(nodes))
     closed, (output, _) = jax.make_jaxpr(residuals, return_shape=True)(*given, state)
-    saved = _private.new_results(
+    saved = analysis.new_results(
         closed, skip=len(jax.tree.leaves(output)), given=sum(map(len, given))
     )
     return closed, nbytes(saved)

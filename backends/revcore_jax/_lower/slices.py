@@ -19,7 +19,7 @@ from revcore._program.steps import BoundRepeat, Node
 from revcore._steps.steps import Coupling, Repeat
 
 from .. import _private
-from .._arrays import mesh_axes
+from .._axes import mesh_axes
 
 
 def as_loops(step: Node, state: Streams) -> list[BoundRepeat]:

@@ -18,20 +18,13 @@ from revcore._offload.destination import Destination
 from revcore._strategies.binomial import Snapshots
 
 from .. import _private
-from .._arrays import (
-    barrier,
-    batched_as,
-    batched_with,
-    dense,
-    fence,
-    is_inexact,
-    reread,
-    views,
-    with_views,
-)
+from .._arrays import dense, is_inexact
+from .._axes import batched_as, batched_with
+from .._fences import barrier, fence
 from .._offload import between, bring_back, put_away
 from .._trace.jaxpr import add_cotangents, scaled
 from .._trace.variables import Env, Var, pick
+from .._views import reread, views, with_views
 from .guard import drift_of, nan_factor, report_drifts
 from .step import (
     Backward,

@@ -19,8 +19,9 @@ from revcore._numerics.guard import Guard
 from revcore._strategies.repair import RESERVED_SLOTS
 
 from .. import _private
-from .._arrays import fence, planes_only, when, widened
+from .._fences import fence, when
 from .._trace.variables import Env, Var, pick
+from .._views import planes_only, widened
 from .stack import Shelf, Stack, binomially, reach
 from .step import Backward, ReversibleNode, inputs_of, outputs_of, record
 

@@ -13,7 +13,7 @@ from revcore._base.types import Array, Function, Tree
 from revcore._offload.destination import Destination
 from revcore._strategies import binomial
 
-from .._arrays import when
+from .._fences import when
 from .._offload import bring_back, put_away
 
 Stride = Callable[[Array, Array], Array]

@@ -27,19 +27,13 @@ from revcore._numerics.guard import Guard
 from revcore._numerics.kinks import crossings, level_tallies
 
 from .. import _arrays, _private
-from .._arrays import (
-    barrier,
-    fence,
-    is_inexact,
-    materialize,
-    narrowed,
-    views,
-    with_views,
-)
+from .._arrays import is_inexact
+from .._fences import barrier, fence, materialize
 from .._trace.jaxpr import TracedFunction, add_cotangents, scaled
 from .._trace.kinks import tallies_of
 from .._trace.survey import is_fragile, may_differ
 from .._trace.variables import Env, Var, pick, vars_in
+from .._views import narrowed, views, with_views
 from .guard import (
     Drift,
     drift_of,

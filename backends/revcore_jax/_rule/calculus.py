@@ -13,6 +13,7 @@ from revcore._rule.second import Arrays, Code, Results
 
 from .. import _private
 from .._arrays import adjoint, is_inexact
+from .._trace import analysis
 
 _ROUNDINGS = {"round", "floor", "ceil", "sign"}
 _MOVES = {"reshape", "squeeze", "broadcast_in_dim", "transpose", "slice", "copy"}
@@ -54,7 +55,7 @@ class Calculus:
         operations: list[Operation] = []
         given = [*[None] * len(constants), *[frozenset[int]()] * len(at)]
         ends = [made or frozenset() for made in _follow(jaxpr, given, operations)]
-        types = [v.aval for e in _private.equations(jaxpr) for v in e.outvars]
+        types = [v.aval for e in analysis.equations(jaxpr) for v in e.outvars]
         count = len(outputs)
         return Flow(operations, ends[:count], ends[count:], _epsilon(types), False)
 
@@ -81,7 +82,7 @@ def _follow(
         sources = [makers.get(id(v)) for v in equation.invars]
         if all(source is None for source in sources):
             continue
-        if inner := _private.inlinable(equation):
+        if inner := analysis.inlinable(equation):
             made = _follow(inner[0], [*[None] * len(inner[1]), *sources], operations)
         else:
             reads = frozenset[int]().union(*filter(None, sources))
@@ -96,7 +97,7 @@ def _follow(
 
 def _kind(equation: Any) -> Kind:
     """A loop or a call is one operation, of the roughest kind in it."""
-    kinds = {_kind(e) for inner in _private.called(equation) for e in inner.eqns}
+    kinds = {_kind(e) for inner in analysis.called(equation) for e in inner.eqns}
     takes, gives = (
         any(_is_floating(v.aval) for v in side)
         for side in (equation.invars, equation.outvars)

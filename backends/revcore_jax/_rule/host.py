@@ -13,7 +13,8 @@ from revcore._base.state import Spec
 from revcore._rule import errors
 
 from .. import _private
-from .._arrays import adjoint, varying_alike
+from .._arrays import adjoint
+from .._axes import varying_alike
 
 
 def to_host(x: Array) -> Any:

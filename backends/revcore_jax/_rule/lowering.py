@@ -13,7 +13,8 @@ from revcore._rule.call import ForwardRecord, RuleCall
 
 from .. import _arrays as backend  # noqa: F401
 from .. import _private
-from .._arrays import adjoint, batched_with, dense, is_inexact, varying_alike
+from .._arrays import adjoint, dense, is_inexact
+from .._axes import batched_with, varying_alike
 from .host import (  # noqa: F401
     constant_copy,
     float64,

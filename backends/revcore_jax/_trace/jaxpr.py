@@ -15,6 +15,7 @@ from revcore._base.types import Array, Function, Tree
 
 from .. import _private
 from .._arrays import is_array, is_inexact
+from . import analysis
 from .lift import Lift, refusing_hidden_state
 from .variables import Env, TraceScope, Var, look_up, pick, vars_in
 
@@ -51,7 +52,7 @@ class TracedFunction:
         if not self.outputs:
             return
         vars_ = self.inputs
-        sources = _private.dependencies(self.jaxpr)[-len(self.outputs) :]
+        sources = analysis.dependencies(self.jaxpr)[-len(self.outputs) :]
         active.update(
             output
             for output, own in zip(self.outputs, sources, strict=True)
@@ -184,7 +185,7 @@ def assemble(
             f"{label}: it uses a `jax.Ref`, which a replay would read or write a second "
             "time. Close over `ref[...]` instead, and return updates with `has_aux=True`."
         )
-    used = _private.used(jaxpr)
+    used = analysis.used(jaxpr)
     count = len(constants) + len(variables)
     places = [i for i, is_used in enumerate(used) if is_used or i >= count]
     given = [*constants, *variables]

@@ -12,7 +12,8 @@ from revcore._base.types import Array, Tree
 from revcore._numerics.kinks import tally
 
 from .. import _arrays, _private
-from .._arrays import varying_alike
+from .._axes import varying_alike
+from . import analysis
 from .jaxpr import TracedFunction
 from .survey import may_differ
 from .variables import Env
@@ -43,7 +44,7 @@ def tallies_of(call: TracedFunction, env: Env, *args: Tree) -> list[Array]:
         tallies.append(counts)
         return results
 
-    if any(map(_compares, _private.equations(call.jaxpr))) and not may_differ(call):
+    if any(map(_compares, analysis.equations(call.jaxpr))) and not may_differ(call):
         own = {var: env[var] for var in call.inputs}
         own, args = jax.lax.stop_gradient((own, args))
         replace(call, evaluate=evaluate)(own, *args)
@@ -63,13 +64,13 @@ def _follow(jaxpr: Any, *inputs: Sequence[Array]) -> tuple[list[Array], Array]:
     counts = varying_alike([jnp.zeros(3, jnp.float32), *map(jnp.asarray, given)])[0]
     parts = _private.cut(jaxpr, [[equation] for equation in jaxpr.eqns])
     for equation, part in zip(jaxpr.eqns, parts, strict=True):
-        operands = [_private.value_of(v, values) for v in equation.invars]
+        operands = [analysis.value_of(v, values) for v in equation.invars]
         if _compares(equation):
             is_whole = equation.primitive.name in _ROUNDINGS
             level = jnp.round(operands[0]) if is_whole else 0
             sides = operands if len(operands) > 1 else [*operands, level]
             counts += tally(_arrays, list(itertools.pairwise(sides)))
-        if _private.has(equation, _compares) and (found := _inside(equation, operands)):
+        if analysis.has(equation, _compares) and (found := _inside(equation, operands)):
             values.update(zip(equation.outvars, found[0], strict=True))
             counts += found[1]
         elif part.outvars:
@@ -77,13 +78,13 @@ def _follow(jaxpr: Any, *inputs: Sequence[Array]) -> tuple[list[Array], Array]:
             values.update(
                 zip(part.outvars, _private.evaluate(part, [], own), strict=True)
             )
-    return [_private.value_of(v, values) for v in jaxpr.outvars], counts
+    return [analysis.value_of(v, values) for v in jaxpr.outvars], counts
 
 
 def _inside(equation: Any, operands: list[Array]) -> Any:
-    inner = _private.called(equation)[0]
+    inner = analysis.called(equation)[0]
     if equation.primitive.name in _CALLS and len(_private.parameters(inner)) == len(
         operands
     ):
         return _follow(inner, operands)
-    return _private.with_inner(equation, _follow, operands)
+    return analysis.with_inner(equation, _follow, operands)

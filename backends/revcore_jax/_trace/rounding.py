@@ -23,7 +23,8 @@ import jax
 from revcore._base.types import Array
 
 from .. import _private
-from .._arrays import barrier
+from .._fences import barrier
+from . import analysis
 
 _PRODUCTS = "dot_general", "conv_general_dilated"
 _CHEAP = frozenset(
@@ -54,8 +55,8 @@ def evaluate(jaxpr: Any, constants: Sequence[Array], arguments: Sequence[Array])
         inputs = [values[v] for v in _private.parameters(part)]
         if _is_cheap(group[0]):
             outputs = jax.checkpoint(partial(_private.evaluate, part, []))(inputs)
-        elif inner := _private.inlinable(group[0]):
-            operands = [_private.value_of(v, values) for v in group[0].invars]
+        elif inner := analysis.inlinable(group[0]):
+            operands = [analysis.value_of(v, values) for v in group[0].invars]
             values.update(
                 zip(group[0].outvars, evaluate(*inner, operands), strict=True)
             )
@@ -65,11 +66,11 @@ def evaluate(jaxpr: Any, constants: Sequence[Array], arguments: Sequence[Array])
             if group[0].primitive.name in _PRODUCTS:
                 outputs = barrier(outputs)
         values.update(zip(part.outvars, outputs, strict=True))
-    return [_private.value_of(v, values) for v in jaxpr.outvars]
+    return [analysis.value_of(v, values) for v in jaxpr.outvars]
 
 
 def _is_cheap(equation: Any) -> bool:
     if equation.primitive.name in ("jit", "custom_jvp_call"):
-        inner = _private.called(equation)
+        inner = analysis.called(equation)
         return all(_is_cheap(one) for jaxpr in inner for one in jaxpr.eqns)
     return equation.primitive.name in _CHEAP

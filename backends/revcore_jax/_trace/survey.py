@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from revcore._base.state import Spec
 from revcore._numerics.guard import Noise, coarsest
 
-from .. import _arrays, _private
+from .. import _arrays
+from . import analysis
 from .jaxpr import TracedFunction
 
 _FOREIGN = {
@@ -30,7 +31,7 @@ def may_differ(*calls: TracedFunction | None) -> bool:
 def is_fragile(call: TracedFunction) -> bool:
     """Whether an input that makes no sense could hang it, or have it call back."""
     risks = {"while", "quietly", *_FOREIGN}
-    return any(e.primitive.name in risks for e in _private.equations(call.jaxpr))
+    return any(e.primitive.name in risks for e in analysis.equations(call.jaxpr))
 
 
 def noise_of(*calls: TracedFunction | None) -> Noise:
@@ -47,7 +48,7 @@ def noise_of(*calls: TracedFunction | None) -> Noise:
 
 def _equations(calls: tuple[TracedFunction | None, ...]) -> Iterator[Any]:
     for call in filter(None, calls):
-        yield from _private.equations(call.jaxpr)
+        yield from analysis.equations(call.jaxpr)
 
 
 def _rounded_to(precision: Any) -> Any:

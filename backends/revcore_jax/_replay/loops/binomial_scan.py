@@ -19,13 +19,14 @@ from revcore._offload.destination import Destination
 from revcore._program.spans import Passes
 from revcore._strategies import binomial
 
-from .. import _private
-from .._trace.variables import Env, Var, pick
+from ... import _private
+from ..._arrays import is_inexact
+from ..._trace.variables import Env, Var, pick
+from ..stack import Stack, binomially
+from ..step import TracedNode, run
 from .groups import GroupGradients, Point, carried_out, sliced
 from .rewind import Cursor, Rewinding, rewind
 from .scan import Scan
-from .stack import Stack, binomially
-from .step import TracedNode, run
 
 
 def schedule(
@@ -76,11 +77,21 @@ class _Joined(TracedNode):
         env.update(pick(second, self.outputs))
         env.update({var: first[var] + second[var] for var in whole.summed.values()})
         for var in whole.stacked.values():
-            start = self.head.tail_start
-            env[var] = lax.dynamic_update_slice_in_dim(
-                first[var], second[var], start, 0
-            )
+            env[var] = _with_rows(first[var], second[var], self.head.tail_start)
         return state
+
+
+def _with_rows(stack: Array, rows: Array, start: int) -> Array:
+    """`stack`, with `rows` in place of zeros.
+
+    It is differentiated as a sum. The head then gets the very cotangent, and not a copy
+    with those rows blanked.
+    """
+    written = lax.dynamic_update_slice_in_dim(stack, rows, start, 0)
+    if not is_inexact(stack):
+        return written
+    alone = lax.dynamic_update_slice_in_dim(jnp.zeros_like(stack), rows, start, 0)
+    return _private.standing_for(lax.stop_gradient(written), stack + alone)
 
 
 @final

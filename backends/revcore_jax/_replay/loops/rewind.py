@@ -12,13 +12,13 @@ from jax import lax
 from revcore._base.state import Streams
 from revcore._base.types import Array, Function, Tree
 
-from .. import _private
-from .._arrays import dense, flatten, is_inexact
-from .._trace.jaxpr import add_cotangents
-from .._trace.variables import Env, Var, pick
+from ... import _private
+from ..._arrays import dense, flatten, is_inexact
+from ..._trace.jaxpr import add_cotangents
+from ..._trace.variables import Env, Var, pick
+from ..redo import or_zeros
+from ..stack import Stack, Stride, reach
 from .groups import ByGroups, GroupGradients, Point
-from .redo import or_zeros
-from .stack import Stack, Stride, reach
 
 
 class Cursor(NamedTuple):

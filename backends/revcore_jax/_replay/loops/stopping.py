@@ -11,12 +11,12 @@ from revcore._base.state import Streams
 from revcore._base.types import Array, Tree
 from revcore._strategies.loops import forward_slots, next_stop, stopping_stride
 
-from .. import _private
-from .._arrays import anywhere
-from .._trace.variables import Env, Var, pick
+from ... import _private
+from ..._axes import anywhere
+from ..._trace.variables import Env, Var, pick
+from ..stack import Stack
 from .groups import ByGroups, GroupGradients, Point
 from .rewind import rewind
-from .stack import Stack
 
 
 class _Progress(NamedTuple):

@@ -19,27 +19,20 @@ from revcore._numerics.grid import is_exact
 from revcore._numerics.guard import Guard
 from revcore._strategies.repair import RESERVED_SLOTS, Streak
 
-from .._arrays import (
-    anywhere,
-    barrier,
-    fence,
-    narrowed,
-    planes_only,
-    reread,
-    when,
-    widened,
-)
-from .._offload import between, bring_back
-from .._trace.jaxpr import add_cotangents
-from .._trace.variables import Env, Var
+from ..._axes import anywhere
+from ..._fences import barrier, fence, when
+from ..._offload import between, bring_back
+from ..._trace.jaxpr import add_cotangents
+from ..._trace.variables import Env, Var
+from ..._views import narrowed, planes_only, reread, widened
+from ..guard import Drift, raising_plainly, report_drifts
+from ..modes import SpanRunner, replay, witnesses
+from ..redo import or_zeros, redo
+from ..stack import Shelf, Stack, reach
+from ..step import Backward, TracedStep, largest_roots, record, share_sums, undo
 from .groups import GroupGradients, Point
-from .guard import Drift, raising_plainly, report_drifts
-from .modes import SpanRunner, replay, witnesses
-from .redo import or_zeros, redo
 from .rewind import Cursor, Rewinding, differentiated_as
 from .scan import Scan
-from .stack import Shelf, Stack, reach
-from .step import Backward, TracedStep, largest_roots, record, share_sums, undo
 
 _SCOPE = "revcore_repair"  # What a profile calls the work that only drift causes.
 

@@ -13,14 +13,16 @@ from revcore._base.state import Streams
 from revcore._base.types import Array, Tree
 from revcore._numerics.grid import is_exact
 
-from .. import _private
-from .._arrays import is_inexact, reread
-from .._trace.jaxpr import add_cotangents
-from .._trace.variables import Env, Var, pick
-from .modes import SpanRunner, replay, witnesses
-from .redo import or_zeros
+from ... import _private
+from ..._arrays import is_inexact
+from ..._trace import analysis
+from ..._trace.jaxpr import add_cotangents
+from ..._trace.variables import Env, Var, pick
+from ..._views import reread
+from ..modes import SpanRunner, replay, witnesses
+from ..redo import or_zeros
+from ..stack import Shelf
 from .scan import Scan
-from .stack import Shelf
 
 
 class Point(NamedTuple):
@@ -96,7 +98,7 @@ class ByGroups(SpanRunner):
         )
         if all(moving[i] or not is_inexact(x) for i, x in enumerate(scan.state)):
             return None
-        found = _private.with_tangents(self._one_group, moving)
+        found = analysis.with_tangents(self._one_group, moving)
         return {i for i in range(count) if found[i] or moving[i]}
 
     def _needed(
@@ -152,7 +154,7 @@ class ByGroups(SpanRunner):
         ]
         if not large:
             return []
-        is_needed = _private.needed_by_backward(closed)
+        is_needed = analysis.needed_by_backward(closed)
         return [i for i in large if not is_needed[i]]
 
     def thinned(self, point: Point) -> Point:

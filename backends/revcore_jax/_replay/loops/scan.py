@@ -13,13 +13,14 @@ from revcore._base.state import Streams
 from revcore._base.types import Array, Function, Tree
 from revcore._numerics.guard import Guard
 
-from .. import _private
-from .._arrays import is_inexact, narrowed, planes_only
-from .._trace.jaxpr import TracedFunction, add_cotangents
-from .._trace.variables import Env, Var, pick
-from .redo import advanced, or_zeros, redo
-from .stack import Shelf, binomially, reach
-from .step import (
+from ... import _private
+from ..._arrays import is_inexact
+from ..._trace.jaxpr import TracedFunction, add_cotangents
+from ..._trace.variables import Env, Var, pick
+from ..._views import narrowed, planes_only
+from ..redo import advanced, or_zeros, redo
+from ..stack import Shelf, binomially, reach
+from ..step import (
     Backward,
     ReversibleNode,
     TracedNode,

@@ -1,0 +1,70 @@
+"""Reading, running and cutting jaxprs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from revcore._base.types import Array
+
+
+def without_constants(closed: Any) -> tuple[Any, list[Array]]:
+    """What `make_jaxpr` gave, as code that holds no array, and those arrays."""
+    # From JAX 0.11 on a jaxpr holds its constants, so they become its first arguments.
+    jaxpr = closed.jaxpr
+    return jaxpr.replace(constvars=[], invars=parameters(jaxpr)), list(closed.consts)
+
+
+def evaluate(jaxpr: Any, constants: Sequence[Array], arguments: Sequence[Array]) -> Any:
+    """Run the code from `without_constants`."""
+    return jax.core.eval_jaxpr(jaxpr, [], *constants, *arguments)
+
+
+def rewired(
+    jaxpr: Any, arguments: Sequence[int], results: Sequence[int] | None = None
+) -> Any:
+    """The code from `without_constants`, with only these arguments and results."""
+    return jaxpr.replace(
+        invars=[jaxpr.invars[i] for i in arguments],
+        outvars=jaxpr.outvars
+        if results is None
+        else [jaxpr.outvars[i] for i in results],
+        debug_info=jaxpr.debug_info.with_unknown_names(),
+    )
+
+
+def parameters(jaxpr: Any) -> list[Any]:
+    """The variables of a jaxpr's constants, and then of its arguments."""
+    return [*jaxpr.constvars, *jaxpr.invars]
+
+
+def cut(jaxpr: Any, groups: Sequence[Sequence[Any]]) -> list[Any]:
+    """A jaxpr for each group of `jaxpr`'s equations, which gives what later ones read."""
+    parts, wanted = [], set(variables(jaxpr.outvars))
+    for group in reversed(groups):
+        made = dict.fromkeys(v for equation in group for v in equation.outvars)
+        read = dict.fromkeys(
+            v for e in group for v in variables(e.invars) if v not in made
+        )
+        outputs = [v for v in made if v in wanted]
+        effects = frozenset().union(*(equation.effects for equation in group))
+        debug = jaxpr.debug_info.with_unknown_names()
+        parts.append(core.Jaxpr([], list(read), outputs, list(group), effects, debug))
+        wanted.update(read)
+    return parts[::-1]
+
+
+def variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def needed(closed: Any, wanted: Sequence[bool]) -> list[bool]:
+    """Which arguments these results need. It follows a scan's carry."""
+    return list(partial_eval.dce_jaxpr_consts(closed.jaxpr, list(wanted))[2])
+
+
+def does_io(jaxpr: Any) -> bool:
+    """Whether it has an `io_callback`. JAX exports no name for that effect."""
+    return any(type(effect).__name__.endswith("IOEffect") for effect in jaxpr.effects)
