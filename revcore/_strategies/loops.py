@@ -55,12 +55,17 @@ def sized(
     state, saved = measure()
     group = group_size(length, state, saved)
     in_groups = -(-length // group) * state + group * saved
-    if length >= _LONG and in_groups > 2 * math.sqrt(length) * state + saved:
+    if length < _LONG:
+        # Keeping one large pass saves little time, and XLA may give it its own buffers.
+        last = passes.tail > 0 and memory.destination is None and group > 1
+        return in_groups_of(group, length, last)
+    if in_groups > 2 * math.sqrt(length) * state + saved:
         # Heavy passes are replayed one at a time, for one more evaluation of each.
         return Passes(1, math.isqrt(2 * length), 0)
-    # Keeping one large pass saves little time, and XLA may give it buffers of its own.
-    last = passes.tail > 0 and memory.destination is None and group > 1
-    return in_groups_of(group, length, last)
+    # Passes that are left over are kept, beside the loop's outputs and their cotangents.
+    near = range(group - group // 8, group + group // 8 + 1)
+    group = min(near, key=lambda size: (length % size, abs(size - group)))
+    return in_groups_of(group, length, last=False)
 
 
 def inner_span(loop: Outline, within: int) -> Span:

@@ -20,7 +20,6 @@ from revcore._program.spans import Passes
 from revcore._strategies import binomial
 
 from ... import _private
-from ..._arrays import is_inexact
 from ..._trace.variables import Env, Var, pick
 from ..stack import Stack, binomially
 from ..step import TracedNode, run
@@ -77,21 +76,9 @@ class _Joined(TracedNode):
         env.update(pick(second, self.outputs))
         env.update({var: first[var] + second[var] for var in whole.summed.values()})
         for var in whole.stacked.values():
-            env[var] = _with_rows(first[var], second[var], self.head.tail_start)
+            rows, start = second[var], self.head.tail_start
+            env[var] = lax.dynamic_update_slice_in_dim(first[var], rows, start, 0)
         return state
-
-
-def _with_rows(stack: Array, rows: Array, start: int) -> Array:
-    """`stack`, with `rows` in place of zeros.
-
-    It is differentiated as a sum. The head then gets the very cotangent, and not a copy
-    with those rows blanked.
-    """
-    written = lax.dynamic_update_slice_in_dim(stack, rows, start, 0)
-    if not is_inexact(stack):
-        return written
-    alone = lax.dynamic_update_slice_in_dim(jnp.zeros_like(stack), rows, start, 0)
-    return _private.standing_for(lax.stop_gradient(written), stack + alone)
 
 
 @final
