@@ -273,3 +273,52 @@ def test_tangents_and_needs_are_followed_round_a_scans_carry():
         True,
         False,
     ]
+
+
+def test_code_is_rewired_to_some_of_its_arguments_and_results():
+    jaxpr, _ = code(lambda a, unused, b: (a - b, a * b), X, X, X)
+    (product,) = _private.evaluate(_private.rewired(jaxpr, [2, 0], [1]), [], [X, X + 1])
+    assert product.tolist() == [0, 2, 6]
+
+
+def test_a_false_flag_is_batched_with_its_arrays():
+    flags = jax.vmap(
+        lambda x: (_private.never(x), _private.never(X)), out_axes=(0, None)
+    )
+    assert jax.tree.map(np.ndarray.tolist, jax.device_get(jax.jit(flags)(X))) == (
+        [False] * 3,
+        False,
+    )
+
+
+def test_an_output_is_batched_only_as_in_the_plain_function():
+    def f(x, w):
+        outputs = [2 * x, 2 * w + 0 * x]
+        return _private.batched_as(lambda xs: [2 * x for x in xs], [x, w], outputs)
+
+    xs, w = jax.vmap(f, (0, None), [0, None])(X, jnp.float32(4))
+    assert (xs.tolist(), w) == ([0, 2, 4], 8)
+
+
+@pytest.mark.parametrize(
+    ("f", "count"),
+    [
+        (jax.jit(jnp.sin), 1),
+        (jax.checkpoint(jnp.sin), 1),
+        (lambda x: jax.lax.scan(lambda x, _: (jnp.sin(x), None), x, length=3)[0], 3),
+    ],
+)
+def test_the_code_inside_an_equation_is_run_by_another_function(f, count):
+    def counted(*args):
+        return _private.evaluate(*args), jnp.ones(())
+
+    (equation,) = code(f, X)[0].eqns
+    assert analysis.has(equation, lambda inner: inner.primitive.name == "sin")
+    (result,), runs = analysis.with_inner(equation, counted, [X])
+    np.testing.assert_array_equal(result, f(X))
+    assert runs == count
+
+
+def test_a_backward_needs_the_values_that_are_not_used_linearly():
+    closed = jax.make_jaxpr(lambda a, b: jnp.sin(a) + 2 * b)(X, X)
+    assert analysis.needed_by_backward(closed) == [True, False]

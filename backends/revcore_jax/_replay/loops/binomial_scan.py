@@ -203,10 +203,10 @@ class _Head(Rewinding):
                 now.index, self.shelf.get(kept, now.index), now.cotangent
             )
             return Cursor(
-                now.index - 1, cotangent, back.add(now.totals, now.index, terms)
+                now.index - 1, back.add(now.totals, now.index, terms), cotangent
             ), None
 
-        start = Cursor(jnp.int32(self._groups - 1), back.first(of_state), back.zeros())
+        start = Cursor(jnp.int32(self._groups - 1), back.zeros(), back.first(of_state))
         end, _ = lax.scan(turn, start, length=self._groups)
         return back.finish(end.cotangent, end.totals)
 

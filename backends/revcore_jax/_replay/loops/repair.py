@@ -215,7 +215,7 @@ class RepairedLoop(_Repaired, Rewinding):
         _, last, (saved,), largest = kept
         state, of_state = barrier(self.load(last, of_state))
         length, inverts = self.scan.length, self.inverts
-        cursor = Cursor(jnp.int32(length - 1), back.first(of_state), back.zeros())
+        cursor = Cursor(jnp.int32(length - 1), back.zeros(), back.first(of_state))
         walk = _Walk(cursor, state, Streak(*[jnp.int32(0)] * len(Streak._fields)))
         try_to_undo = partial(self._try_to_undo, back, saved, largest)
         if is_exact(state):
@@ -250,7 +250,7 @@ class RepairedLoop(_Repaired, Rewinding):
             with jax.named_scope(_SCOPE):
                 cotangent, terms = self._pull(back, saved, now, through, [])
             after = Cursor(
-                now.index - 1, cotangent, back.add(now.totals, now.index, terms)
+                now.index - 1, back.add(now.totals, now.index, terms), cotangent
             )
             streak = streak.recomputed(jnp, now.index == top)
             return _Walk(after, state if inverts else None, streak), stack
@@ -301,7 +301,7 @@ class RepairedLoop(_Repaired, Rewinding):
         cotangent = jax.tree.map(partial(jnp.where, is_off), now.cotangent, cotangent)
         index = jnp.where(is_off, now.index, now.index - 1)
         cursor = Cursor(
-            index, cotangent, back.add(now.totals, now.index, terms, is_off)
+            index, back.add(now.totals, now.index, terms, is_off), cotangent
         )
         moved = _Walk(cursor, states[0], walk.streak.after(jnp, ~is_off))
         return self._report(drifts, is_off, moved), ~is_off

@@ -22,11 +22,15 @@ from .groups import ByGroups, GroupGradients, Point
 
 
 class Cursor(NamedTuple):
-    """A backward before it turns to the group `index`."""
+    """A backward before it turns to the group `index`.
+
+    XLA schedules a loop's body in the order of its carry. This is the order of a transposed
+    `lax.scan`, and so a pass takes the buffers that it takes there.
+    """
 
     index: Array
-    cotangent: Point
     totals: Env
+    cotangent: Point
 
 
 def step_back(
@@ -44,7 +48,7 @@ def step_back(
 
     working, stack = reach(loop.shelf, advance, stack, now.index, stride)
     cotangent, terms = back.replay(now.index, working, now.cotangent)
-    now = Cursor(now.index - 1, cotangent, back.add(now.totals, now.index, terms))
+    now = Cursor(now.index - 1, back.add(now.totals, now.index, terms), cotangent)
     return now, stack
 
 
@@ -61,7 +65,7 @@ def rewind(
     end, _ = lax.while_loop(
         lambda carry: carry[0].index >= 0,
         lambda carry: step_back(loop, env, back, *carry, stride),
-        (Cursor(count - 1, back.first(of_state), back.zeros()), stack),
+        (Cursor(count - 1, back.zeros(), back.first(of_state)), stack),
     )
     return back.finish(end.cotangent, end.totals)
 
