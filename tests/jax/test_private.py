@@ -53,7 +53,7 @@ def test_code_runs_on_other_constants_and_without_unused_arguments():
     assert constant is w
     assert len(_private.parameters(jaxpr)) == 3
     assert analysis.used(jaxpr) == [True, True, False]
-    assert _private.evaluate(jaxpr, [X + 1], [X, None])[0].tolist() == [0, 2, 6]
+    assert _private.evaluate(jaxpr, [X + 1], [X, 9 * X])[0].tolist() == [0, 2, 6]
 
 
 def test_an_atom_is_a_variable_or_a_literal():

@@ -133,7 +133,8 @@ def needed_by_backward(closed: Any) -> list[bool]:
         traced = jax.make_jaxpr(pulled)(closed.in_avals, types)
     except (ValueError, TypeError, NotImplementedError):
         return [True] * len(closed.in_avals)
-    return _private.needed(traced, [True] * len(traced.out_avals))[len(traced.consts) :]
+    found = _private.needed(traced, [True] * len(traced.out_avals))
+    return found[len(traced.consts) :][: len(closed.in_avals)]
 
 
 def new_results(closed: Any, *, skip: int, given: int) -> list[Any]:
