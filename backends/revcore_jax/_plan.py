@@ -149,7 +149,7 @@ def _compiled_peak(
     arguments = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (weights, state, others)
     )
-    analysis = (
+    memory = (
         jax.jit(jax.grad(loss, (0, 1), allow_int=True))
         .lower(*arguments)
         .compile()
@@ -157,7 +157,7 @@ def _compiled_peak(
     )
     # The state's cotangent is a result here, but a temporary in a larger program.
     return (
-        None if analysis is None else int(analysis.temp_size_in_bytes) + nbytes(state)
+        None if memory is None else int(memory.temp_size_in_bytes) + nbytes(state)
     )
 
 
