@@ -42,7 +42,7 @@ class Report:
         peak: The bytes of activations alive at once under the strategy.
         stored_peak: The same under `Store()`.
         plain_error: The worst relative error of an output or a gradient against the
-            plain loop, which has no grid; `None` if the steps have none either.
+            plain loop, which has no accumulators; `None` if the steps have none either.
         plain_tolerance: What the plain loop's own rounding can explain of that.
         repairs: How many steps `Reverse(slots=k)` recomputed, because an inverse drifted.
             On JAX, a pass of a `Repeat` counts as one.
@@ -157,7 +157,7 @@ def _check_steps(program: Program, streams: Streams) -> Report:
     guard = Guard("raise", memory.guard.tolerance, worst.observe, repairs.append)
     tried = measure(replace(program, guard=guard), streams)
     tolerance = plain_tolerance = _tolerance(coarsest(backend, streams))
-    # With no grid, `Store()` is the plain loop, and there is nothing to compare.
+    # With no accumulators, `Store()` is the plain loop, and there is nothing to compare.
     plain = measure(replace(storing, exact=False), streams) if exact else None
     plain_error = plain and _distance(backend, stored, plain)
     if plain and plain_error and plain_error > tolerance:

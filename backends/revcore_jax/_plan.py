@@ -156,9 +156,7 @@ def _compiled_peak(
         .memory_analysis()
     )
     # The state's cotangent is a result here, but a temporary in a larger program.
-    return (
-        None if memory is None else int(memory.temp_size_in_bytes) + nbytes(state)
-    )
+    return None if memory is None else int(memory.temp_size_in_bytes) + nbytes(state)
 
 
 def _profiles(

@@ -11,8 +11,8 @@ Short lists keep every partial plan that no other beats, so the result is the be
 Long lists keep the most promising in each band of bytes. Only when no such plan fits
 are steps recomputed more than once, on the binomial schedule.
 
-An inverse that rounds may fail, so such a span holds its input too, and has all the slots
-that fit to repair itself with. It goes without only if no other plan fits.
+An inverse may fail, so its span holds its input too. One that rounds has all the slots that
+fit to repair itself with.
 
 Nothing here depends on timing, so processes with equal shapes reach equal plans.
 """
@@ -44,16 +44,13 @@ def best_spans(
     everything = (Span("keep", 0, len(profiles)),) if profiles else ()
     if peak(profiles, everything) <= budget:
         return everything
-    chain = _Chain(profiles, repairs=True)
+    chain, spans = _Chain(profiles), None
     if chain.least[0] <= budget:
         spans = _with_repairs(profiles, _Sweep(chain, budget).run(), budget)
         if all(_repetitions(profiles, span) <= most_repetitions for span in spans):
             return spans
-    for plan in _binomial_plans(profiles, most_repetitions):
-        if peak(profiles, plan) <= budget:
-            return plan
-    chain = _Chain(profiles)
-    return _merged(_Sweep(chain, budget).run()) if chain.least[0] <= budget else None
+    plans = _binomial_plans(profiles, most_repetitions)
+    return next((plan for plan in plans if peak(profiles, plan) <= budget), spans)
 
 
 def _with_repairs(
@@ -134,7 +131,7 @@ def _solo_spans(index: int, profile: Profile) -> Iterator[Span]:
 class _Chain:
     """The steps as arrays, with the least budget for each suffix of them."""
 
-    def __init__(self, profiles: Sequence[Profile], *, repairs: bool = False) -> None:
+    def __init__(self, profiles: Sequence[Profile]) -> None:
         self.length = n = len(profiles)
         self.solos: list[list[tuple[Span, Footprint]]] = [
             [(span, footprint(profiles, span)) for span in _solo_spans(i, p)]
@@ -144,8 +141,6 @@ class _Chain:
         self.state, self.end, self.work = np.array(
             [(p.state, p.end, p.work) for p in profiles], float
         ).T
-        # What a span that is inverted from each step on holds besides its end.
-        self.start = self.state
         self._saved = np.cumsum([0.0, *(own.held for own in kept)])
         self._top = self._saved[:-1] + [own.need for own in kept]
         self.spent = np.cumsum(
@@ -171,7 +166,7 @@ class _Chain:
             ]
             for inverts in (False, True):
                 if len(need := self.needs(i, inverts)):
-                    ends = self.start[i] + self.end[i : i + len(need)]
+                    ends = self.state[i] + self.end[i : i + len(need)]
                     held = ends if inverts else self.state[i]
                     options.append(
                         np.maximum(
@@ -184,7 +179,7 @@ class _Chain:
         """The `need` of a span from `start`, for each length from 1 on."""
         stop = self._stops[start, int(inverts)]
         if inverts:
-            return np.maximum.accumulate(self.work[start:stop] + self.start[start])
+            return np.maximum.accumulate(self.work[start:stop] + self.state[start])
         rising: Table = np.maximum.accumulate(self._top[start:stop])
         return rising + float(self.state[start] - self._saved[start])
 
@@ -238,7 +233,7 @@ class _Sweep:
                 new[:, _LIMIT] = i + np.searchsorted(
                     need, self._budget - new[:, _HELD], "right"
                 )
-                new[:, _HELD] += (chain.start if inverts else chain.state)[i]
+                new[:, _HELD] += chain.state[i]
                 new[:, _COST] -= chain.spent[i, int(inverts)]
                 new[:, _PARENT] = np.arange(len(new))
                 new[:, _START], new[:, _INVERTS] = i, inverts

@@ -73,13 +73,13 @@ def simulate(steps, spans):
         alive.append(
             {
                 "keep": [s.saved for s in own],
-                "invert": [own[-1].end],
+                "invert": [own[0].state, own[-1].end],
                 "recompute": [own[0].state],
             }[mode]
         )
     for mode, start, stop in reversed(spans):
         own, held = steps[start:stop], alive.pop()
-        below = sum(map(sum, alive)) + (held[0] if mode == "recompute" else 0)
+        below = sum(map(sum, alive)) + (0 if mode == "keep" else held[0])
         for k, step in enumerate(own):
             earlier = 0 if mode == "invert" else sum(s.saved for s in own[:k])
             peak = max(peak, below + earlier + step.work)

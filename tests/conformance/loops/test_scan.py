@@ -177,7 +177,8 @@ def test_progress_hears_of_each_step_once_in_each_direction(backend, name):
 )
 def test_memory_at_ten_times_the_length(backend, name, growth):
     xp, options = backend.xp, STRATEGIES[name]
-    k, x = backend.arrays((0.1, np.linspace(0, 1, 2**14)), "float32")
+    # A stronger coupling makes the inverse unstable, and its repairs take their slots.
+    k, x = backend.arrays((0.01, np.linspace(0, 1, 2**14)), "float32")
 
     def loss(length, k, x):
         def f(c, _):

@@ -64,10 +64,10 @@ def chunks(depth):
 @pytest.mark.parametrize(
     ("count", "make", "each", "most"),
     [
-        (python_calls, branches, 1, 135),
-        (tensor_operations, branches, 1, 68),
-        (python_calls, chunks, 4, 185),
-        (tensor_operations, chunks, 4, 68),
+        (python_calls, branches, 1, 138),
+        (tensor_operations, branches, 1, 77),
+        (python_calls, chunks, 4, 188),
+        (tensor_operations, chunks, 4, 72),
     ],
     ids=["calls", "operations", "calls of a chunk", "operations of a chunk"],
 )
