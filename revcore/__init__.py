@@ -55,7 +55,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """`revcore.torch` and `revcore.flax`, imported when first asked for."""
-    if name in ("torch", "flax"):
+    """`revcore.torch`, `revcore.jax` and `revcore.flax`, imported when first asked for."""
+    if name in ("torch", "jax", "flax"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

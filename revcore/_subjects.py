@@ -46,7 +46,9 @@ def examine(
 
 
 def _wrapped(subject: Any, inputs: Any, memory: Strategy | None) -> WrappedModel | None:
-    if not isinstance(subject, getattr(sys.modules.get("torch.nn"), "Module", ())):
-        return None
-    model: WrappedModel | None = parts.torch_engine.trial_of(subject, inputs, memory)
+    model: WrappedModel | None = None
+    if getattr(type(subject), "_is_wrapped", False):
+        model = subject._trial(inputs, memory)
+    elif isinstance(subject, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        model = parts.torch_engine.trial_of(subject, inputs, memory)
     return model

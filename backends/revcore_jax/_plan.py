@@ -20,6 +20,7 @@ from revcore._program.program import Program
 from revcore._program.spans import Schedule, Span
 from revcore._program.steps import Node
 from revcore._strategies.costs import ELEMENT_COST, Profile, peak, undo_cost
+from revcore._strategies.cuts import MOST_REPETITIONS
 from revcore._strategies.loops import nested, sized, stopping_slots, stopping_span
 from revcore._strategies.planner import best_spans, least_budget, too_small
 from revcore._strategies.repair import loops_apart
@@ -35,8 +36,6 @@ from ._trace import analysis
 from ._trace.variables import Env, TraceScope
 from ._views import views
 
-# Unrolled steps are traced anew for each replay, so their programs grow with this.
-_MOST_REPETITIONS = 4
 _CHOSEN: OrderedDict[Any, Sequence[Span]] = OrderedDict()
 
 
@@ -96,19 +95,19 @@ def _choose_slots(
 def _choose(program: Program, nodes: Sequence[Node], state: Streams) -> Sequence[Span]:
     profiles, within = _profiles(program, nodes, state), None
     budget = cast(Budget, program.memory).nbytes
-    if least_budget(profiles, _MOST_REPETITIONS) > budget and any(
+    if least_budget(profiles, MOST_REPETITIONS) > budget and any(
         n.outline.inner > 1 for n in nodes
     ):
         profiles = _profiles(program, nodes, state, within := 0)
     key = profiles, program.memory, within
     if key in _CHOSEN:
         return _CHOSEN[key]
-    least = least_budget(profiles, _MOST_REPETITIONS)
+    least = least_budget(profiles, MOST_REPETITIONS)
     everything = peak(profiles, [Span("keep", 0, len(profiles))])
     # The trace overstates what fusion leaves, so keeping everything is worth a try.
     target = everything if everything <= 2 * budget else max(budget, least)
     while True:
-        spans = best_spans(profiles, target, _MOST_REPETITIONS)
+        spans = best_spans(profiles, target, MOST_REPETITIONS)
         assert spans is not None
         predicted = peak(profiles, spans)
         spans = tuple(loops_apart(spans, [node.outline for node in nodes]))
@@ -177,7 +176,7 @@ def _profile(tracer: SpanTracer, node: Node, within: int | None) -> Profile:
     traced += tracer.leave(node)
 
     closed, saved = linearized(traced, before)
-    cost, largest = analysis.effort(closed, ELEMENT_COST)
+    cost, largest = analysis.effort(closed.jaxpr.eqns, ELEMENT_COST)
     saved_bytes, cost = saved // (passes or 1), cost / (passes or 1) + 1
     offloaded = tracer.program.memory.destination and jax.default_backend() != "cpu"
     return Profile(

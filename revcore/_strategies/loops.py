@@ -15,7 +15,7 @@ from .binomial import reaches, split
 from .online import group_size
 from .strategies import Checkpoint, in_groups_of
 
-_LONG = 64  # A shorter loop is a stack of layers, whose time matters as much.
+LONG = 64  # A shorter loop is a stack of layers, whose time matters as much.
 
 
 def nested(spans: Sequence[Span], steps: Sequence[Outline]) -> list[Span]:
@@ -55,7 +55,7 @@ def sized(
     state, saved = measure()
     group = group_size(length, state, saved)
     in_groups = -(-length // group) * state + group * saved
-    if length < _LONG:
+    if length < LONG:
         # Keeping one large pass saves little time, and XLA may give it its own buffers.
         last = passes.tail > 0 and memory.destination is None and group > 1
         return in_groups_of(group, length, last)

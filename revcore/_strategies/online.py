@@ -12,14 +12,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from . import binomial
+from .tiling import LEAST_BYTES
 
 _advances = functools.lru_cache(maxsize=4096)(binomial.advances)
-
-# Below these, a tile's products are slow and its Python costs more than it saves.
-_FEWEST_ROWS, _LEAST_BYTES = 32, 2**20
-_MOST_TILES = 8
-_MOST_OPERATIONS = 64
-_MOST_WASTE = 4  # Times the product itself.
 
 
 def least_missed(kept: Sequence[int], length: int) -> int:
@@ -79,7 +74,7 @@ def next_group(length: int, remaining: int, state: int, saved: int) -> int:
     """
     root = math.isqrt(length - 1) + 1
     level = math.isqrt(2 * remaining * state // max(saved, 1))
-    least = min(7 * root // 10, _LEAST_BYTES // 4 // max(saved, 1))
+    least = min(7 * root // 10, LEAST_BYTES // 4 // max(saved, 1))
     return max(min(max(level, least), 2 * root, remaining), 1)
 
 
@@ -90,7 +85,7 @@ def open_group(done: int, state: int, saved: int) -> int:
 
 def folding_pays(passes: int, saved: int, gradients: int) -> bool:
     """Whether to replace a group's graph with one node, which copies these `gradients`."""
-    return passes > 1 and gradients <= max(_LEAST_BYTES, passes * saved // 4)
+    return passes > 1 and gradients <= max(LEAST_BYTES, passes * saved // 4)
 
 
 def steps_in_groups(room: int, state: int, held: int, used: int) -> float:
@@ -125,79 +120,3 @@ def layer_work(
     # An operation's backward holds its cotangent, its result and one intermediate.
     backward = max(3 * max(largest, state) + weight, tile + 2 * state)
     return max(saved + backward, forward) + state
-
-
-def widens(before: int, after: int) -> bool:
-    """Whether rows grow by enough for a token-wise part to start."""
-    return 2 * after >= 3 * before
-
-
-def is_head(
-    words: int, hidden: int, vocabularies: Sequence[int], nbytes: float
-) -> bool:
-    """Whether a product gives a score for each word, or far more numbers than it takes.
-
-    An embedding and a head may differ by a few special words, or by padding. With no
-    embedding to match, the result must take `nbytes` that are worth saving.
-    """
-    near = any(4 * size <= 5 * words and 4 * words <= 5 * size for size in vocabularies)
-    return (near and words > hidden) or (words >= 8 * hidden and nbytes >= _LEAST_BYTES)
-
-
-def is_small(elements: int, scores: int) -> bool:
-    """Whether so many of a head's `scores` can be real, and the rest still worth saving."""
-    return 2 * elements <= scores
-
-
-def may_extend(operations: int, held: int, size: int) -> bool:
-    """Whether a lazy tensor of `size` bytes, whose recipe has `held` so many, is a gain.
-
-    Each read runs all its `operations`, so their number has a bound.
-    """
-    return operations < _MOST_OPERATIONS and held <= size
-
-
-def read_pays(rows: int, wasted: int, size: int, gradient: int, backwards: int) -> bool:
-    """Whether one more read of a head in tiles costs less than making it whole.
-
-    Args:
-        wasted: How many rows have been computed, with this read, only to fill their tiles.
-        size: The bytes of the head's scores, and `gradient` those of its weight's gradient.
-        backwards: How many earlier reads each make such a gradient too.
-    """
-    return wasted <= _MOST_WASTE * rows and not (backwards and size < gradient)
-
-
-def part_tiles(rows: int, inner: int, outer: int, gradients: int) -> int:
-    """Into how many tiles to cut a token-wise part; one if more would not lower its peak.
-
-    Args:
-        inner: The bytes of one row's intermediates, and `outer` of its result.
-        gradients: The bytes of the weights' gradients, which tiles hold all at once.
-    """
-    tiles = max(min(inner // outer, _MOST_TILES, rows // _FEWEST_ROWS), 1)
-    gain = rows * inner * (tiles - 1) // tiles
-    return tiles if gain > max(gradients, _LEAST_BYTES) else 1
-
-
-def copy_pays(rows: int, hidden: int) -> bool:
-    """Whether a product's result is far enough above a copy of its weight to tile it."""
-    return rows >= 2 * hidden
-
-
-def may_tile(state: int) -> bool:
-    """Whether a layer whose input has so many bytes can have a part worth tiling."""
-    return state * 32 > _LEAST_BYTES
-
-
-def head_rows(rows: int, hidden: int, words: int) -> int:
-    """How many rows of logits to make at once: four times the hidden states' size."""
-    return min(max(4 * rows * hidden // words, 2 * _FEWEST_ROWS), -(-rows // 4))
-
-
-def head_pays(rows: int, hidden: int, copies: int) -> bool:
-    """Whether logits outweigh the extra `copies` of their weight that tiles would take.
-
-    A loss over whole logits holds three arrays of their size, and a tile a quarter of that.
-    """
-    return rows > 1 and 2 * rows > copies * hidden

@@ -42,7 +42,7 @@ print(rc.forward(rc.alternate([abs]), (x, x))[0].tolist())"""
     assert result.stdout.strip() == "[2.0, 2.0]", result.stderr
 
 
-@pytest.mark.parametrize("framework", ["torch", "flax"])
+@pytest.mark.parametrize("framework", ["torch", "jax", "flax"])
 def test_a_missing_framework_is_named_with_its_remedy(framework):
     error = python(f"import revcore.{framework}", without=[framework]).stderr
     assert f"`revcore.{framework}` needs {framework}, which is not installed" in error

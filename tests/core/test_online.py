@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from revcore._strategies import online
+from revcore._strategies import online, tiling
 
 
 @functools.cache
@@ -57,13 +57,13 @@ def test_no_group_outweighs_the_states_that_it_saves():
     ],
 )
 def test_what_counts_as_a_head(words, hidden, vocabularies, nbytes, want):
-    assert online.is_head(words, hidden, vocabularies, nbytes) == want
+    assert tiling.is_head(words, hidden, vocabularies, nbytes) == want
 
 
 def test_laziness_ends_where_it_would_cost_more_than_a_real_tensor():
-    assert online.may_extend(operations=9, held=100, size=100)
-    assert not online.may_extend(operations=9, held=101, size=100)
-    assert not online.may_extend(operations=1000, held=0, size=100)
-    assert online.read_pays(rows=10, wasted=10, size=5, gradient=9, backwards=0)
-    assert not online.read_pays(rows=10, wasted=10, size=5, gradient=9, backwards=1)
-    assert not online.read_pays(rows=10, wasted=100, size=9, gradient=5, backwards=0)
+    assert tiling.may_extend(operations=9, held=100, size=100)
+    assert not tiling.may_extend(operations=9, held=101, size=100)
+    assert not tiling.may_extend(operations=1000, held=0, size=100)
+    assert tiling.read_pays(rows=10, wasted=10, size=5, gradient=9, backwards=0)
+    assert not tiling.read_pays(rows=10, wasted=10, size=5, gradient=9, backwards=1)
+    assert not tiling.read_pays(rows=10, wasted=100, size=9, gradient=5, backwards=0)

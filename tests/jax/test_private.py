@@ -121,7 +121,7 @@ def test_new_results_leave_out_repeats_and_given_arguments():
 )
 def test_effort_counts_elements_and_products(f, elements, terms, times):
     cost = times * elements * (10 + 2 * terms)
-    assert analysis.effort(jax.make_jaxpr(f)(), 10) == (cost, 4 * elements)
+    assert analysis.effort(jax.make_jaxpr(f)().jaxpr.eqns, 10) == (cost, 4 * elements)
 
 
 def test_named_axes_are_noticed():

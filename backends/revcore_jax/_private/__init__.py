@@ -8,4 +8,5 @@ from .flax import *
 from .jaxprs import *
 from .linear import *
 from .primitives import *
+from .random import *
 from .tracing import *

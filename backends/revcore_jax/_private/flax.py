@@ -4,9 +4,18 @@ import sys
 from typing import Any
 
 
-def nnx_trace(variable: Any) -> Any:
-    """The `current_trace` under which an NNX variable was made."""
-    return variable._trace_state.jax_trace
+def nnx_trace(node: Any) -> Any:
+    """The `current_trace` under which an NNX variable or module may be changed."""
+    return _trace_state(node).jax_trace
+
+
+def set_nnx_trace(node: Any, trace: Any) -> None:
+    _trace_state(node)._jax_trace = trace
+
+
+def _trace_state(node: Any) -> Any:
+    is_variable = isinstance(node, sys.modules["flax.nnx"].Variable)
+    return node._trace_state if is_variable else node._pytree__state.trace_state
 
 
 def linen_variables(scope: Any) -> Any:

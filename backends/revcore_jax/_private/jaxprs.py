@@ -1,10 +1,11 @@
 """Reading, running and cutting jaxprs."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
 from jax.interpreters import partial_eval
 
 from revcore._base.types import Array
@@ -20,6 +21,23 @@ def without_constants(closed: Any) -> tuple[Any, list[Array]]:
 def evaluate(jaxpr: Any, constants: Sequence[Array], arguments: Sequence[Array]) -> Any:
     """Run the code from `without_constants`."""
     return jax.core.eval_jaxpr(jaxpr, [], *constants, *arguments)
+
+
+def bind(equation: Any, *operands: Array, **changes: Any) -> list[Array]:
+    """Run one equation as `evaluate` would, with these of its parameters changed."""
+    primitive, source = equation.primitive, equation.source_info
+    params = primitive.get_bind_params(equation.params | changes)
+    names = source_info_util.current_name_stack() + source.name_stack
+    context = source_info_util.user_context(source.traceback, name_stack=names)
+    with context, equation.ctx.manager:
+        results = primitive.bind(*operands, **params)
+    return list(results) if primitive.multiple_results else [results]
+
+
+def source_of(equation: Any) -> str:
+    """The file and the line of the user's code that made it, if JAX knows them."""
+    place = source_info_util.summarize(equation.source_info).rpartition(" (")[0]
+    return os.path.basename(place).rpartition(":")[0]
 
 
 def rewired(
@@ -68,3 +86,10 @@ def needed(closed: Any, wanted: Sequence[bool]) -> list[bool]:
 def does_io(jaxpr: Any) -> bool:
     """Whether it has an `io_callback`. JAX exports no name for that effect."""
     return any(type(effect).__name__.endswith("IOEffect") for effect in jaxpr.effects)
+
+
+def has_effects(equation: Any) -> bool:
+    """Whether it does more than give its results. JAX counts a collective too."""
+    return any(
+        type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects
+    )

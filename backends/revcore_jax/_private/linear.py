@@ -91,15 +91,28 @@ def _push_jvp(operands: Any, tangents: Any, *, how: _Linear) -> Any:
 def unsplit(fn: Function, *primals: Tree) -> Tree:
     """`fn(*primals)` in a `custom_jvp` rule, hidden from the tracing of its tangents.
 
-    That would move all that is constant out of each scan, and hold it in memory.
+    That would move all that is constant out of each scan, and hold it in memory. It does not
+    look into a `custom_jvp` that has no tangent among its arguments.
     """
-    known = partial_eval.JaxprTracer not in map(type, jax.tree.leaves(primals))
-    with core.take_current_trace() as trace:
-        splits = (
-            known and type(trace).__name__ == "JaxprTrace"
-        )  # Which is not exported.
-        with core.set_current_trace(trace.parent_trace if splits else trace):
-            return fn(*primals)
+    leaves, structure = jax.tree.flatten(primals)
+    places = range(len(leaves))
+
+    @jax.custom_jvp
+    def whole(leaves: list[Array]) -> Tree:
+        return fn(*structure.unflatten(leaves))
+
+    def jvp(primals: Any, tangents: Any) -> Any:
+        moving = {
+            i: t for i, t in enumerate(tangents[0]) if type(t) is not SymbolicZero
+        }
+
+        def varied(own: dict[int, Array]) -> Tree:
+            return fn(*structure.unflatten(map(own.get, places, primals[0])))
+
+        return jax.jvp(varied, ({i: primals[0][i] for i in moving},), (moving,))
+
+    whole.defjvp(jvp, symbolic_zeros=True)
+    return whole(leaves)
 
 
 def _drop_primals(trace: Any, *operands: Any, how: _Linear) -> Any:

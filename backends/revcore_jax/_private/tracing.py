@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+from jax._src.core import ShardingTypeError as ShardingTypeError
 from jax.extend import core
 from jax.interpreters import ad
 

@@ -148,16 +148,17 @@ def new_results(closed: Any, *, skip: int, given: int) -> list[Any]:
     ]
 
 
-def effort(closed: Any, element_cost: int) -> tuple[float, int]:
-    """About how many operations it takes, and the bytes of its largest array."""
+def effort(code: Sequence[Any], element_cost: int) -> tuple[float, int]:
+    """About how many operations some equations take, and their largest array's bytes."""
     cost, largest = 0.0, 0
-    pending = [(closed.jaxpr, 1)]
+    pending = [(code, 1)]
     while pending:
-        jaxpr, times = pending.pop()
-        for equation in jaxpr.eqns:
+        code, times = pending.pop()
+        for equation in code:
             if inner := called(equation):
                 pending += [
-                    (one, times * equation.params.get("length", 1)) for one in inner
+                    (one.eqns, times * equation.params.get("length", 1))
+                    for one in inner
                 ]
                 continue
             for v in equation.outvars:

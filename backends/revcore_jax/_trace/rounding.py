@@ -25,18 +25,13 @@ from revcore._base.types import Array
 from .. import _private
 from .._fences import barrier
 from . import analysis
+from .primitives import ELEMENTWISE
 
 _PRODUCTS = "dot_general", "conv_general_dilated"
-_CHEAP = frozenset(
+_CHEAP = ELEMENTWISE.union(
     """
-    abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh
-    bitcast_convert_type broadcast_in_dim cbrt ceil clamp concatenate
-    convert_element_type copy cos cosh div dynamic_slice eq erf erf_inv erfc exp exp2
-    expm1 floor ge gt integer_pow iota is_finite le log log1p logistic lt max min mul name
-    ne neg not or pad pow pvary reduce_and reduce_max reduce_min reduce_or
-    reduce_precision reduce_sum rem reshape rev round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt square
-    squeeze stack stop_gradient sub tan tanh transpose unstack xor
+    argmax argmin broadcast_in_dim concatenate dynamic_slice iota pad reduce_and reduce_max
+    reduce_min reduce_or reduce_sum reshape rev slice split squeeze stack transpose unstack
     """.split()
 )
 

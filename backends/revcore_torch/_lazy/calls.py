@@ -16,7 +16,7 @@ from torch import Tensor
 
 from revcore._base.callables import find, substitute
 from revcore._base.types import Function
-from revcore._strategies import online
+from revcore._strategies import tiling
 
 from .. import _private
 from .reads import copy_of, end_part
@@ -210,7 +210,7 @@ def end_parts(name: str, args: Any, kwargs: Any) -> None:
         return
     with _private.without_subclasses():
         found = as_linear(name, args, kwargs) if name in PRODUCTS else None
-        if found and not online.widens(narrow[0].contents.recipe.given, found.shape[0]):
+        if found and not tiling.widens(narrow[0].contents.recipe.given, found.shape[0]):
             return  # The second half of an adapter.
         for x in narrow:
             end_part(x)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from revcore._base.errors import ReconstructionError
 from revcore._base.types import Function
-from revcore._strategies import online
+from revcore._strategies import tiling
 
 from .. import _private
 from .._arrays import is_inexact, without_autocast
@@ -246,7 +246,7 @@ def _pays(recipe: Operation) -> bool:
     for grid, rows in waste(recipe).items():
         grid.wasted += rows
         size = 4 * grid.height * recipe.widest
-        if not online.read_pays(
+        if not tiling.read_pays(
             grid.height, grid.wasted, size, gradient, grid.backwards
         ):
             return False

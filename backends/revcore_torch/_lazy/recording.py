@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from revcore._base.types import Function
-from revcore._strategies import online
+from revcore._strategies import tiling
 
 from .. import _private
 from .._arrays import without_autocast
@@ -166,7 +166,7 @@ def _is_affordable(recipe: Operation) -> bool:
         if isinstance(x, Rows) and isinstance(x.recipe, Operand)
     )
     size = max(x.element_size() for x in recipe.examples()) * recipe.largest
-    return online.may_extend(len(recipe.earlier), held, size)
+    return tiling.may_extend(len(recipe.earlier), held, size)
 
 
 def _are_narrow(lazies: Sequence[Hollow]) -> bool:
@@ -217,7 +217,7 @@ def _product(args: Any, given: Tensor | None) -> Any:
     recipe.is_linear = not weight.requires_grad
     recipe.is_disposable = True
     is_first = all(one.fn is not product for one in recipe.earlier)
-    is_narrow = not (is_first or online.widens(recipe.given, width))
+    is_narrow = not (is_first or tiling.widens(recipe.given, width))
     return _new([x], recipe, _private.hollow((len(x), width), None), -1, is_narrow)
 
 

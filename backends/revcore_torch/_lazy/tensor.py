@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from revcore._base.callables import substitute
-from revcore._strategies import online
+from revcore._strategies import tiling
 
 from .. import _private
 from .layout import Layout, Window
@@ -78,7 +78,7 @@ class Contents:
         if not (self.source.lasting and isinstance(self.recipe, Operation)):
             return False
         own = self.layout.height * self.layout.width
-        return online.is_small(
+        return tiling.is_small(
             own if elements is None else elements, self.recipe.largest
         )
 

@@ -12,7 +12,7 @@ from torch import nn
 from revcore._base.callables import name_of
 from revcore._base.errors import Label, warn
 from revcore._base.types import Function
-from revcore._strategies import online
+from revcore._strategies import tiling
 from revcore._strategies.keeping import Keeping
 
 from .. import _private
@@ -229,7 +229,7 @@ class _Forward:
     ) -> bool:
         """Whether tiling its parts would lower the peak, or come for nothing."""
         state = state_bytes(call.state)
-        if not online.may_tile(state):
+        if not tiling.may_tile(state):
             self._setup.notes[role.stack] = "not tiled: too small to gain"
             return False
         # An enclosing checkpoint replays this layer alone, and must see the same choice.

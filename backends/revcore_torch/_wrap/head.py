@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from revcore._base.errors import warn
 from revcore._base.sizes import format_size
-from revcore._strategies import online
+from revcore._strategies import tiling
 
 from .. import _private
 from .._budget.storages import StorageBudget
@@ -24,7 +24,7 @@ from .setup import Setup
 def is_head(
     words: int, hidden: int, tables: Sequence[nn.Embedding], nbytes: float = math.inf
 ) -> bool:
-    return online.is_head(words, hidden, [t.num_embeddings for t in tables], nbytes)
+    return tiling.is_head(words, hidden, [t.num_embeddings for t in tables], nbytes)
 
 
 @final
@@ -68,7 +68,7 @@ class Head(Source):
         # A second loss has a gradient of its own, and an update leaves the old weight.
         is_large = weight.requires_grad and weight.nbytes >= 2**18
         copies = max(is_copied + (weight.requires_grad and is_narrow), is_large)
-        if not online.head_pays(rows, hidden, copies):
+        if not tiling.head_pays(rows, hidden, copies):
             self._note(f"whole: {rows} rows are too few to gain from tiles")
             return False
         note = f"{words:,} scores for each token, never made whole"
@@ -154,7 +154,7 @@ def _nbytes(recipe: Operation) -> int:
 
 
 def _tile_rows(recipe: Operation) -> int:
-    return online.head_rows(recipe.tiling.grid.height, recipe.given, recipe.widest)
+    return tiling.head_rows(recipe.tiling.grid.height, recipe.given, recipe.widest)
 
 
 def tables_in(model: nn.Module) -> list[nn.Embedding]:

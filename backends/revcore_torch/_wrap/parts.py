@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, final
 
 from torch import Tensor
 
-from revcore._strategies import online
+from revcore._strategies import tiling
 
 from .._lazy.recipe import Operand, Operation, Recipe, Rows
 from .._lazy.source import Source
@@ -76,12 +76,12 @@ class Parts(Source):
 
     def picks(self, x: Tensor, weight: Tensor, shape: tuple[int, int]) -> bool:
         after, before = shape
-        if not online.widens(max(before, self._width), after):
+        if not tiling.widens(max(before, self._width), after):
             return False
         self._products += 1
         if self._before is not None:
             return self._products in self._before.lazy
-        if is_costly(weight, self.sharing) and not online.copy_pays(
+        if is_costly(weight, self.sharing) and not tiling.copy_pays(
             x.numel() // before, before
         ):
             return False
@@ -103,7 +103,7 @@ class Parts(Source):
         return contextlib.nullcontext(read.tiling.grid.height)
 
     def before_whole(self, recipe: Operation, cause: str) -> int:
-        if online.widens(recipe.given, recipe.example.shape[-1]):
+        if tiling.widens(recipe.given, recipe.example.shape[-1]):
             self.obstacle = cause
         return recipe.tiling.grid.height
 
@@ -117,7 +117,7 @@ class Parts(Source):
         inner = recipe.inner
         gradients = recipe.gradient_bytes
         outer = recipe.example.shape[-1] * recipe.example.element_size()
-        tiles = online.part_tiles(rows, inner, outer or 1, gradients)
+        tiles = tiling.part_tiles(rows, inner, outer or 1, gradients)
         grids = [one.tiling.grid for one in recipe.operations]
         # What has been read once may not be read in the replay, which must tile alike.
         is_read = any(grid.size >= grid.height for grid in grids) or (
@@ -145,7 +145,7 @@ class Parts(Source):
 
 def _takes_a_wide_tensor(recipe: Operation) -> bool:
     return any(
-        online.widens(recipe.given, x.recipe.value.shape[-1])
+        tiling.widens(recipe.given, x.recipe.value.shape[-1])
         for one in recipe.operations
         for x in one.arguments
         if isinstance(x, Rows) and isinstance(x.recipe, Operand)

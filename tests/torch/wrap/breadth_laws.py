@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import pytest
 
-from revcore._strategies import online
+from revcore._strategies import tiling
 from tests.torch.wrap import zoo
 
 
@@ -15,9 +15,9 @@ def test_none_is_wrong_and_nearly_all_never_make_their_logits(
     tiles, monkeypatch, capsys
 ):
     if tiles:
-        monkeypatch.setattr(online, "_LEAST_BYTES", 0)
-        monkeypatch.setattr(online, "_FEWEST_ROWS", 4)
-        monkeypatch.setattr(online, "part_tiles", lambda rows, *_: min(rows, 3))
+        monkeypatch.setattr(tiling, "LEAST_BYTES", 0)
+        monkeypatch.setattr(tiling, "_FEWEST_ROWS", 4)
+        monkeypatch.setattr(tiling, "part_tiles", lambda rows, *_: min(rows, 3))
     found, with_parts = defaultdict(dict), 0
     for name in zoo.CLASSES:
         verdict, about = zoo.trial(name)

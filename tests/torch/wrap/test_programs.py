@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import revcore as rc
-from revcore._strategies import online
+from revcore._strategies import tiling
 from revcore_torch._replay import snapshot
 from tests.torch.wrap import programs
 
@@ -22,9 +22,9 @@ STRATEGIES = [rc.Reverse(), rc.Reverse(), rc.Checkpoint(1), rc.Checkpoint()]
 
 @pytest.fixture(autouse=True)
 def _tile_however_small(monkeypatch):
-    monkeypatch.setattr(online, "_LEAST_BYTES", 0)
-    monkeypatch.setattr(online, "_FEWEST_ROWS", 2)
-    monkeypatch.setattr(online, "part_tiles", lambda rows, *_: min(rows, 3))
+    monkeypatch.setattr(tiling, "LEAST_BYTES", 0)
+    monkeypatch.setattr(tiling, "_FEWEST_ROWS", 2)
+    monkeypatch.setattr(tiling, "part_tiles", lambda rows, *_: min(rows, 3))
     monkeypatch.setattr(snapshot, "_SMALL", 0)
 
 
