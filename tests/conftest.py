@@ -53,7 +53,7 @@ def pytest_configure(config):
     for framework in requested(config):
         harness(framework).select_device(device(config))
     if "jax" in requested(config):
-        importlib.import_module("jax").config.update("jax_enable_checks", True)
+        harness("jax").enable_checks()
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -77,7 +77,7 @@ def _narrows(count: int, lives: Sequence[Life]) -> np.ndarray:
         changes[made + 1] += size
         changes[last + 1] -= size
     live = np.cumsum(changes)[1:-1]
-    beside = np.pad(live, 1, "edge")
+    beside = np.concatenate([live[:1], live, live[-1:]])
     is_least = (live <= beside[:-2]) & (live <= beside[2:])
     return np.concatenate([[0], np.flatnonzero(is_least) + 1, [count]])
 

@@ -62,16 +62,23 @@ def sized(
     if in_groups > 2 * math.sqrt(length) * state + saved:
         # Heavy passes are replayed one at a time, for one more evaluation of each.
         return Passes(1, math.isqrt(2 * length), 0)
-    # Passes that are left over are kept, beside the loop's outputs and their cotangents.
-    near = range(group - group // 8, group + group // 8 + 1)
-    group = min(near, key=lambda size: (length % size, abs(size - group)))
+    return _evenly(length, group, group // 8)
+
+
+def _evenly(length: int, group: int, leeway: int) -> Passes:
+    """Groups of about this size that leave few passes over, since those are kept."""
+    near = range(group - leeway, group + leeway + 1)
+    group = min(near, key=lambda size: (length % size, abs(size - group), size))
     return in_groups_of(group, length, last=False)
 
 
 def inner_span(loop: Outline, within: int) -> Span:
     """How a loop is recomputed inside one whose span has so many slots `within`."""
-    (span,) = nested(Checkpoint(within or None).spans([loop]), [loop])
-    return span
+    (span,) = Checkpoint(within or None).spans([loop])
+    if not within and span.passes and loop.passes:
+        group = span.passes.group
+        span = span._replace(passes=_evenly(loop.passes, group, group // 3))
+    return nested([span], [loop])[0]
 
 
 def stopping_span(most: int, slots: int) -> Span:

@@ -76,9 +76,18 @@ def is_wide(widest: int, boundary: int) -> bool:
     return widest >= 2 * boundary
 
 
-def tile_bytes(boundary: int, weight: int) -> int:
-    """A smaller tile would save little beside the edge, or spend its time on the weight."""
-    return max(boundary, weight // 4, LEAST_BYTES, 1)
+def tile_count(widest: int, boundary: int, weight: int) -> int:
+    """Into how many tiles to cut a region, from the bytes of its largest arrays.
+
+    Smaller tiles would save little beside its boundary, or would spend their time on
+    reading the weight, or on being launched.
+
+    Examples:
+        >>> tile_count(2**30, 2**25, 0), tile_count(2**30, 0, 2**28)
+        (32, 16)
+    """
+    launched = min(widest // 256, 32 * LEAST_BYTES)
+    return max(-(-widest // max(boundary, weight // 4, launched, LEAST_BYTES)), 2)
 
 
 def tile_rows(length: int, tiles: int) -> int:

@@ -19,9 +19,10 @@ PARTS = [
     "llama",
     "finetune",
     "lengths",
+    "wrap",
 ]
 # The others measure the host, or need a download.
-DEVICE_PARTS = ["workloads", "simulation", "llama"]
+DEVICE_PARTS = ["workloads", "simulation", "llama", "wrap"]
 
 
 def plot(curves, path):
@@ -81,6 +82,10 @@ def main():
         if name == "jax" and "simulation" in args.only:
             simulation.report(size, args.seconds / 3)
             importlib.import_module("tests.benchmarks.jax_loops").report(
+                args.seconds / 6
+            )
+        if name == "jax" and "wrap" in args.only:
+            importlib.import_module("tests.benchmarks.jax_wrap").report(
                 args.seconds / 6
             )
         if name == "torch" and "simulation" in args.only:

@@ -5,6 +5,7 @@ from functools import partial
 import jax
 
 import revcore as rc
+from tests.benchmarks import jax_wrap
 from tests.benchmarks.measure import table
 from tests.harness.on_jax import select_device
 from tests.jax.gpu import models
@@ -48,3 +49,4 @@ if __name__ == "__main__":
     select_device("cpu")
     depths()
     offloading()
+    jax_wrap.memory("`wrap` on JAX: MiB on the card", models.compiled_for_gpu)

@@ -1,10 +1,13 @@
 import contextlib
+import functools
 import os
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src import core
 
 UNOPTIMISED = {"xla_backend_optimization_level": 0}
 
@@ -21,6 +24,39 @@ def select_device(device):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if jax.default_backend() != device:
         raise pytest.UsageError(f"JAX has no {device} device here.")
+
+
+def enable_checks():
+    """Turn on JAX's own checks, but of each jaxpr and each simple equation only once.
+
+    It would check one again with each jaxpr around it, for two fifths of the suite's time.
+    """
+    jax.config.update("jax_enable_checks", True)
+    check, checked = core._check_jaxpr, weakref.WeakSet()
+
+    def once(context, jaxpr):
+        if jaxpr not in checked:
+            check(context, jaxpr)
+            checked.add(jaxpr)
+
+    @functools.cache
+    def simple(primitive, types, params, *_):
+        return check_equation(primitive, types, dict(params))
+
+    def remembered(primitive, types, params):
+        if any(core.jaxprs_in_params(params)) or not _is_plain(tuple(params.values())):
+            return check_equation(primitive, types, params)
+        context = jax.config.jax_enable_x64, jax.sharding.get_abstract_mesh()
+        return simple(primitive, tuple(types), tuple(params.items()), *context)
+
+    check_equation = core.check_eqn
+    core._check_jaxpr, core.check_eqn = once, remembered
+
+
+def _is_plain(x):
+    if isinstance(x, tuple):
+        return all(map(_is_plain, x))
+    return x is None or isinstance(x, int | str | np.dtype)
 
 
 def allocations():

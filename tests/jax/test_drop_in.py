@@ -247,3 +247,36 @@ def test_the_default_never_loses(case):
         jax_loops.temporaries(*case.make(is_ours)) for is_ours in (True, False)
     )
     assert ours <= case.most * theirs
+
+
+@pytest.mark.parametrize("memory", STRATEGIES[:2], ids=str)
+def test_keys_among_the_outputs(memory):
+    def loss(scan, x):
+        def step(carry, _):
+            key = jax.random.split(carry[0])[0]
+            return (key, carry[1] * jax.random.uniform(key)), key
+
+        (_, x), keys = scan(step, (jax.random.key(0), x), length=7)
+        return x * jax.random.uniform(keys[3])
+
+    ours, theirs = (
+        jax.jit(jax.grad(partial(loss, scan)))(1.0)
+        for scan in (partial(rc.scan, memory=memory), lax.scan)
+    )
+    assert_close(ours, theirs, 1e-6)
+
+
+def test_constants_stay_inside_a_loop_that_is_compiled_before_it_is_differentiated():
+    def loss(x):
+        def step(x, _):
+            inner = lambda x, i: (jnp.sin(x) * jnp.cos(i * jnp.arange(256.0)), None)  # noqa: E731
+            return lax.scan(jax.checkpoint(inner), x, jnp.arange(200.0))[0], None
+
+        return rc.scan(step, x, length=4, memory=rc.Checkpoint(2, offload="host"))[
+            0
+        ].sum()
+
+    inside, outside = (
+        jax_loops.temporaries(f, jnp.ones(256)) for f in (jax.jit(loss), loss)
+    )
+    assert inside <= 1.05 * outside

@@ -91,8 +91,8 @@ def _push_jvp(operands: Any, tangents: Any, *, how: _Linear) -> Any:
 def unsplit(fn: Function, *primals: Tree) -> Tree:
     """`fn(*primals)` in a `custom_jvp` rule, hidden from the tracing of its tangents.
 
-    That would move all that is constant out of each scan, and hold it in memory. It does not
-    look into a `custom_jvp` that has no tangent among its arguments.
+    That would move all that is constant out of each scan, and hold it in memory. It does
+    not look into a `custom_jvp` that has no tangent among its arguments.
     """
     leaves, structure = jax.tree.flatten(primals)
     places = range(len(leaves))

@@ -26,6 +26,9 @@ def under_named_axes() -> bool:
 
 def zeros(aval: Any) -> Array:
     """Zeros of a type, with its sharding, its memory and its varying mesh axes."""
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        data = jax.make_jaxpr(jax.random.key_data)(aval).out_avals[0]
+        return jax.random.wrap_key_data(zeros(data), dtype=aval.dtype)
     x = ad.instantiate_zeros(ad.Zero(aval))
     is_elsewhere = getattr(aval, "memory_space", None) is jax.memory.Space.Host
     return jax.device_put(x, jax.memory.Space.Host) if is_elsewhere else x

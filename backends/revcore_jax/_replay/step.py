@@ -313,11 +313,16 @@ class TracedStep(ReversibleNode):
             )
             given = before = revert(env, state, recalled or value)[0]
         if revert is not None and saved:
-            error = self._error_of(backward, before, state, value, saved)
+            error = self._error_of(backward, before, state, saved)
             if is_fragile(self.update) and before.specs() == state.specs():
                 # The result will be dropped, so any state that the step can take will do.
                 is_off = error > backward.tolerance
                 given = jax.tree.map(partial(jnp.where, is_off), state, before)
+            if saved.tally is not None:
+                crossed = crossings(
+                    _arrays, saved.tally, self._tally(env, given, value)
+                )
+                error = jnp.maximum(error, jnp.nan_to_num(crossed, nan=jnp.inf))
         like = cotangent if backward.masks else None
 
         def update(call: Any, streams: Streams, value: Tree) -> Streams:
@@ -368,19 +373,11 @@ class TracedStep(ReversibleNode):
         return before, cotangent
 
     def _error_of(
-        self,
-        backward: Backward,
-        before: Streams,
-        after: Streams,
-        value: Tree,
-        saved: _Saved,
+        self, backward: Backward, before: Streams, after: Streams, saved: _Saved
     ) -> Array:
         """That of the input which its inverse has made."""
         used = [read(before[i]) for i in self.used]
         errors = [_misfit(used, saved.fingerprints, self.eps)]
-        if saved.tally is not None:
-            seen = self._tally(backward.env, before, value)
-            errors.append(crossings(_arrays, saved.tally, seen))
         for i in saved.largest:
             kept = unpacked(saved.fingerprints[self.used.index(i)])
             bits = 106 if before[i].grid.double else 48

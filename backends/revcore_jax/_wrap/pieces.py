@@ -242,4 +242,4 @@ def _fenced_gradients(backward: Function, *args: Tree) -> dict[int, Array]:
         results = _private.evaluate(jaxpr, constants, jax.tree.leaves(args))
         return {key: results[i] for key, i in places.items()}
 
-    return cast(dict[int, Array], fenced(nonzero, *args))
+    return cast(dict[int, Array], fenced(jax.jit(nonzero), *args))

@@ -64,11 +64,9 @@ class Proof:
             for goal, own in zip(self.goals, self.results, strict=True)
         ]
 
-    @property
-    def work(self) -> int:
-        """How many elements all its tiles make."""
-        steps = sum(op.outputs[0].size for op, _, _ in self.steps)
-        return steps + sum(goal.value.size for goal in self.goals if goal.terms)
+    def work(self, values: set[Value]) -> int:
+        """How many elements of these values all its tiles make."""
+        return sum(v.size for op, _, _ in self.steps for v in op.outputs if v in values)
 
 
 def prove(graph: Graph, goals: Sequence[Goal], region: Region | None = None) -> Proof:

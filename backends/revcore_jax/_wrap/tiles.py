@@ -1,6 +1,6 @@
 """A region as loops over tiles, each of which is recomputed for its backward."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -83,10 +83,11 @@ class Loop:
             for i, goal in enumerate(proof.goals)
             if goal.axis is None
         }
-        # Or JAX would move all tiles' masks out of a loop around this one, as constants.
+        # Or JAX would find what is constant in an outer loop, and keep it for all tiles.
         indices = jnp.arange(tile.count, dtype="int32")
         for x in filter(is_inexact, arrays):
             indices = _private.tied(indices, lax.stop_gradient(x))
+        stacks = {i: _private.tied(x, indices) for i, x in stacks.items()}
         sums, made = lax.scan(step, zeros, (indices, stacks))
         return [
             _joined(tile, axis, made[i]) if axis else sums[i].astype(value.aval.dtype)
@@ -138,18 +139,19 @@ def in_tiles(region: Region, shrink: int) -> tuple[Graph, list[Loop]]:
     graph, widest = region.graph, region.widest
     weights = [value.nbytes for value in graph.inputs if value.role is Role.WEIGHT]
     edge = max(value.nbytes for value in (*region.entering, *graph.outputs))
-    each = tiling.tile_bytes(edge, max(weights, default=0))
-    count = max(-(-widest.nbytes * shrink // each), 2)
+    count = shrink * tiling.tile_count(widest.nbytes, edge, max(weights, default=0))
     loops, missing = [], list(graph.outputs)
+    whole = sum(value.size for value in region.wide)
     while missing:
         length, proof = _best_proof(region, missing, count)
-        size = tiling.tile_rows(length, count)
-        loops.append(
-            Loop(proof, Tile(length, -(-length // size), size), widest.size // 2)
+        ways = max(
+            Counter(op for op, axis, _ in proof.steps if axis).values(), default=1
         )
+        size = tiling.tile_rows(length, count * ways)
+        tile = Tile(length, -(-length // size), size)
+        loops.append(Loop(proof, tile, widest.size // 2))
         missing = [v for v in missing if v not in {goal.value for goal in proof.goals}]
-    whole = sum(op.outputs[0].size for op in graph.ops)
-    if sum(loop.proof.work for loop in loops) > _MOST_WORK * whole:
+    if sum(loop.proof.work(region.wide) for loop in loops) > _MOST_WORK * whole:
         raise NoTiles("its results would need too many loops")
     inner = min(sum(value.nbytes for value in region.wide), 3 * widest.nbytes)
     fewest = min(loop.tile.count for loop in loops)
@@ -174,7 +176,7 @@ def _as_op(loop: Loop) -> Op:
 
 def _best_proof(region: Region, values: list[Value], count: int) -> tuple[int, Proof]:
     """For as many of `values` as one loop can make, and the rows of that loop."""
-    graph, obstacles = region.graph, defaultdict[Op, int](int)
+    graph, obstacles = region.graph, Counter[Op]()
 
     def proofs(value: Value, length: int) -> Iterable[Proof]:
         goals = [Goal(value, axis) for axis in axes_of(value.shape, length)]
@@ -190,7 +192,13 @@ def _best_proof(region: Region, values: list[Value], count: int) -> tuple[int, P
     def rank(found: tuple[int, Proof]) -> tuple[int, ...]:
         length, proof = found
         sums = sum(goal.value.size for goal in proof.goals if goal.terms)
-        return -min(length, count), -len(proof.goals), proof.work, sums, -length
+        return (
+            -min(length, count),
+            -len(proof.goals),
+            proof.work(region.wide),
+            sums,
+            -length,
+        )
 
     found = []
     for length in sorted({n for value in region.wide for n in value.shape if n > 1}):
