@@ -9,7 +9,8 @@ theme:
 
 nav:
   - First steps: index.md
-  - One line for any model: wrap.md
+  - One line for a Torch model: wrap.md
+  - One line for a JAX loss: jax-wrap.md
   - Choosing a strategy: strategies.md
   - Simulation: simulation.md
   - Exactness and the guard: exactness.md

@@ -37,9 +37,9 @@ def batched_as(fn: Function, inputs: tuple[Tree, ...], outputs: Tree) -> Any:
     leaves, rebuilt = jax.tree.flatten(outputs)
 
     def flat(given: list[Array]) -> list[Array]:
-        return jax.tree.leaves(fn(*structure.unflatten(given)))
+        return jax.tree.leaves(fn(*jax.tree.unflatten(structure, given)))
 
-    return rebuilt.unflatten(_private.batched_as(flat, given, leaves))
+    return jax.tree.unflatten(rebuilt, _private.batched_as(flat, given, leaves))
 
 
 def anywhere(flags: Sequence[Array]) -> Array:

@@ -37,4 +37,6 @@ def run_cached(code: object, options: Hashable, fn: Function, *args: Tree) -> Tr
         if len(programs) >= _MOST:
             del programs[next(iter(programs))]
         programs[key] = jax.jit(functools.partial(_private.evaluate, jaxpr))
-    return jax.tree.structure(shapes).unflatten(programs[key](constants, leaves))
+    return jax.tree.unflatten(
+        jax.tree.structure(shapes), programs[key](constants, leaves)
+    )

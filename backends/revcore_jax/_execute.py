@@ -16,6 +16,7 @@ from revcore._steps.steps import Repeat
 
 from ._axes import anywhere
 from ._eager import run_cached
+from ._loops import is_stepwise
 from ._lower.lower import SpanTracer
 from ._lower.repeat import initializing, rolled, unrolled
 from ._offload import check_destination
@@ -28,9 +29,9 @@ from ._trace.variables import Env, TraceScope, look_up
 def execute(program: Program, state: Streams) -> Outcome:
     check_destination(program.memory.destination)
     outcome = Outcome(state)
-    if program.loop.stops and jax.config.jax_disable_jit:
+    if program.loop.stops and is_stepwise():
         _step_through(program, outcome)
-    elif initializing() or (program.loop != Loop() and jax.config.jax_disable_jit):
+    elif initializing() or (program.loop != Loop() and is_stepwise()):
         with contextlib.ExitStack() as stack:
             for node in program.nodes(partial(unrolled, stack)):
                 _run_directly(cast(BoundStep, node), outcome)

@@ -24,7 +24,7 @@ def as_carry(
 ) -> list[Array]:
     arrays = as_outputs(leaves, ())
     types = tuple(map(jax.typeof, arrays))
-    if jax.config.jax_disable_jit or not any(aval.weak_type for aval in types):
+    if is_stepwise() or not any(aval.weak_type for aval in types):
         return arrays
     scope = TraceScope(trial=True)
     label = Label((0,), "the body")
@@ -50,7 +50,7 @@ def as_outputs(leaves: Sequence[Any], state: Sequence[Array]) -> list[Array]:
 
 
 def is_stepwise() -> bool:
-    return bool(jax.config.jax_disable_jit)
+    return bool(jax.config.values["jax_disable_jit"])
 
 
 def without_effects(fn: Function, state: Streams) -> Any:
@@ -85,9 +85,12 @@ def _in_every_shard(going: Array, step: Function, state: Tree) -> Tree:
     leaves, structure = jax.tree.flatten(state)
     new = _muted(going, jaxpr, constants, leaves)
     pairs = zip(jaxpr.outvars, jaxpr.invars[len(constants) :], new, leaves, strict=True)
-    return structure.unflatten(
-        old if result is given else jnp.where(going, x, old)
-        for result, given, x, old in pairs
+    return jax.tree.unflatten(
+        structure,
+        (
+            old if result is given else jnp.where(going, x, old)
+            for result, given, x, old in pairs
+        ),
     )
 
 

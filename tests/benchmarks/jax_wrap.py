@@ -74,7 +74,7 @@ CASES = [
         partial(recurrent, 4096),
         "remat",
         0.1,
-        partial(recurrent, 512),
+        partial(recurrent, 4096),
         "plain",
     ),
 ]

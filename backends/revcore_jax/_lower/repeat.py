@@ -122,7 +122,7 @@ def unrolled(
     length = count_passes(label, repeat, list(filter(is_array, leaves)))
     linen = adapter("linen")
     modules = [x for x in leaves if linen and isinstance(x, linen.KINDS)]
-    copies = [[]] * length
+    copies: list[list[Any]] = [[]] * length
     if modules and length:
         copies, stack = linen.initial_slices(label, modules, length)
         finally_.callback(stack)

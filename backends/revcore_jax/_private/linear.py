@@ -99,7 +99,7 @@ def unsplit(fn: Function, *primals: Tree) -> Tree:
 
     @jax.custom_jvp
     def whole(leaves: list[Array]) -> Tree:
-        return fn(*structure.unflatten(leaves))
+        return fn(*jax.tree.unflatten(structure, leaves))
 
     def jvp(primals: Any, tangents: Any) -> Any:
         moving = {
@@ -107,7 +107,7 @@ def unsplit(fn: Function, *primals: Tree) -> Tree:
         }
 
         def varied(own: dict[int, Array]) -> Tree:
-            return fn(*structure.unflatten(map(own.get, places, primals[0])))
+            return fn(*jax.tree.unflatten(structure, map(own.get, places, primals[0])))
 
         return jax.jvp(varied, ({i: primals[0][i] for i in moving},), (moving,))
 

@@ -83,7 +83,7 @@ class SpanRunner(TracedNode):
         both.defjvp(partial(self._jvp, shell), symbolic_zeros=True)
         state, written = batched_as(self._plain, (given, state), both(given, state))
         env.update(written)
-        return state
+        return cast(Streams, state)
 
     def hold(self, state: Streams) -> Streams:
         return cast(Streams, put_away(self.destination, state))

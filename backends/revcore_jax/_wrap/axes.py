@@ -5,8 +5,9 @@ A primitive with no rule here is never tiled.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, final
 
 import jax.numpy as jnp
 from jax import lax
@@ -34,7 +35,9 @@ class Axis(NamedTuple):
         return self._replace(dim=dim)
 
 
-class Tile(NamedTuple):
+@final
+@dataclass(frozen=True)
+class Tile:
     """Every `count`-th of `length` rows, from `index` on.
 
     So each tile has rows from every shard of a sharded axis. Where the rows run out, the
@@ -49,6 +52,9 @@ class Tile(NamedTuple):
     @property
     def is_padded(self) -> bool:
         return self.count * self.size > self.length
+
+    def at(self, index: Array) -> "Tile":
+        return replace(self, index=index)
 
     def shape(self, whole: Sequence[int], axis: Axis) -> tuple[int, ...]:
         own = axis.outer * self.size * axis.inner

@@ -159,11 +159,13 @@ def _lives(ops: Sequence[Op]) -> Iterator[Life]:
 
 
 def _stored(pieces: Sequence[Piece], spare: int | None) -> int:
-    """How many at the end keep their activations."""
+    """How many at the end keep their activations. The heaviest needs that room anyway."""
     if spare is None or not pieces:
         return 0
-    totals = itertools.accumulate(piece.work for piece in pieces[-2::-1])
-    return 1 + sum(total <= spare for total in totals)
+    room = spare + max(piece.work for piece in pieces) * 9 // 8
+    return sum(
+        total <= room for total in itertools.accumulate(p.work for p in pieces[::-1])
+    )
 
 
 def recomputed(graph: Graph, destination: Destination | None) -> Function:

@@ -109,6 +109,8 @@ def _recipe(op: Op, axis: Axis | None, region: Region | None) -> Recipe | None:
         raise Unproven(op)
     if is_optional and (axis is None) == (op.role is Role.FREE):
         return None
+    if region is not None and axis is None and op.name == "stop_gradient":
+        return None  # Such as each column's largest score. An earlier loop makes it.
     if axis is None:
         return Recipe([None] * len(op.inputs), lambda _, *operands: op.run(*operands))
     if op.name in CUSTOM:
@@ -190,12 +192,12 @@ def _with_jvp(
 ) -> list[Array]:
     @jax.custom_jvp
     def call(index: Array, xs: Sequence[Array]) -> list[Array]:
-        return forward(tile._replace(index=index), *xs)
+        return forward(tile.at(index), *xs)
 
     @call.defjvp
     def _(primals: Any, tangents: Any) -> Any:
         (index, xs), own = primals, [tangents[1][i] for i in moving]
-        return call(index, xs), rule()(tile._replace(index=index), *xs, *own)
+        return call(index, xs), rule()(tile.at(index), *xs, *own)
 
     return call(tile.index, xs)
 
@@ -205,11 +207,11 @@ def _with_vjp(
 ) -> list[Array]:
     @jax.custom_vjp
     def call(index: Array, xs: Sequence[Array]) -> list[Array]:
-        return forward(tile._replace(index=index), *xs)
+        return forward(tile.at(index), *xs)
 
     def backward(kept: Any, cotangents: list[Array]) -> Any:
         # A rule need not be linear, so nothing may count twice: no row, and no whole input.
-        here = tile._replace(index=kept[0])
+        here = tile.at(kept[0])
         found = zip(moving.items(), rule()(here, *kept[1], *cotangents), strict=True)
         own = {
             i: here.where_real(axis, x, jnp.zeros_like(x))

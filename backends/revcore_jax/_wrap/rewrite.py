@@ -84,12 +84,8 @@ class Rewriter:
         graph, pieces = self._cutter.cut(graph, stands_alone, spare, gain)
         if again := [piece for piece in pieces if piece.is_recomputed]:
             kept = format_size(sum(piece.kept for piece in again))
-            self.notes.append(
-                Note(
-                    f"Cut into {len(pieces)} pieces, of which {len(again)} are recomputed "
-                    f"from inputs of {kept}"
-                )
-            )
+            count = f"{len(again)} of {len(pieces)} pieces"
+            self.notes.append(Note(f"Recomputed {count}, from {kept} of inputs"))
         return graph, pieces
 
     def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:

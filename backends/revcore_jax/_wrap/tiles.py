@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, final
 
@@ -68,7 +68,7 @@ class Loop:
 
         @partial(jax.checkpoint, prevent_cse=False)
         def one_tile(index: Array, own: dict[int, Array]) -> list[Array]:
-            here = tile._replace(index=index)
+            here = tile.at(index)
             parts = enumerate(given)
             return proof(
                 here, (own[i] if i in own else operand(here, p) for i, p in parts)
@@ -126,7 +126,7 @@ def _joined(tile: Tile, axis: Axis, tiles: Array) -> Array:
     shape, dim = _factors(own, axis, tile.size)
     x = jnp.moveaxis(tiles.reshape(tile.count, *shape), 0, dim + 1)
     x = x.reshape(_factors(own, axis, tile.size * tile.count)[0])
-    whole = tile._replace(size=tile.length).shape(own, axis)
+    whole = replace(tile, size=tile.length).shape(own, axis)
     return lax.slice_in_dim(x, 0, tile.length, axis=dim).reshape(whole)
 
 
@@ -140,7 +140,7 @@ def in_tiles(region: Region, shrink: int) -> tuple[Graph, list[Loop]]:
     weights = [value.nbytes for value in graph.inputs if value.role is Role.WEIGHT]
     edge = max(value.nbytes for value in (*region.entering, *graph.outputs))
     count = shrink * tiling.tile_count(widest.nbytes, edge, max(weights, default=0))
-    loops, missing = [], list(graph.outputs)
+    loops, missing = list[Loop](), list(graph.outputs)
     whole = sum(value.size for value in region.wide)
     while missing:
         length, proof = _best_proof(region, missing, count)
@@ -148,9 +148,12 @@ def in_tiles(region: Region, shrink: int) -> tuple[Graph, list[Loop]]:
             Counter(op for op, axis, _ in proof.steps if axis).values(), default=1
         )
         size = tiling.tile_rows(length, count * ways)
-        tile = Tile(length, -(-length // size), size)
-        loops.append(Loop(proof, tile, widest.size // 2))
-        missing = [v for v in missing if v not in {goal.value for goal in proof.goals}]
+        loops.insert(
+            0, Loop(proof, Tile(length, -(-length // size), size), widest.size // 2)
+        )
+        made = {goal.value for goal in proof.goals}
+        missing = [value for value in missing if value not in made]
+        missing = list(dict.fromkeys(missing + _earlier(region, proof)))
     if sum(loop.proof.work(region.wide) for loop in loops) > _MOST_WORK * whole:
         raise NoTiles("its results would need too many loops")
     inner = min(sum(value.nbytes for value in region.wide), 3 * widest.nbytes)
@@ -161,6 +164,12 @@ def in_tiles(region: Region, shrink: int) -> tuple[Graph, list[Loop]]:
     return Graph(
         graph.inputs, [*before, *map(_as_op, loops)], graph.outputs
     ).pruned(), loops
+
+
+def _earlier(region: Region, proof: Proof) -> list[Value]:
+    """The region's own values that a loop takes as inputs."""
+    makers = region.graph.makers
+    return [value for value, _ in proof.inputs if makers.get(value) in region.ops]
 
 
 def _gradient_bytes(loop: Loop) -> int:
@@ -189,24 +198,26 @@ def _best_proof(region: Region, values: list[Value], count: int) -> tuple[int, P
             except Unproven as error:
                 obstacles[error.args[0]] += 1
 
-    def rank(found: tuple[int, Proof]) -> tuple[int, ...]:
+    def rank(found: tuple[int, Proof]) -> tuple[float, ...]:
         length, proof = found
         sums = sum(goal.value.size for goal in proof.goals if goal.terms)
-        return (
-            -min(length, count),
-            -len(proof.goals),
-            proof.work(region.wide),
-            sums,
-            -length,
-        )
+        served = {*(goal.value for goal in proof.goals), *_earlier(region, proof)}
+        cost = sum(op.cost for op, _, _ in proof.steps if op.outputs[0] in region.wide)
+        return -min(length, count), -len(served & set(values)), cost, sums, -length
 
+    values = sorted(
+        values, key=lambda value: graph.makers[value].name == "stop_gradient"
+    )
     found = []
     for length in sorted({n for value in region.wide for n in value.shape if n > 1}):
         first, *others = (list(proofs(value, length)) for value in values)
         for proof in first:
-            for options in filter(None, others):
-                both = (prove(graph, [*proof.goals, *o.goals], region) for o in options)
-                proof = min(both, key=lambda proof: rank((length, proof)))
+            for value, options in zip(values[1:], others, strict=True):
+                if options and value not in _earlier(region, proof):
+                    both = (
+                        prove(graph, [*proof.goals, *o.goals], region) for o in options
+                    )
+                    proof = min(both, key=lambda proof: rank((length, proof))[2:])
             found.append((length, proof))
     if not found:
         name = max(

@@ -15,6 +15,7 @@ from revcore._program.spans import Strategy
 from revcore._run import check_strategy
 from revcore._strategies.strategies import Checkpoint, Store
 
+from .._loops import is_stepwise
 from .._offload import check_destination
 from .capture import Capture
 from .graph import HiddenInput, flatten
@@ -80,7 +81,7 @@ class Wrapped:
     def _why_not(self) -> str | None:
         if isinstance(self._memory, Store):
             return "the strategy is `Store()`"
-        return "`jit` is disabled" if jax.config.jax_disable_jit else None
+        return "`jit` is disabled" if is_stepwise() else None
 
     def _plainly(self, why: str, args: Tree, kwargs: Tree) -> Tree:
         self._report = [f"Left all as it is: {why}"]

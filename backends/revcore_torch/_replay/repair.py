@@ -4,6 +4,7 @@ Of an exact segment the forward knows which steps those are, so its backward wai
 device once. A floating-point one must compare each rebuilt state with its fingerprints.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -291,8 +292,8 @@ def _pieces(step: BoundStep, state: Streams) -> Iterator[Tensor]:
 
 def _levels(pieces: list[Tensor]) -> list[Tensor]:
     """The sum of their `level_tallies`, if they have any."""
-    tallies = level_tallies(_arrays, pieces)
-    return [sum(tallies[1:], tallies[0])] if tallies else []
+    tallies: list[Tensor] = level_tallies(_arrays, pieces)
+    return [functools.reduce(torch.add, tallies)] if tallies else []
 
 
 def _as_row(counts: Tensor) -> Sketch:

@@ -46,7 +46,7 @@ def test_it_composes(name):
     report = same(fn, WEIGHTS, under=TRANSFORMS[name], tolerance=1e-4)
     assert "Tiled f32[12,32] at models.py" in report
     assert "(3 times)" in report
-    assert "are recomputed" in report
+    assert "Recomputed" in report
 
 
 def test_other_arguments_and_results_pass_through():
@@ -140,7 +140,7 @@ def test_what_has_no_gradient_is_not_differentiated():
         return x.sum() * (1 + lax.stop_gradient(size)), size
 
     under = partial(jax.value_and_grad, has_aux=True)
-    assert "are recomputed" in same(loss, WEIGHTS, X, under=under)
+    assert "Recomputed" in same(loss, WEIGHTS, X, under=under)
 
 
 @pytest.mark.parametrize(
@@ -319,4 +319,4 @@ def test_shard_map(is_inside):
         loss if is_inside else mapped(loss), WEIGHTS, normal(0, 48, 4), under=under
     )
     assert "Tiled" in report
-    assert "are recomputed" in report
+    assert "Recomputed" in report
