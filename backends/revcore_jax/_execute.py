@@ -11,7 +11,6 @@ from revcore._base.state import Streams
 from revcore._program.program import Outcome, Program
 from revcore._program.spans import Span
 from revcore._program.steps import BoundStep, Node
-from revcore._steps.loop import Loop
 from revcore._steps.steps import Repeat
 
 from ._axes import anywhere
@@ -31,7 +30,7 @@ def execute(program: Program, state: Streams) -> Outcome:
     outcome = Outcome(state)
     if program.loop.stops and is_stepwise():
         _step_through(program, outcome)
-    elif initializing() or (program.loop != Loop() and is_stepwise()):
+    elif initializing() or (program.loop.is_call and is_stepwise()):
         with contextlib.ExitStack() as stack:
             for node in program.nodes(partial(unrolled, stack)):
                 _run_directly(cast(BoundStep, node), outcome)
@@ -91,9 +90,9 @@ def _trace_and_run(
         own = dict(given)
         return run(traced, own, state), {var: own[var] for var in outputs_of(traced)}
 
-    if program.loop.code is not None and not tracer.sides.witnesses:
+    if program.loop.is_call and not tracer.sides.witnesses:
         options = program.memory, program.loop.unroll
-        forward = partial(run_cached, program.loop.code, options, forward)
+        forward = partial(run_cached, scope.jaxprs, options, forward)
     outcome.state, written = forward(env, outcome.state)
     env |= written
     scope.commit(env)

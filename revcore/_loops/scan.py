@@ -209,9 +209,8 @@ class _Pass(Transparent):
         new, y = body.step(self.x, state)
         new = new or state
         y = body.outputs.streams(y, state)
-        if (
-            is_first and body.inverse is not None
-        ):  # To refuse one of the wrong form now.
+        if is_first and body.inverse is not None:
+            # To refuse one of the wrong form now.
             both = Streams.of((*new, *y), flat_tuple(len(new) + len(y)))
             loops.try_out(partial(_try_inverse, body, self.x, len(new)), both)
         if body.tell is not None:
@@ -303,9 +302,7 @@ def bind_scan(
         (REPAIR if inverse else CHECKPOINT) if memory is None else memory,
         exact=False,
     )
-    loop = Loop(
-        bool(reverse), unroll, is_passing=inverse is None, code=None if tell else f
-    )
+    loop = Loop(bool(reverse), unroll, is_passing=inverse is None, is_call=True)
     return ScanCall(replace(program, loop=loop), streams, body, is_empty=not count)
 
 

@@ -212,5 +212,5 @@ def bind_while_loop(
     memory = CHECKPOINT if memory is None else memory
     program, state = prepare([], (*arrays, count, going), memory, exact=False)
     steps = Repeat(_Body(step), length=most)
-    loop = Loop(stops=True, is_passing=True, code=None if progress else body)
+    loop = Loop(stops=True, is_passing=True, is_call=True)
     return WhileCall(replace(program, steps=steps, loop=loop), state, step)

@@ -16,14 +16,14 @@ class Loop(NamedTuple):
         unroll: How many passes a compiled loop makes in each round.
         stops: Whether it ends as soon as the state's last stream, a boolean, is false.
         is_passing: Whether its body is a `Passing`, of which no step is to be inverted.
-        code: The user's function, if a program that was compiled for it may serve again.
+        is_call: Whether `scan` or `while_loop` made it.
     """
 
     reverse: bool = False
     unroll: int | bool = 1
     stops: bool = False
     is_passing: bool = False
-    code: object = None
+    is_call: bool = False
 
 
 class Passing(Protocol):

@@ -55,9 +55,8 @@ def split(xp: Any, table: Array, length: Array, slots: Array) -> Array:
         length: The steps left to reverse from that state, at least 2.
         slots: The free slots, plus the one that holds that state.
     """
-    column = (
-        xp.sum(table[slots] < length, dtype=table.dtype) - 1
-    )  # One repetition fewer than is needed.
+    # One repetition fewer than is needed.
+    column = xp.sum(table[slots] < length, dtype=table.dtype) - 1
     best = xp.minimum(table[slots, column], length - table[slots - 1, column])
     return xp.where(slots == 1, length - 1, xp.clip(best, 1, length - 1))
 

@@ -280,3 +280,15 @@ def test_constants_stay_inside_a_loop_that_is_compiled_before_it_is_differentiat
         jax_loops.temporaries(f, jnp.ones(256)) for f in (jax.jit(loss), loss)
     )
     assert inside <= 1.05 * outside
+
+
+def test_an_eager_call_sees_changes_inside_calls_and_rules():
+    def result(scan, table, factor):
+        rule = jax.custom_vjp(lambda x: x)
+        rule.defvjp(lambda x: (x, None), lambda _, g: (factor * g,))
+        step = lambda x, _: (rule(jax.jit(lambda x: x * table)(x)), None)  # noqa: E731
+        return jax.grad(lambda x: scan(step, x, length=2)[0].sum())(jnp.ones(99))
+
+    for size, factor in (1, 1), (2, 1), (2, 3):
+        table = np.full(99, size, "float32")
+        assert result(rc.scan, table, factor)[0] == (size * factor) ** 2

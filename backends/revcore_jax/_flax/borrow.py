@@ -1,79 +1,94 @@
 """NNX modules, lent to a trace, so that a function changes the objects it was given."""
 
-from collections.abc import Iterator
 from typing import Any, final
 
 from flax import nnx
 
-from revcore._base.types import Tree
-
 from .. import _private
 from .nnx import KINDS
 
-Contents = list[dict[str, Any]]
-"""For each node, what it holds itself: a module's attributes, or a variable's value."""
+_CONTAINERS = list, dict
 
 
 @final
 class Borrowed:
-    """All the modules and variables under some `roots` that may be changed here."""
+    """The modules and variables under some `roots` that may be changed here.
+
+    A *holder* is one of those, or a plain list or dict in a module.
+    """
 
     def __init__(self, roots: list[Any]) -> None:
         self._roots, self._home = roots, _private.current_trace()
-        self._lent = list(self._nodes(roots, self._home))
-        self._before = list(map(_contents, self._lent))
-        self._changed: list[Any] = []
+        self._before = [(holder, _contents(holder)) for holder in _holders(roots)]
+        self._nodes = [
+            holder for holder, _ in self._before if isinstance(holder, KINDS)
+        ]
+        self._places: list[tuple[Any, Any]] = []
 
     def lend(self) -> None:
         """Let the current trace change them."""
-        for node in self._lent:
+        for node in self._nodes:
             _private.set_nnx_trace(node, _private.current_trace())
 
-    def changes(self, results: list[Any]) -> Contents:
-        """What they hold now and did not before. `results` may have new modules."""
-        before = dict(zip(map(id, self._lent), self._before, strict=True))
-        found = self._nodes(
-            [self._roots, results, self._lent], _private.current_trace()
-        )
-        self._changed = list(found)
-        return [
-            {
-                name: x
-                for name, x in _contents(node).items()
-                if x is not before.get(id(node), {}).get(name)
-                or type(x) in (list, dict)
-            }
-            for node in self._changed
-        ]
+    def take_changes(self, results: list[Any]) -> list[Any]:
+        """Take out all that is new in them, or in the modules among the `results`."""
+        before, changes = {id(holder): own for holder, own in self._before}, []
+        holders = _holders([self._roots, results, self._nodes])
+        self._nodes = [holder for holder in holders if isinstance(holder, KINDS)]
+        for holder in holders:
+            old = before.get(id(holder), {})
+            for name, x in _contents(holder).items():
+                if x is not old.get(name) and type(x) not in _CONTAINERS:
+                    changes.append(x)
+                    self._places.append((holder, name))
+                    _put(holder, name, None)
+        return changes
 
-    def take_back(self, changes: Contents | None) -> None:
-        """Give them these `changes`, or with `None` leave them as they were lent."""
-        for node in *self._lent, *self._changed:
+    def take_back(self, changes: list[Any] | None) -> None:
+        """Put in these `changes`, or with `None` leave all as it was lent."""
+        for node in self._nodes:
             _private.set_nnx_trace(node, self._home)
         if changes is not None:
-            for node, own in zip(self._changed, changes, strict=True):
-                _fill(node, _contents(node) | own)
+            for place, x in zip(self._places, changes, strict=True):
+                _put(*place, x)
             return
-        for node, own in zip(self._lent, self._before, strict=True):
-            _fill(node, own)
-
-    @staticmethod
-    def _nodes(roots: Tree, trace: Any) -> Iterator[Any]:
-        nodes = (
-            x for _, x in nnx.iter_graph(roots, graph=True) if isinstance(x, KINDS)
-        )
-        return (node for node in nodes if _private.nnx_trace(node) == trace)
-
-
-def _contents(node: Any) -> dict[str, Any]:
-    if isinstance(node, nnx.Variable):
-        return {"value": node.get_raw_value()}
-    return dict(vars(node))
+        for holder, contents in self._before:
+            if isinstance(holder, list):
+                holder[:] = contents.values()
+                continue
+            if not isinstance(holder, nnx.Variable):
+                _table(holder).clear()
+            for name, x in contents.items():
+                _put(holder, name, x)
 
 
-def _fill(node: Any, contents: dict[str, Any]) -> None:
-    if not isinstance(node, nnx.Variable):
-        vars(node).clear()
-        vars(node).update(contents)
-    elif contents["value"] is not node.get_raw_value():
-        node.set_raw_value(contents["value"])
+def _holders(roots: list[Any]) -> list[Any]:
+    """Those that the current trace may change."""
+    trace, nodes = _private.current_trace(), nnx.iter_graph(roots, graph=True)
+    holders = [
+        x for _, x in nodes if isinstance(x, KINDS) and _private.nnx_trace(x) == trace
+    ]
+    seen = set[int]()
+    for holder in holders:
+        for x in _contents(holder).values():
+            if type(x) in _CONTAINERS and id(x) not in seen:
+                seen.add(id(x))
+                holders.append(x)
+    return holders
+
+
+def _contents(holder: Any) -> dict[Any, Any]:
+    if isinstance(holder, nnx.Variable):
+        return {"value": holder.get_raw_value()}
+    return dict(enumerate(holder) if isinstance(holder, list) else _table(holder))
+
+
+def _table(holder: Any) -> Any:
+    return holder if type(holder) in _CONTAINERS else vars(holder)
+
+
+def _put(holder: Any, name: Any, x: Any) -> None:
+    if not isinstance(holder, nnx.Variable):
+        _table(holder)[name] = x
+    elif x is not holder.get_raw_value():
+        holder.set_raw_value(x)

@@ -185,6 +185,7 @@ def assemble(
             f"{label}: it uses a `jax.Ref`, which a replay would read or write a second "
             "time. Close over `ref[...]` instead, and return updates with `has_aux=True`."
         )
+    scope.jaxprs.append(jaxpr)
     used = analysis.used(jaxpr)
     count = len(constants) + len(variables)
     places = [i for i, is_used in enumerate(used) if is_used or i >= count]

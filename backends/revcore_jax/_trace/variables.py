@@ -96,6 +96,7 @@ class TraceScope:
         given: The arrays that come from outside the steps.
         passes: The counters of the enclosing loops.
         states: The variables that have been read, shared with the enclosing scopes.
+        jaxprs: All that have been traced, shared likewise.
         trial: Whether the steps will never be committed, and must leave no trace.
     """
 
@@ -110,6 +111,7 @@ class TraceScope:
         self.given: Env = {}
         self.passes: list[Var] = [*parent.passes, counter] if parent and counter else []
         self.states: dict[Hashable, VariableState] = parent.states if parent else {}
+        self.jaxprs: list[Any] = parent.jaxprs if parent else []
         self._parent = parent
         self._trace = _private.current_trace()
         self._hoisted: dict[int, Var] = {}

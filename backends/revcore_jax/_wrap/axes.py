@@ -15,8 +15,8 @@ from jax import lax
 from revcore._base.types import Array, Function
 
 from .. import _private
+from .._trace.graph import Op, Value
 from .._trace.primitives import ELEMENTWISE
-from .graph import Op, Value
 
 
 class Axis(NamedTuple):

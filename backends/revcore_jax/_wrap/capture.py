@@ -18,6 +18,7 @@ from .. import _private
 from .._arrays import is_array
 from .._trace.lift import adapter
 
+_OUTPUT = object()  # Stands for a tracer, which must not outlive its trace.
 _DEPTH = 6  # How far inside the arguments and the closure modules are looked for.
 
 
@@ -62,9 +63,10 @@ class Capture:
                     f"{type(x).__name__}, which is not a pytree. Return a tuple or a dict, "
                     "or register the class, as `jax.tree_util.register_dataclass` does."
                 )
-        changes = self._borrowed.changes(modules) if self._borrowed else None
-        self._leaves, self._structure = self._leaves_of((result, changes))
-        return list(filter(_private.is_traced, self._leaves))
+        changes = self._borrowed.take_changes(modules) if self._borrowed else None
+        leaves, self._structure = self._leaves_of((result, changes))
+        self._leaves = [_OUTPUT if _private.is_traced(x) else x for x in leaves]
+        return list(filter(_private.is_traced, leaves))
 
     def _leaves_of(self, tree: Tree) -> tuple[list[Any], Any]:
         return jax.tree.flatten(tree, lambda x: isinstance(x, self._kinds))
@@ -72,7 +74,7 @@ class Capture:
     def finish(self, outputs: Sequence[Array]) -> Tree:
         """Update the modules, and give the function's result."""
         arrays = iter(outputs)
-        leaves = (next(arrays) if _private.is_traced(x) else x for x in self._leaves)
+        leaves = (next(arrays) if x is _OUTPUT else x for x in self._leaves)
         result, changes = self._structure.unflatten(leaves)
         if self._borrowed:
             self._borrowed.take_back(changes)

@@ -19,8 +19,8 @@ from .._arrays import is_inexact
 from .._fences import fenced
 from .._offload import between, bring_back, put_away
 from .._trace import analysis
+from .._trace.graph import Graph, Op, Role, Value, traced
 from .._trace.primitives import LINEAR
-from .graph import Graph, Op, Role, Value, traced
 
 
 class Piece(NamedTuple):

@@ -16,7 +16,7 @@ from revcore._strategies.strategies import Budget, Checkpoint, Store
 
 from .. import _arrays, _private
 from .._arrays import is_inexact
-from .graph import Graph
+from .._trace.graph import Graph
 from .pieces import Piece, work_of
 from .rewrite import Note, Rewriter, Settings
 
@@ -65,9 +65,7 @@ class Rewritten(NamedTuple):
 
 
 def rewritten(graph: Graph, results: int, memory: Strategy) -> Rewritten:
-    """Args:
-    results: How many of its outputs the function returns. The others are modules' state.
-    """
+    """`graph` under a strategy. Its outputs after so many `results` are modules' state."""
     floats = [i for i, v in enumerate(graph.outputs[:results]) if is_inexact(v.aval)]
     losses = [i for i in floats if not graph.outputs[i].shape][:1]
     plain = Rewritten(

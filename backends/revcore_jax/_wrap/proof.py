@@ -13,8 +13,8 @@ from revcore._base.types import Array
 
 from .. import _private
 from .._arrays import is_inexact
+from .._trace.graph import CUSTOM, Graph, Op, Role, Value, derivative, flatten
 from .axes import RULES, Axes, Axis, Recipe, Tile
-from .graph import CUSTOM, Graph, Op, Role, Value, derivative, flatten
 from .regions import Region
 
 Part: TypeAlias = tuple[Value, Axis | None]
@@ -75,6 +75,9 @@ def prove(graph: Graph, goals: Sequence[Goal], region: Region | None = None) -> 
     Operations that are not the region's own run in the loop if they can, or else before it.
     The code of a custom rule has no region, and all of it must run in the loop.
     """
+    for op in graph.ops:
+        if op.happens_once:
+            raise Unproven(op)
     results = [
         list(zip(graph.makers[g.value].inputs, g.terms.axes, strict=True))
         if g.terms
@@ -104,8 +107,8 @@ def prove(graph: Graph, goals: Sequence[Goal], region: Region | None = None) -> 
 def _recipe(op: Op, axis: Axis | None, region: Region | None) -> Recipe | None:
     """`None` for an operation that runs before the loop."""
     is_wide = region is not None and not region.wide.isdisjoint(op.outputs)
-    is_optional = region is not None and op not in region.ops
-    if op.happens_once or (axis is None and is_wide):
+    is_optional = region is not None and op not in region.own
+    if axis is None and is_wide:
         raise Unproven(op)
     if is_optional and (axis is None) == (op.role is Role.FREE):
         return None
@@ -157,7 +160,7 @@ def _custom(op: Op, axis: Axis, *, is_nested: bool) -> Recipe | None:
     """
     shape, results = op.outputs[0].shape, [axis] * len(op.outputs)
     is_uniform = all(v.shape == shape and is_inexact(v.aval) for v in op.outputs)
-    if not is_uniform or op.params["num_consts"]:
+    if not is_uniform or op.params["num_consts"] or op.params["symbolic_zeros"]:
         return None
     if (forward := _Code.of(op.params["call_jaxpr"], results)) is None:
         return None

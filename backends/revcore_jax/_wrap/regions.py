@@ -6,7 +6,7 @@ from typing import NamedTuple, final
 
 from revcore._strategies import tiling
 
-from .graph import Graph, Op, Role, Value
+from .._trace.graph import Graph, Op, Role, Value
 
 _PRODUCTS = "dot_general", "conv_general_dilated"
 # With more than these, a region is a stack of layers, which is better cut than tiled.
@@ -18,10 +18,12 @@ class Region(NamedTuple):
     """The operations that make or read some connected `wide` values, and all between.
 
     Attributes:
+        own: Those operations, as a set.
         graph: Those operations, with the masks and the views of weights that they need.
     """
 
     ops: list[Op]
+    own: set[Op]
     wide: set[Value]
     graph: Graph
 
@@ -142,11 +144,11 @@ class _Finder:
             for value in op.outputs
             if value in self._results or not self._readers[value] <= inside
         ]
-        return Region(own[::-1], wide, self._graph.part(own[::-1], outputs))
+        return Region(own[::-1], inside, wide, self._graph.part(own[::-1], outputs))
 
     def put(self, region: Region, new: Op) -> None:
         start, stop, stretch = self._between(region.ops)
-        gone, later = set(region.ops), set(_from(set(region.ops), stretch))
+        gone, later = region.own, set(_from(region.own, stretch))
         ops = [op for op in stretch if op not in later]
         ops += [new, *(op for op in stretch if op in later and op not in gone)]
         self.ops[start:stop] = [*ops, *[None] * (stop - start - len(ops))]

@@ -19,7 +19,7 @@ from revcore._strategies.strategies import Checkpoint
 
 from .. import _private
 from .._trace import analysis
-from .graph import CUSTOM, Graph, Op, Role, flatten, has_loop, runner, traced
+from .._trace.graph import CUSTOM, Graph, Op, Role, flatten, has_loop, runner, traced
 from .pieces import Cutter, Piece, work_of
 from .regions import Region, with_regions_replaced
 from .tiles import NoTiles, in_tiles
@@ -27,9 +27,8 @@ from .tiles import NoTiles, in_tiles
 _ENTERED = "cond", "jit", "remat2", "scan", "shard_map"
 # What JAX raises for a type that it cannot slice, such as one with an uneven sharding.
 _REFUSALS = TypeError, ValueError, NotImplementedError, _private.ShardingTypeError
-_GAIN_IN_A_LOOP = (
-    3  # A pass is recomputed already, so its pieces would run a third time.
-)
+# A pass is recomputed already, so its pieces would run a third time.
+_GAIN_IN_A_LOOP = 3
 
 
 class Settings(NamedTuple):

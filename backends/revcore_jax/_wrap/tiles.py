@@ -15,8 +15,8 @@ from revcore._strategies import tiling
 
 from .. import _private
 from .._arrays import is_inexact
+from .._trace.graph import Graph, Op, Role, Value
 from .axes import Axis, Tile, as_sums, axes_of
-from .graph import Graph, Op, Role, Value
 from .proof import Goal, Part, Proof, Unproven, prove
 from .regions import Region
 
@@ -60,9 +60,8 @@ class Loop:
             x, axis = given[part], part[1]
             if axis:
                 return jnp.take(x, here.positions(axis), axis.dim, mode="clip")
-            if (
-                part in twins
-            ):  # Its gradient is summed in the twin, which is never made.
+            if part in twins:
+                # Its gradient is summed in the twin, which is never made.
                 return _private.standing_for(x, twins[part].astype(x.dtype))
             return x
 
@@ -140,36 +139,50 @@ def in_tiles(region: Region, shrink: int) -> tuple[Graph, list[Loop]]:
     weights = [value.nbytes for value in graph.inputs if value.role is Role.WEIGHT]
     edge = max(value.nbytes for value in (*region.entering, *graph.outputs))
     count = shrink * tiling.tile_count(widest.nbytes, edge, max(weights, default=0))
-    loops, missing = list[Loop](), list(graph.outputs)
+    loops = _loops(region, count)
     whole = sum(value.size for value in region.wide)
-    while missing:
-        length, proof = _best_proof(region, missing, count)
-        ways = max(
-            Counter(op for op, axis, _ in proof.steps if axis).values(), default=1
-        )
-        size = tiling.tile_rows(length, count * ways)
-        loops.insert(
-            0, Loop(proof, Tile(length, -(-length // size), size), widest.size // 2)
-        )
-        made = {goal.value for goal in proof.goals}
-        missing = [value for value in missing if value not in made]
-        missing = list(dict.fromkeys(missing + _earlier(region, proof)))
     if sum(loop.proof.work(region.wide) for loop in loops) > _MOST_WORK * whole:
         raise NoTiles("its results would need too many loops")
+    if _splits_a_cotangent(loops):
+        raise NoTiles("a `custom_vjp` in it would get its cotangent in parts")
     inner = min(sum(value.nbytes for value in region.wide), 3 * widest.nbytes)
     fewest = min(loop.tile.count for loop in loops)
     if not tiling.tiles_pay(inner, fewest, max(map(_gradient_bytes, loops))):
         raise NoTiles("the sums of its weights' gradients would take what tiles save")
-    before = [op for op in graph.ops if op not in set(region.ops)]
-    return Graph(
-        graph.inputs, [*before, *map(_as_op, loops)], graph.outputs
-    ).pruned(), loops
+    ops = [*(op for op in graph.ops if op not in region.own), *map(_as_op, loops)]
+    return Graph(graph.inputs, ops, graph.outputs).pruned(), loops
+
+
+def _loops(region: Region, count: int) -> list[Loop]:
+    """In the order in which they run. Each has about `count` tiles."""
+    loops, missing = list[Loop](), list(region.graph.outputs)
+    while missing:
+        length, proof = _best_proof(region, missing, count)
+        ways = Counter(op for op, axis, _ in proof.steps if axis)
+        size = tiling.tile_rows(length, count * max(ways.values(), default=1))
+        tile = Tile(length, -(-length // size), size)
+        loops.insert(0, Loop(proof, tile, region.widest.size // 2))
+        made = {goal.value for goal in proof.goals}
+        missing = [value for value in missing if value not in made]
+        missing = list(dict.fromkeys(missing + _earlier(region, proof)))
+    return loops
+
+
+def _splits_a_cotangent(loops: list[Loop]) -> bool:
+    """A backward need not be linear, so it must see each of its rows exactly once."""
+    uses = [
+        (op, axis is not None and axis.total == loop.tile.length)
+        for loop in loops
+        for op, axis, _ in loop.proof.steps
+        if op.name == "custom_vjp_call"
+    ]
+    return len(dict(uses)) < len(uses) or not all(is_whole for _, is_whole in uses)
 
 
 def _earlier(region: Region, proof: Proof) -> list[Value]:
     """The region's own values that a loop takes as inputs."""
     makers = region.graph.makers
-    return [value for value, _ in proof.inputs if makers.get(value) in region.ops]
+    return [value for value, _ in proof.inputs if makers.get(value) in region.own]
 
 
 def _gradient_bytes(loop: Loop) -> int:

@@ -13,8 +13,8 @@ from revcore._numerics.guard import Guard, coarsest
 from revcore._program.spans import Strategy
 
 from .. import _arrays, _private
+from .._trace.graph import flatten
 from .capture import Capture
-from .graph import flatten
 from .pieces import Piece
 from .programs import rewritten
 

@@ -17,8 +17,8 @@ from revcore._strategies.strategies import Checkpoint, Store
 
 from .._loops import is_stepwise
 from .._offload import check_destination
+from .._trace.graph import HiddenInput, flatten
 from .capture import Capture
-from .graph import HiddenInput, flatten
 from .programs import Rewritten, rewritten
 from .trial import Trial
 

@@ -292,9 +292,8 @@ _WRITING_KEYWORDS = frozenset("out inplace max_norm".split())
 def _targets(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """What the call will write."""
     found = [kwargs.get("out")]
-    if (
-        operation_name(func) in _NORMS
-    ):  # No schema says that they update their statistics.
+    if operation_name(func) in _NORMS:
+        # No schema says that they update their statistics.
         is_functional = hasattr(func, "__code__")
         flags = kwargs.get("training"), kwargs.get("use_input_stats"), *args[5:6]
         found += args[1:3] if is_functional else args[3:5]

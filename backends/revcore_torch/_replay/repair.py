@@ -218,9 +218,8 @@ class Repaired(Inverted):
             error = float(errors)
         except MisshapenError:
             raise
-        except (
-            Exception
-        ):  # A bad guess may crash the step. If the truth does, it raises.
+        except Exception:
+            # A bad guess may crash the step. If the truth does, it raises.
             if self._ranks.used:  # The others may be inside a collective.
                 raise
             before, error = None, math.inf

@@ -9,9 +9,9 @@ import pytest
 from jax import lax
 
 from revcore_jax import _private
+from revcore_jax._trace.graph import flatten
 from revcore_jax._trace.primitives import ELEMENTWISE
 from revcore_jax._wrap.axes import RULES, Tile, as_sums, axes_of
-from revcore_jax._wrap.graph import flatten
 from revcore_jax._wrap.proof import Goal, Unproven, prove
 from revcore_jax._wrap.tiles import Loop
 from tests.jax.wrap.models import compiled, normal

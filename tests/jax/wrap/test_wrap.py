@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import revcore as rc
+from revcore_jax._trace import analysis
 from tests.harness import assert_close, relative_error
 from tests.jax.wrap.models import WEIGHTS, X, compiled, deep, layer, normal, same
 
@@ -320,3 +321,61 @@ def test_shard_map(is_inside):
     )
     assert "Tiled" in report
     assert "Recomputed" in report
+
+
+@pytest.mark.parametrize("place", ["forward", "backward"])
+def test_an_effect_on_a_wide_array_is_kept(place):
+    heard = []
+
+    def say(x):
+        jax.debug.callback(lambda x: heard.append(x.shape), x)
+        return x
+
+    own = partial(layer, activation=say if place == "forward" else with_backward(say))
+    assert "whole" in same(lambda w: own(X, w).sum(), WEIGHTS[0])
+    jax.effects_barrier()
+    assert heard == [(12, 32)] * 2
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda z: jax.nn.logsumexp(z, 0).sum() + jax.nn.logsumexp(z, 1).sum(),
+        lambda z: jnp.sin(z[1:]).sum(1).max(),
+    ],
+    ids=["twice", "in part"],
+)
+def test_a_backward_that_is_not_linear_gets_its_whole_cotangent(read):
+    rule = with_backward(lambda g: jnp.clip(g, -0.01, 0.01) + 0.1)
+    same(lambda w: read(rule(X @ w)), WEIGHTS[0][0])
+
+
+def test_a_long_chain_that_needs_no_argument_is_not_remade_from_its_start():
+    def size(steps):
+        def loss(x):
+            forcing = jnp.arange(64.0)
+            for _ in range(steps):
+                forcing = jnp.sin(forcing)
+                x = jnp.tanh(x + forcing)
+            return x.sum()
+
+        jaxpr = jax.make_jaxpr(rc.jax.wrap(loss))(jnp.ones(64)).jaxpr
+        return sum(e.primitive.name == "sin" for e in analysis.equations(jaxpr))
+
+    assert size(300) <= 2 * 300
+
+
+def test_a_modules_containers_keep_their_order_and_no_tracer():
+    model = Normed(nnx.Rngs(0))
+    table, log = model.table, model.log = {"z": jnp.exp, "a": jnp.sin}, []
+
+    @rc.jax.wrap
+    def fn(model, x):
+        model.log.append(x.sum())
+        return x.sum()
+
+    with jax.checking_leaks():
+        fn(model, X)
+    rc.plan(fn, (model, X))
+    assert model.table is table
+    assert (list(table), log) == (["z", "a"], [X.sum()])

@@ -1,6 +1,7 @@
 """A jaxpr as a flat list of operations, which can be regrouped, compared and run."""
 
 import enum
+import hashlib
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,21 +18,22 @@ from revcore._strategies.costs import ELEMENT_COST
 
 from .. import _private
 from .._arrays import is_inexact
-from .._trace import analysis
+from . import analysis
 
 _VIEWS = frozenset(
     "convert_element_type copy reshape squeeze stop_gradient transpose".split()
 )
 _LOOKUPS = frozenset("dynamic_slice gather pvary slice split unstack".split())
 _UNREPEATABLE = frozenset("buffer_callback pure_callback rng_uniform".split())
+_DEEPEST_FREE = 24
 CUSTOM = "custom_jvp_call", "custom_vjp_call"
 
 
 class Role(enum.Enum):
     """Where a value comes from.
 
-    A `FREE` one is made from integers and keys alone, as masks and dropout are. A `WEIGHT`
-    is an argument, or a view or a part of one. All others are `ACTIVE`.
+    A `FREE` one is cheaply made from integers and keys, as masks and dropout are. A
+    `WEIGHT` is an argument, or a view or a part of one. All others are `ACTIVE`.
     """
 
     FREE = enum.auto()
@@ -42,11 +44,17 @@ class Role(enum.Enum):
 @final
 @dataclass(eq=False, slots=True)
 class Value:
-    """One array. If it has a `literal`, no operation makes it and nobody passes it in."""
+    """One array.
+
+    Attributes:
+        literal: Its value, if no operation makes it and nobody passes it in.
+        depth: For a free one, how many large arrays in a row it would take to remake it.
+    """
 
     aval: Any
     role: Role
     literal: Any = None
+    depth: int = 0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -225,8 +233,8 @@ def flatten(
             if inner := _plain_call(equation):
                 outputs = inline(*inner[:2], inputs[inner[2] :])
             else:
-                role = _role(equation, inputs)
-                outputs = [Value(var.aval, role) for var in equation.outvars]
+                role, depth = _role(equation, inputs)
+                outputs = [Value(v.aval, role, depth=depth) for v in equation.outvars]
                 run = partial(_private.bind, equation)
                 identify = partial(_identify, equation, with_rules)
                 name = equation.primitive.name
@@ -256,14 +264,20 @@ def _plain_call(equation: Any) -> tuple[Any, list[Array], int] | None:
     return None
 
 
-def _role(equation: Any, inputs: list[Value]) -> Role:
+def _role(equation: Any, inputs: list[Value]) -> tuple[Role, int]:
+    """That of its results, and their depth."""
     name, roles = equation.primitive.name, {value.role for value in inputs}
-    if Role.ACTIVE in roles or _happens_once(equation):
-        return Role.ACTIVE
-    if Role.WEIGHT not in roles:
-        return Role.FREE
-    is_part = name in _LOOKUPS and nbytes(equation.outvars[0].aval) <= inputs[0].nbytes
-    return Role.WEIGHT if name in _VIEWS or is_part else Role.ACTIVE
+    if Role.ACTIVE in roles or not equation.outvars or _happens_once(equation):
+        return Role.ACTIVE, 0
+    size = nbytes(equation.outvars[0].aval)
+    if Role.WEIGHT in roles:
+        is_part = name in _LOOKUPS and size <= inputs[0].nbytes
+        return Role.WEIGHT if name in _VIEWS or is_part else Role.ACTIVE, 0
+    if not tiling.is_large(size):
+        return Role.FREE, 0
+    depth = 1 + max((value.depth for value in inputs), default=0)
+    is_costly = depth > _DEEPEST_FREE or has_loop(equation)
+    return (Role.ACTIVE, 0) if is_costly else (Role.FREE, depth)
 
 
 def _happens_once(equation: Any) -> bool:
@@ -337,12 +351,13 @@ class _Same:
 
 
 def _literal(value: Value) -> Hashable:
-    is_small = value.size <= 64 and not jax.dtypes.issubdtype(
-        value.aval.dtype, jax.dtypes.extended
-    )
-    if is_small and not _private.is_traced(value.literal):
-        return value.aval, np.asarray(value.literal).tobytes()
-    return _Same(value.literal)
+    x = value.literal
+    is_key = jax.dtypes.issubdtype(value.aval.dtype, jax.dtypes.extended)
+    if isinstance(x, jax.Array) and (
+        is_key or value.size > 64 or _private.is_traced(x)
+    ):
+        return _Same(x)
+    return value.aval, hashlib.blake2b(np.asarray(x).tobytes()).digest()
 
 
 def _identify(equation: Any, with_rules: bool) -> Hashable:
@@ -357,7 +372,7 @@ def _identify(equation: Any, with_rules: bool) -> Hashable:
     if equation.primitive.name in CUSTOM:
         params = {name: params[name] for name in ("call_jaxpr", "num_consts")}
         if with_rules:
-            if has_loop(equation) or (rule := derivative(equation)) is None:
+            if (rule := derivative(equation)) is None:
                 return _Same(equation)
             code = _private.without_constants(rule)
             params["rule"] = flatten(*code, with_rules=False).key
