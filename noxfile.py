@@ -5,6 +5,8 @@ import os
 import sys
 import tempfile
 import venv
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import nox
@@ -63,9 +65,10 @@ def environment(session, name, packages=None, pins=PINNED):
 
 def both(session, *packages, own="both"):
     """An environment that borrows the Torch one's packages and the JAX one's."""
-    sites = []
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(partial(environment, session), ["torch", "jax"]))
+    python, sites = environment(session, own, ["pip", *packages]), []
     for name in ("torch", "jax", own):
-        python = environment(session, name, ["pip", *packages] if name == own else None)
         sites += (ROOT / ".nox" / name).glob("lib/python*/site-packages")
         sites += (ROOT / ".nox" / name).glob("Lib/site-packages")
     (sites[-1] / "borrowed.pth").write_text("\n".join(map(str, sites[:-1])))
@@ -218,6 +221,13 @@ def bench(session):
         "revtorch",
     )
     python("-m", "tests.benchmarks", *session.posargs)
+
+
+@nox.session
+def libraries(session):
+    """`wrap` on Equinox, Optax, experts and the `gemma` package, which brings TensorFlow."""
+    python = environment(session, "libraries", [*TESTING, *JAX, "gemma"])
+    python("-m", "tests.benchmarks.jax_libraries")
 
 
 @nox.session

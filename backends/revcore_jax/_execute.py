@@ -13,6 +13,7 @@ from revcore._program.spans import Span
 from revcore._program.steps import BoundStep, Node
 from revcore._steps.steps import Repeat
 
+from . import _private
 from ._axes import anywhere
 from ._eager import run_cached
 from ._loops import is_stepwise
@@ -94,7 +95,7 @@ def _trace_and_run(
         options = program.memory, program.loop.unroll
         forward = partial(run_cached, scope.jaxprs, options, forward)
     outcome.state, written = forward(env, outcome.state)
-    env |= written
+    env |= {var: _private.as_weak_as(var.aval, x) for var, x in written.items()}
     scope.commit(env)
     sides = tracer.sides
     for label, aux in sides.aux:

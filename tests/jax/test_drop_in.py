@@ -292,3 +292,11 @@ def test_an_eager_call_sees_changes_inside_calls_and_rules():
     for size, factor in (1, 1), (2, 1), (2, 3):
         table = np.full(99, size, "float32")
         assert result(rc.scan, table, factor)[0] == (size * factor) ** 2
+
+
+@pytest.mark.parametrize("memory", STRATEGIES[:3], ids=str)
+def test_weak_types_stay_weak(memory):
+    def types(scan):
+        return jax.make_jaxpr(lambda: scan(lambda c, _: (c + 1.0, c), 0.0, length=5))()
+
+    assert types(partial(rc.scan, memory=memory)).out_avals == types(lax.scan).out_avals

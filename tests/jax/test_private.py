@@ -1,5 +1,6 @@
 """Each private JAX and Flax call still does what we rely on. Most are only traced."""
 
+import re
 import sys
 from functools import partial
 
@@ -322,3 +323,40 @@ def test_the_code_inside_an_equation_is_run_by_another_function(f, count):
 def test_a_backward_needs_the_values_that_are_not_used_linearly():
     closed = jax.make_jaxpr(lambda a, b: jnp.sin(a) + 2 * b)(X, X)
     assert analysis.needed_by_backward(closed) == [True, False]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint32", "uint64"])
+def test_bits_are_drawn_by_position(dtype):
+    with jax.enable_x64():
+        key, places = jax.random.key(7), jnp.array([5, 0, 3], "uint32")
+        want = jax.random.bits(key, (2, 3), dtype).ravel()[places]
+        np.testing.assert_array_equal(_private.bits_at(key, places, want.dtype), want)
+
+
+@pytest.mark.parametrize(
+    ("impl", "is_partitionable"),
+    [("threefry2x32", True), ("threefry2x32", False), ("rbg", True)],
+)
+def test_only_partitionable_threefry_hashes_positions(impl, is_partitionable):
+    with jax.threefry_partitionable(is_partitionable):
+        jaxpr, _ = code(
+            lambda key: jax.random.bits(key, (3,)), jax.random.key(0, impl=impl)
+        )
+    assert _private.hashes_positions(jaxpr.eqns[-1]) == (
+        is_partitionable and impl != "rbg"
+    )
+
+
+def test_an_equation_is_run_with_other_parameters_and_knows_its_source():
+    (equation,) = code(lambda x: jax.lax.integer_pow(x, 2), X)[0].eqns
+    assert _private.bind(equation, X, y=3)[0].tolist() == [0, 1, 8]
+    assert re.fullmatch(r"test_private.py:\d+", _private.source_of(equation))
+
+
+def test_a_print_is_an_effect_and_a_collective_is_not():
+    def f(x):
+        jax.debug.print("{}", x)
+        return jax.lax.psum(x, "i")
+
+    jaxpr = jax.make_jaxpr(f, axis_env=[("i", 2)])(X).jaxpr
+    assert list(map(_private.has_effects, jaxpr.eqns)) == [True, False]

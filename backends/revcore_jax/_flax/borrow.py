@@ -56,8 +56,8 @@ class Borrowed:
             if isinstance(holder, list):
                 holder[:] = contents.values()
                 continue
-            if not isinstance(holder, nnx.Variable):
-                _table(holder).clear()
+            for name in _contents(holder).keys() - contents.keys():
+                del _table(holder)[name]
             for name, x in contents.items():
                 _put(holder, name, x)
 
@@ -80,7 +80,9 @@ def _holders(roots: list[Any]) -> list[Any]:
 def _contents(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, nnx.Variable):
         return {"value": holder.get_raw_value()}
-    return dict(enumerate(holder) if isinstance(holder, list) else _table(holder))
+    if type(holder) not in _CONTAINERS:
+        return _private.nnx_attributes(holder)
+    return dict(enumerate(holder) if isinstance(holder, list) else holder)
 
 
 def _table(holder: Any) -> Any:

@@ -37,13 +37,17 @@ def linearized(nodes: Sequence[TracedNode], state: Streams) -> tuple[Any, int]:
 
 
 def pass_bytes(scan: Scan) -> tuple[int, int]:
-    """Of what one pass hands to the next, and of what it saves."""
+    """Of what one pass hands to the next, and of what it needs in a group.
+
+    That is what it saves, and a copy of its slices and of their cotangents.
+    """
     carried = nbytes([kept(scan.state), [var.aval for var in scan.carried]])
+    slices = 2 * nbytes([var.aval for var in scan.sliced])
     try:
-        return carried, linearized([scan], scan.state)[1] // scan.length
+        return carried, slices + linearized([scan], scan.state)[1] // scan.length
     except (ValueError, TypeError, NotImplementedError):
         # Some input has no derivative, which is an error only once that one is asked for.
-        return carried, carried
+        return carried, slices + carried
 
 
 def types_by_kind(vars_: Sequence[Any]) -> tuple[Env, Env]:

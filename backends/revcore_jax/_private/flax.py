@@ -13,6 +13,11 @@ def set_nnx_trace(node: Any, trace: Any) -> None:
     _trace_state(node)._jax_trace = trace
 
 
+def nnx_attributes(module: Any) -> dict[str, Any]:
+    """Less the one that has its trace, which NNX's own transforms replace."""
+    return {name: x for name, x in vars(module).items() if name != "_pytree__state"}
+
+
 def _trace_state(node: Any) -> Any:
     is_variable = isinstance(node, sys.modules["flax.nnx"].Variable)
     return node._trace_state if is_variable else node._pytree__state.trace_state

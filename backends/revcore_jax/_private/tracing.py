@@ -34,6 +34,14 @@ def zeros(aval: Any) -> Array:
     return jax.device_put(x, jax.memory.Space.Host) if is_elsewhere else x
 
 
+def as_weak_as(aval: Any, x: Array) -> Array:
+    """`x`, with a weak type if `aval` has one."""
+    if not aval.weak_type or jax.typeof(x).weak_type:
+        return x
+    how = {"new_dtype": x.dtype, "weak_type": True, "sharding": None}
+    return jax.lax.convert_element_type_p.bind(x, **how)
+
+
 def varying_axes(x: Array) -> frozenset[Any]:
     """The mesh axes over which `x` differs, inside `shard_map`."""
     return frozenset(jax.typeof(x).manual_axis_type.varying)

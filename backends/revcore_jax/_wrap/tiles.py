@@ -145,7 +145,7 @@ def in_tiles(region: Region, shrink: int) -> tuple[Graph, list[Loop]]:
         raise NoTiles("its results would need too many loops")
     if _splits_a_cotangent(loops):
         raise NoTiles("a `custom_vjp` in it would get its cotangent in parts")
-    inner = min(sum(value.nbytes for value in region.wide), 3 * widest.nbytes)
+    inner = min(sum(value.nbytes for value in region.wide), 2 * widest.nbytes)
     fewest = min(loop.tile.count for loop in loops)
     if not tiling.tiles_pay(inner, fewest, max(map(_gradient_bytes, loops))):
         raise NoTiles("the sums of its weights' gradients would take what tiles save")
@@ -186,9 +186,11 @@ def _earlier(region: Region, proof: Proof) -> list[Value]:
 
 
 def _gradient_bytes(loop: Loop) -> int:
+    """Of the sums of its whole inputs' gradients, and of the largest term of those."""
     whole = [v for v, axis in loop.proof.inputs if not axis and is_inexact(v.aval)]
     widens = tiling.sums_in_float32(loop.tile.count)
-    return sum(v.size * _wider(v.aval).itemsize if widens else v.nbytes for v in whole)
+    sizes = [v.size * _wider(v.aval).itemsize if widens else v.nbytes for v in whole]
+    return sum(sizes) + max(sizes, default=0)
 
 
 def _as_op(loop: Loop) -> Op:

@@ -59,3 +59,26 @@ def test_equal_layers_share_a_trace():
         return gradient.lower(WEIGHTS[:depth]).as_text().count("stablehlo.dot_general")
 
     assert lines(12) == lines(6)
+
+
+@pytest.mark.parametrize("tokens", [1024, 4096])
+def test_layers_whose_weights_outweigh_their_activations_take_no_more_than_remat(
+    tokens,
+):
+    def loss(around, weights):
+        step = around(lambda x, w: (x + jax.nn.gelu(x @ w[0]) @ w[1], None))
+        return jnp.mean(jax.lax.scan(step, weights[0], weights[1:])[0] ** 2)
+
+    shapes = (tokens, 1024), (12, 1024, 4096), (12, 4096, 1024)
+    weights = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
+    ours = temporaries(rc.jax.wrap(partial(loss, lambda step: step)), weights)
+    assert ours <= 1.05 * temporaries(partial(loss, jax.checkpoint), weights)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_head_that_is_as_large_as_its_logits_takes_no_more_than_it_did(dtype):
+    def loss(both):
+        return jax.nn.logsumexp((both[0] @ both[1]).astype("float32"), 1).mean()
+
+    both = [jax.ShapeDtypeStruct((2048, n), dtype) for n in (2048, 65536)]
+    assert temporaries(rc.jax.wrap(loss), both) <= 1.05 * temporaries(loss, both)

@@ -379,3 +379,10 @@ def test_a_modules_containers_keep_their_order_and_no_tracer():
     rc.plan(fn, (model, X))
     assert model.table is table
     assert (list(table), log) == (["z", "a"], [X.sum()])
+
+
+def test_plan_leaves_a_module_usable_that_went_through_a_transform():
+    model, loss = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.remat(lambda m: m(X).sum())
+    want = nnx.grad(loss)(model)
+    rc.plan(rc.jax.wrap(loss), (model,))
+    assert_close(*map(jax.tree.leaves, (nnx.grad(loss)(model), want)), 0)
