@@ -225,8 +225,10 @@ def bench(session):
 
 @nox.session
 def libraries(session):
-    """`wrap` on Equinox, Optax, experts and the `gemma` package, which brings TensorFlow."""
-    python = environment(session, "libraries", [*TESTING, *JAX, "gemma"])
+    """`wrap` on Equinox, Optax, experts and `gemma`, which brings TensorFlow."""
+    python = environment(
+        session, "libraries", [*TESTING, *JAX, "gemma==3.3.0", "kauldron==1.4.2"]
+    )
     python("-m", "tests.benchmarks.jax_libraries")
 
 

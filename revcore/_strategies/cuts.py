@@ -70,6 +70,11 @@ def best_cuts(
     return best
 
 
+def cuts_pay(total: int, peak: int) -> bool:
+    """Whether a peak is low enough to be worth a replay, by sizes that are only a guide."""
+    return 4 * peak <= 3 * total
+
+
 def _narrows(count: int, lives: Sequence[Life]) -> np.ndarray:
     """Both ends, and the places between operations where the live bytes are least."""
     changes = np.zeros(count + 1, np.int64)

@@ -62,22 +62,25 @@ def sized(
     if in_groups > 2 * math.sqrt(length) * state + saved:
         # Heavy passes are replayed one at a time, for one more evaluation of each.
         return Passes(1, math.isqrt(2 * length), 0)
-    return _evenly(length, group, group // 8)
+    # A trace counts what the gradients of all inputs need, and few want them all.
+    return _evenly(length, group, state, 2 * saved // 3)
 
 
-def _evenly(length: int, group: int, leeway: int) -> Passes:
-    """Groups of about this size that leave few passes over, since those are kept."""
-    near = range(group - leeway, group + leeway + 1)
-    group = min(near, key=lambda size: (length % size, abs(size - group), size))
-    return in_groups_of(group, length, last=False)
+def _evenly(length: int, group: int, state: int, saved: int) -> Passes:
+    """Groups near this size with a low peak. Passes that are left over are kept."""
+
+    def peak(size: int) -> int:
+        return length // size * state + (size + 4 * (length % size)) * saved
+
+    near = range(group - group // 3, group + group // 2 + 1)
+    return in_groups_of(min(near, key=peak), length, last=False)
 
 
 def inner_span(loop: Outline, within: int) -> Span:
     """How a loop is recomputed inside one whose span has so many slots `within`."""
     (span,) = Checkpoint(within or None).spans([loop])
     if not within and span.passes and loop.passes:
-        group = span.passes.group
-        span = span._replace(passes=_evenly(loop.passes, group, group // 3))
+        span = span._replace(passes=_evenly(loop.passes, span.passes.group, 1, 1))
     return nested([span], [loop])[0]
 
 

@@ -112,6 +112,10 @@ def mixture(experts):
 
 
 def gemma():
+    import kauldron.checkpoints as loaders
+
+    # The package needs this old name to import, and the kauldron for this JAX lacks it.
+    loaders.AbstractPartialLoader = loaders.InitTransform
     from gemma import gm
 
     config = gm.nn.Gemma3_1B.config

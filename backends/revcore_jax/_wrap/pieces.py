@@ -12,7 +12,13 @@ from jax.custom_derivatives import SymbolicZero
 from revcore._base.types import Array, Function, Tree
 from revcore._offload.destination import Destination
 from revcore._strategies import tiling
-from revcore._strategies.cuts import Life, best_cuts, binomial_spans, within_reach
+from revcore._strategies.cuts import (
+    Life,
+    best_cuts,
+    binomial_spans,
+    cuts_pay,
+    within_reach,
+)
 
 from .. import _private
 from .._arrays import is_inexact
@@ -95,8 +101,8 @@ class Cutter:
             if total <= tiling.LEAST_BYTES:
                 return []
             cuts = best_cuts(sizes, _lives(run), finest=slots is not None)
-            if slots is None and gain * cuts.peak > total:
-                return []
+            if slots is None and not cuts_pay(total, gain * cuts.peak):
+                return [piece(run)] if spare is None else []
             stops = within_reach(cuts.stops, slots) if slots else cuts.stops
             return [piece(run[a:b]) for a, b in itertools.pairwise([0, *stops])]
 
