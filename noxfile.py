@@ -227,7 +227,9 @@ def bench(session):
 def libraries(session):
     """`wrap` on Equinox, Optax, experts and `gemma`, which brings TensorFlow."""
     python = environment(
-        session, "libraries", [*TESTING, *JAX, "gemma==3.3.0", "kauldron==1.4.2"]
+        session,
+        "libraries",
+        [*TESTING, *JAX, "gemma==3.3.0", "kauldron==1.4.2", "sentencepiece==0.2.1"],
     )
     python("-m", "tests.benchmarks.jax_libraries")
 
