@@ -54,6 +54,7 @@ def pytest_configure(config):
         harness(framework).select_device(device(config))
     if "jax" in requested(config):
         harness("jax").enable_checks()
+        harness("jax").share_compilations()
 
 
 def pytest_ignore_collect(collection_path, config):

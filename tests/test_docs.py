@@ -74,7 +74,7 @@ def test_the_code_on_a_page_runs_in_order(on_torch, on_jax, run_page, page):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES)
 def test_the_torch_code_on_a_page_needs_no_jax(on_torch, run_page, page):
-    run_page(page, absent={"jax", "flax"})
+    run_page(page, absent={"jax", "flax", "optax"})
 
 
 def public_names(package):
@@ -89,5 +89,5 @@ def public_names(package):
 def test_the_reference_has_every_public_name_and_no_other(on_torch, on_jax):
     text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     listed = re.findall(r"^::: (revcore\.[^_]\S*)$", text, re.MULTILINE)
-    packages = "revcore", "revcore.torch", "revcore.flax"
+    packages = "revcore", "revcore.torch", "revcore.jax", "revcore.flax"
     assert sorted(listed) == sorted(n for p in packages for n in public_names(p))

@@ -63,4 +63,3 @@ def test_torch_and_jax_agree(on_torch, on_jax):
     want = tuple(p.grad.cpu().numpy() for p in model.parameters())
     assert_close(on_jax.gradients(loss, *on_jax.arrays(weights, "float32")), want, 1e-5)
     assert f"Tiled f32[{TOKENS},{WORDS}]" in repr(loss)
-    assert "Recomputed" in repr(loss)

@@ -62,7 +62,9 @@ def test_docstring_examples_run():
     names = {m.name for m in pkgutil.walk_packages(rc.__path__, "revcore.")}
     names |= {rc.Combine.__module__, rc.HostRule.__module__}  # They have no files.
     neutral = [
-        name for name in names if not name.startswith(("revcore.torch", "revcore.flax"))
+        name
+        for name in names
+        if not name.startswith(("revcore.torch", "revcore.jax", "revcore.flax"))
     ]
     results = [doctest.testmod(importlib.import_module(name)) for name in neutral]
     assert sum(result.attempted for result in results) > 5

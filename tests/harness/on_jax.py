@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import hashlib
 import os
 import weakref
 
@@ -7,9 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src import core
+from jax._src import compiler, core
 
-UNOPTIMISED = {"xla_backend_optimization_level": 0}
+UNOPTIMISED = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+}
 
 
 def select_device(device):
@@ -51,6 +55,29 @@ def enable_checks():
 
     check_equation = core.check_eqn
     core._check_jaxpr, core.check_eqn = once, remembered
+
+
+def share_compilations():
+    """Compile a program that several tests make only once, and a lone operation quickly."""
+    compile_and_load, recent = compiler.backend_compile_and_load, {}
+
+    def shared(backend, module, devices, options, host_callbacks=()):
+        text = module.operation.get_asm()
+        if text.count("\n") < 12 and not options.env_option_overrides:
+            options.env_option_overrides = list(quick_compile().items())
+        arguments = backend, module, devices, options, host_callbacks
+        if host_callbacks:
+            return compile_and_load(*arguments)
+        key = (
+            hashlib.sha256(text.encode() + options.SerializeAsString()).digest(),
+            devices,
+        )
+        recent[key] = recent.pop(key, None) or compile_and_load(*arguments)
+        if len(recent) > 1000:
+            del recent[next(iter(recent))]
+        return recent[key]
+
+    compiler.backend_compile_and_load = shared
 
 
 def _is_plain(x):

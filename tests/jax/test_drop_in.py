@@ -300,3 +300,12 @@ def test_weak_types_stay_weak(memory):
         return jax.make_jaxpr(lambda: scan(lambda c, _: (c + 1.0, c), 0.0, length=5))()
 
     assert types(partial(rc.scan, memory=memory)).out_avals == types(lax.scan).out_avals
+
+
+def test_layers_that_are_compiled_first_keep_no_copy_of_their_weights():
+    def loss(ws):
+        step = lambda x, w: (jnp.tanh(x @ w), None)  # noqa: E731
+        return rc.scan(step, jnp.ones(64), ws, memory=rc.Reverse())[0].sum()
+
+    ws = jnp.ones((50, 64, 64))
+    assert jax_loops.temporaries(jax.jit(loss), ws) < ws.nbytes / 4

@@ -91,15 +91,27 @@ def _push_jvp(operands: Any, tangents: Any, *, how: _Linear) -> Any:
 def unsplit(fn: Function, *primals: Tree) -> Tree:
     """`fn(*primals)` in a `custom_jvp` rule, hidden from the tracing of its tangents.
 
-    That would move all that is constant out of each scan, and hold it in memory. It does
-    not look into a `custom_jvp` that has no tangent among its arguments.
+    That would move all that is constant out of each scan, and hold it in memory.
     """
-    leaves, structure = jax.tree.flatten(primals)
-    places = range(len(leaves))
+    known = partial_eval.JaxprTracer not in map(type, jax.tree.leaves(primals))
+    with core.take_current_trace() as trace:
+        kind = type(trace).__name__  # Neither class is exported.
+        splits = known and kind == "JaxprTrace"
+        with core.set_current_trace(trace.parent_trace if splits else trace):
+            return _sealed(fn, primals) if kind == "DynamicJaxprTrace" else fn(*primals)
 
-    @jax.custom_jvp
-    def whole(leaves: list[Array]) -> Tree:
-        return fn(*jax.tree.unflatten(structure, leaves))
+
+def _sealed(fn: Function, primals: Tree) -> Tree:
+    """For a rule that is traced now and split later. Nothing splits a `custom_jvp`."""
+    leaves, structure = jax.tree.flatten(primals)
+    layouts: list[Any] = []
+
+    def made(leaves: list[Array]) -> list[Array]:
+        """Less its own arguments, of which a scan would otherwise stack copies."""
+        results, layout = jax.tree.flatten(fn(*jax.tree.unflatten(structure, leaves)))
+        places = {id(x): i for i, x in enumerate(leaves)}
+        layouts.append((layout, [places.get(id(x)) for x in results]))
+        return [x for x in results if id(x) not in places]
 
     def jvp(primals: Any, tangents: Any) -> Any:
         moving = {
@@ -107,12 +119,27 @@ def unsplit(fn: Function, *primals: Tree) -> Tree:
         }
 
         def varied(own: dict[int, Array]) -> Tree:
-            return fn(*jax.tree.unflatten(structure, map(own.get, places, primals[0])))
+            return made([own.get(i, x) for i, x in enumerate(primals[0])])
 
-        return jax.jvp(varied, ({i: primals[0][i] for i in moving},), (moving,))
+        results, found = jax.jvp(
+            varied, ({i: primals[0][i] for i in moving},), (moving,)
+        )
+        return results, list(map(_beside, results, found))
 
-    whole.defjvp(jvp, symbolic_zeros=True)
-    return whole(leaves)
+    sealed = jax.custom_jvp(made)
+    sealed.defjvp(jvp, symbolic_zeros=True)
+    new = iter(sealed(leaves))
+    layout, sources = layouts[0]
+    return jax.tree.unflatten(
+        layout, (next(new) if i is None else leaves[i] for i in sources)
+    )
+
+
+def _beside(x: Array, tangent: Array) -> Any:
+    """`jax.jvp` makes a zero tangent on the device, wherever `x` is."""
+    like = jax.typeof(x).to_tangent_aval()
+    is_apart = like.memory_space != jax.typeof(tangent).memory_space
+    return SymbolicZero(like) if is_apart else tangent
 
 
 def _drop_primals(trace: Any, *operands: Any, how: _Linear) -> Any:

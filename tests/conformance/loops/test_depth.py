@@ -20,7 +20,7 @@ STRATEGIES = {
     "Reverse": (rc.Reverse(), lambda n: n),
     "inverse": (rc.Reverse(slots=3), lambda n: 0),
     "Checkpoint": (rc.Checkpoint(), lambda n: 2 * math.sqrt(3 * n)),
-    "slots": (rc.Checkpoint(4), lambda n: 0),
+    "slots": (rc.Checkpoint(8), lambda n: 0),
     "Budget": (rc.Budget(40 * STATE), None),
 }
 

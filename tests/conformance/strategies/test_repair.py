@@ -115,8 +115,8 @@ def test_it_takes_so_many_more_states_at_any_depth(backend):
 
     if backend.name == "torch":
         peak(1, 1)  # The guard makes its probes once.
-    assert peak(200, 4) < peak(40, 4) + 0.5
-    assert peak(200, 8) < peak(200, 4) + 4.5
+    assert (deep := peak(200, 4)) < peak(40, 4) + 0.5
+    assert peak(200, 8) < deep + 4.5
 
 
 @rolled
