@@ -127,6 +127,14 @@ def jax(session):
 
 
 @nox.session
+def exhaustive(session):
+    """The combinations of options that `torch` and `jax` leave out, to save time."""
+    for name in ("torch", "jax"):
+        options = "--backend", name, "--exhaustive", "-m", "exhaustive"
+        suite(session, environment(session, name), *options)
+
+
+@nox.session
 def quick(session):
     """The suite on one framework, less its slow tests. `-- jax` picks JAX."""
     name, *rest = session.posargs or ["torch"]

@@ -8,7 +8,7 @@ on a device ends with a list of the tests that did not use it.
 import gc
 import importlib
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -28,6 +28,11 @@ settings.load_profile("revcore")
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=FRAMEWORKS)
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda", "gpu", "tpu"])
+    parser.addoption(
+        "--exhaustive",
+        action="store_true",
+        help="run each costly test on every combination of its options",
+    )
     parser.addoption(
         "--compilers",
         action="store_true",
@@ -69,12 +74,36 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", requested(metafunc.config), indirect=True)
 
 
+def _is_a_black_square(item, ranks):
+    """True for every other combination of the options of a costly test.
+
+    The other combinations still have each value of each option.
+
+    Args:
+        ranks: For each option of each test, the order of the values seen so far.
+    """
+    axes = [mark.args[0] for mark in item.iter_markers("parametrize")]
+    if len(axes) < 2:
+        return False
+    params, test = item.callspec.params, item.nodeid.partition("[")[0]
+    on_jax = params.get("backend") == "jax" or test.startswith("tests/jax/")
+    total = 0
+    for axis in axes:
+        names = axis.replace(",", " ").split() if isinstance(axis, str) else axis
+        seen = ranks[test, *names]
+        total += seen.setdefault(tuple(id(params[name]) for name in names), len(seen))
+    return total % 2 and (on_jax or item.get_closest_marker("slow"))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Leave out what is marked for a backend or a device that this run is not about."""
     absent = {*FRAMEWORKS, "gpu"} - {*requested(config), device(config)}
     if "gpu" in absent and not config.getoption("--compilers"):
         absent.add("compilers")
+    if not config.getoption("--exhaustive"):
+        absent.add("exhaustive")
+    ranks = defaultdict(dict)
     for item in items:
         if item.nodeid.startswith("tests/examples/"):
             item.add_marker("slow")
@@ -83,6 +112,8 @@ def pytest_collection_modifyitems(config, items):
         for name in FRAMEWORKS:
             if f"on_{name}" in item.fixturenames:
                 item.add_marker(name)
+        if _is_a_black_square(item, ranks):
+            item.add_marker("exhaustive")
     left_out = [item for item in items if any(map(item.get_closest_marker, absent))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if not any(map(item.get_closest_marker, absent))]

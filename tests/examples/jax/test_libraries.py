@@ -14,10 +14,10 @@ LINEAR = 2 * (1 - 2 / np.pi)
 @pytest.mark.parametrize(
     "command",
     [
-        "flax_nnx.py --layers 2",
+        pytest.param("flax_nnx.py --layers 2", marks=pytest.mark.exhaustive),
         "flax_nnx.py --layers 2 --repeat",
         "flax_linen.py --layers 2",
-        "flax_linen.py --layers 2 --repeat",
+        pytest.param("flax_linen.py --layers 2 --repeat", marks=pytest.mark.exhaustive),
         "equinox_optax.py --layers 2",
     ],
 )

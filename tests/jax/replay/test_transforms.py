@@ -88,8 +88,26 @@ NESTINGS = [
 ]
 
 
+# In these four, each transform is directly around each other one.
+USUAL = [
+    ("jit", "grad", "scan", "vmap"),
+    ("grad", "vmap", "jit", "scan"),
+    ("vmap", "scan", "grad", "jit"),
+    ("scan", "jit", "vmap", "grad"),
+]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("nesting", NESTINGS, ids="-".join)
+@pytest.mark.parametrize(
+    "nesting",
+    [
+        own
+        if own in USUAL or len(own) < 4
+        else pytest.param(own, marks=pytest.mark.exhaustive)
+        for own in NESTINGS
+    ],
+    ids="-".join,
+)
 def test_nestings(on_jax, nesting):
     w, ids = on_jax.arrays((normal(0, 4)[0], np.array([2, 0, 3, 1])))
     results = []
