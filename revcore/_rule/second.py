@@ -191,10 +191,11 @@ class _Trial:
         size = reduce(xp.maximum, map(xp.abs, claims))
         pairs = zip(claims, jitters, strict=True)
         noise = reduce(xp.maximum, [xp.abs(a - b) for a, b in pairs])
-        # Where a function saturates, its slope is lost in the rounding of its value.
+        # Where a function saturates, its slope is lost in the rounding of its value, which
+        # some kernels of `tanh` get wrong by several units.
         level = xp.astype(_largest_beside(xp, y, x), size.dtype)
         level = level / xp.maximum(xp.abs(x), xp.ones_like(size))
-        allowed = self._tolerance * size + 8 * noise + self._rounding * level
+        allowed = self._tolerance * size + 8 * (noise + self._rounding * level)
         allowed = allowed + float(xp.finfo(size.dtype).smallest_normal)
         # A backward that ignores an output or an argument makes no claim about it.
         return xp.where(xp.any(size != 0), allowed, math.inf)

@@ -78,7 +78,6 @@ CASES = [
         "plain",
     ),
 ]
-PINNED = [CASES[i] for i in (0, 1, 2, 7, 8, 9)]
 
 
 def gradient(make, recipe):

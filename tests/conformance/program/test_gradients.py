@@ -25,12 +25,12 @@ OPTIONS = [
 
 @pytest.mark.slow
 @cases
-def test_gradients_match_the_plain_loop(backend, case):
+@pytest.mark.parametrize("options", OPTIONS)
+def test_gradients_match_the_plain_loop(backend, case, options):
     inputs, xp = case.inputs(backend), backend.xp
     want = backend.gradients(case.plain_loss(xp), *inputs)
-    for options in OPTIONS:
-        got = backend.gradients(case.loss(xp, **options), *inputs)
-        assert_close(got, want, ROUNDING["float64"])
+    got = backend.gradients(case.loss(xp, **options), *inputs)
+    assert_close(got, want, ROUNDING["float64"])
 
 
 @pytest.mark.slow

@@ -18,7 +18,16 @@ WEIGHTS = [(normal(1, 64, 512), normal(2, 512, 64) / 8)] * 12
 loss = partial(deep, x=X)
 
 
-@pytest.mark.parametrize("case", jax_wrap.PINNED, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(
+            case, id=case.name, marks=[pytest.mark.exhaustive] * ("GPT" in case.name)
+        )
+        for case in jax_wrap.CASES
+        if case.small
+    ],
+)
 def test_the_targets(case):
     ours, theirs = (jax_wrap.temporaries(case, own) for own in ("wrap", case.rival))
     assert ours <= case.most * theirs

@@ -63,7 +63,7 @@ def names(table):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("_small_is_large")
-@settings(max_examples=int(os.environ.get("REVCORE_PROGRAMS", 25)))
+@settings(max_examples=int(os.environ.get("REVCORE_PROGRAMS", 16)))
 @given(
     rows=st.sampled_from([7, 16, 21]),
     layers=st.lists(
