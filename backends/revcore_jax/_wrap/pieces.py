@@ -89,6 +89,8 @@ class Cutter:
         """
         work, readers = work_of(graph), _readers(graph)
         slots = self._slots if gain == 1 else None
+        # Unless a head's backward is fenced, XLA:GPU starts a loop's gradients first.
+        has_loop = any(op.work and stands_alone(op) for op in graph.ops)
 
         def piece(ops: list[Op]) -> Piece:
             inputs = Graph.of(ops, []).inputs
@@ -101,7 +103,8 @@ class Cutter:
             if total <= tiling.LEAST_BYTES:
                 return []
             cuts = best_cuts(sizes, _lives(run), finest=slots is not None)
-            if slots is None and not cuts_pay(total, gain * cuts.peak):
+            is_head = has_loop and any(op.name == "tiles" for op in run)
+            if slots is None and not is_head and not cuts_pay(total, gain * cuts.peak):
                 return [piece(run)] if spare is None else []
             stops = within_reach(cuts.stops, slots) if slots else cuts.stops
             return [piece(run[a:b]) for a, b in itertools.pairwise([0, *stops])]
@@ -122,7 +125,7 @@ class Cutter:
         pieces: list[Piece] = []
         for alone, run in reversed(runs):
             own = [] if alone else pieces_of(run)
-            again = own[: len(own) - _stored(own, spare)]
+            again = own[: len(own) - _stored(own, spare, has_loop)]
             stored = own[len(again) :] if own else [piece(run)]
             ops[:0] = (op for piece in stored for op in piece.ops)
             ops[:0] = spans(again, slots or len(again) + 1)
@@ -164,14 +167,13 @@ def _lives(ops: Sequence[Op]) -> Iterator[Life]:
         yield from (Life(i, last[v], v.nbytes) for v in op.outputs if v in last)
 
 
-def _stored(pieces: Sequence[Piece], spare: int | None) -> int:
+def _stored(pieces: Sequence[Piece], spare: int | None, has_loop: bool) -> int:
     """How many at the end keep their activations. The heaviest needs that room anyway."""
     if spare is None or not pieces:
         return 0
-    room = spare + max(piece.work for piece in pieces) * 9 // 8
-    return sum(
-        total <= room for total in itertools.accumulate(p.work for p in pieces[::-1])
-    )
+    room = pieces[-1].work if has_loop else max(piece.work for piece in pieces) * 9 // 8
+    totals = itertools.accumulate(piece.work for piece in reversed(pieces))
+    return sum(total <= room + spare for total in totals)
 
 
 def recomputed(graph: Graph, destination: Destination | None) -> Function:

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 import revcore as rc
+from tests.benchmarks import jax_wrap
 from tests.jax.gpu.models import (
     BRANCHES,
     OFFLOADING,
@@ -72,3 +73,12 @@ def test_offload_reaches_the_host_and_frees_the_card(gradient, least):
     )
     assert host >= least
     assert card < without
+
+
+def test_a_wrapped_llama_takes_a_fifth_of_what_remat_takes():
+    (case,) = (case for case in jax_wrap.CASES if case.name.startswith("Llama"))
+    ours, theirs = (
+        jax_wrap.temporaries(case, recipe, models.compiled_for_gpu)
+        for recipe in ("wrap", "remat")
+    )
+    assert ours <= case.most * theirs
