@@ -78,7 +78,7 @@ def test_offload_reaches_the_host_and_frees_the_card(gradient, least):
 def test_a_wrapped_llama_takes_a_fifth_of_what_remat_takes():
     (case,) = (case for case in jax_wrap.CASES if case.name.startswith("Llama"))
     ours, theirs = (
-        jax_wrap.temporaries(case, recipe, models.compiled_for_gpu)
+        jax_wrap.temporaries(case, recipe, compiled_for_gpu)
         for recipe in ("wrap", "remat")
     )
     assert ours <= case.most * theirs
