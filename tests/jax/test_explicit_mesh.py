@@ -112,7 +112,16 @@ def gradients(call, x):
     )
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        # These two are made of couplings, which the others have too.
+        pytest.param(
+            name, marks=[pytest.mark.exhaustive] * (name in ("leapfrog", "momentum"))
+        )
+        for name in CALLS
+    ],
+)
 def test_a_call_on_examples_that_are_sharded(name):
     want = gradients(CALLS[name], X)
     with jax.set_mesh(mesh(AxisType.Explicit)):

@@ -71,9 +71,9 @@ def by_while(xp, name, memory, ws, xs, h):
 @pytest.mark.parametrize(
     ("loop", "name"),
     [
-        (loop, name)
-        for loop in (by_scan, by_repeat, by_while)
-        for name in STRATEGIES
+        pytest.param(loop, name, marks=[pytest.mark.exhaustive] * ((i + j) % 2))
+        for i, loop in enumerate([by_scan, by_repeat, by_while])
+        for j, name in enumerate(STRATEGIES)
         if (loop, name) != (by_while, "inverse")
     ],
 )
