@@ -14,6 +14,21 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 FRAMEWORKS = ("torch", "jax")
+# On JAX these compile for so long that they wait for `--exhaustive`.
+SLOWEST_ON_JAX = {
+    "test_a_list_longer_than_the_recursion_limit",
+    "test_a_pickle_computes_what_it_did",
+    "test_an_impossible_budget_states_the_least_possible",
+    "test_gradients_match_finite_differences",
+    "test_gradients_through_the_inverse_cancel_those_of_the_plain_loop",
+    "test_it_has_the_plain_gradient_and_fits_its_data",
+    "test_memory_is_flat_in_depth",
+    "test_memory_is_flat_when_unrolled",
+    "test_the_gradient_of_100_000_steps_in_flat_memory",
+    "test_the_loss_falls_below_what_the_stem_and_head_could_reach",
+    "test_the_peaks_are_those_of_the_suites_own_meter",
+    "test_xla_gives_a_transformers_replay_the_same_bits",
+}
 
 settings.register_profile(
     "revcore",
@@ -112,7 +127,8 @@ def pytest_collection_modifyitems(config, items):
         for name in FRAMEWORKS:
             if f"on_{name}" in item.fixturenames:
                 item.add_marker(name)
-        if _is_a_black_square(item, ranks):
+        is_slowest = item.originalname in SLOWEST_ON_JAX and "jax" in item.nodeid
+        if _is_a_black_square(item, ranks) or is_slowest:
             item.add_marker("exhaustive")
     left_out = [item for item in items if any(map(item.get_closest_marker, absent))]
     config.hook.pytest_deselected(items=left_out)
