@@ -8,22 +8,27 @@ theme:
   features: [content.code.copy, navigation.footer]
 
 nav:
-  - First steps: index.md
-  - One line for a Torch model: wrap.md
-  - One line for a JAX loss: jax-wrap.md
-  - Choosing a strategy: strategies.md
+  - Introduction: index.md
+  - Wrapping a Torch model: wrap.md
+  - Wrapping a JAX loss: jax-wrap.md
   - Simulation: simulation.md
+  - Reversible networks: reversible.md
+  - Blocks: blocks.md
+  - Choosing a strategy: strategies.md
   - Exactness and the guard: exactness.md
   - Torch, JAX and Flax: frameworks.md
-  - Blocks: blocks.md
   - Custom gradients: rules.md
   - Offloading: offload.md
   - Distributed training: distributed.md
-  - Moving over: migration.md
+  - Moving from another library: migration.md
   - Known limits: limits.md
   - Benchmarks: benchmarks.md
   - Reference: reference.md
-  - Architecture: architecture.md
+  - How it works: architecture.md
+
+exclude_docs: |
+  /refresh_benchmarks.py
+  __pycache__/
 
 validation:
   omitted_files: warn
