@@ -1,4 +1,4 @@
-"""Each gap in `docs/limits.md`, as the test that passes once it is closed."""
+"""Limits that the manual lists, each as the test that passes once it is lifted."""
 
 import itertools
 from functools import partial
