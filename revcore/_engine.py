@@ -1,7 +1,7 @@
 """What the entry points ask of a backend, besides its arrays and its rules."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias, cast
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast
 
 from ._base import parts
 from ._base.backend import Backend
@@ -46,18 +46,101 @@ class Measurement(NamedTuple):
     eps: float = 0.0
 
 
+class Site(NamedTuple):
+    """Where in a model's step an array was allocated.
+
+    Attributes:
+        module: The name of the innermost module. It is empty for the model's own code.
+        layer: The name of the layer that holds the module, if any, and `stack` its stack's.
+        operation: What the module called; in the backward, what is being differentiated.
+    """
+
+    phase: Literal["forward", "replay", "backward"]
+    module: str
+    layer: str | None
+    stack: str | None
+    operation: str
+
+
+Purpose: TypeAlias = Literal[
+    "activation", "kept input", "tile", "logits", "weight copy", "weight gradient"
+]
+
+
+class Allocation(NamedTuple):
+    """One array's memory. A step's allocations and releases are its events.
+
+    Attributes:
+        start: The number of the event that allocates it, and `stop` of that which frees it.
+        is_grad: Whether it is added to a weight's `.grad` at `stop`. Where there is none
+            yet, it becomes that, and is not freed.
+    """
+
+    nbytes: int
+    start: int
+    stop: int
+    site: Site
+    purpose: Purpose
+    shape: tuple[int, ...]
+    dtype: str
+    is_grad: bool = False
+
+
+class StackRuns(NamedTuple):
+    """How the forward went through one stack.
+
+    Attributes:
+        lengths: The number of calls in each run.
+        state: The bytes of its largest input, and `saved` of its last call's residuals.
+    """
+
+    name: str
+    lengths: Sequence[int]
+    state: int
+    saved: int
+
+
+class Ledger(NamedTuple):
+    """All that one step of a model allocates on its device, and what is there besides.
+
+    Attributes:
+        times: The time of each event, in forwards.
+        weights: The bytes of the weights and buffers. `frozen_float32` of those are of
+            frozen weights in that precision.
+        gradients: The bytes of the weights' gradients, and `trained` of those weights.
+        examples: The length of the batch's first axis.
+        has_loss: False if the model gave none, so that the trial made one up.
+        is_on_host: Whether the device is the CPU.
+        is_whole: Whether a model was wrapped, and not only its layers.
+        head: What the handle would say of the head.
+    """
+
+    allocations: Sequence[Allocation]
+    times: Sequence[float]
+    stacks: Sequence[StackRuns]
+    weights: int
+    frozen_float32: int
+    gradients: int
+    trained: int
+    examples: int
+    has_loss: bool
+    is_on_host: bool
+    is_whole: bool
+    head: str
+
+
 class TrialStep(NamedTuple):
     """One measured step of a wrapped model.
 
     Attributes:
         layers: For each call: its label, its treatment, and the bytes that it keeps.
         extra: The cost of its replays, in forwards.
-        timeline: Bytes against time in forwards.
+        memory: Bytes against time in forwards, or a ledger if each array can be seen.
     """
 
     layers: Sequence[tuple[Label, str, int]]
     extra: float
-    timeline: Sequence[tuple[float, int]]
+    memory: Sequence[tuple[float, int]] | Ledger
 
 
 class WrappedModel(Protocol):

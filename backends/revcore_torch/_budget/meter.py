@@ -72,7 +72,6 @@ class Meter(_private.TorchDispatchMode):
         self.peak = self.largest = self.cost = self._alive = 0
         self._watch = watch
         self._changes: list[int] = []
-        self._times: list[int] = []
         self._births: dict[int, tuple[int, Any]] = {}
 
     @classmethod
@@ -105,11 +104,6 @@ class Meter(_private.TorchDispatchMode):
         """The peak, without what outlived the meter, as gradients do."""
         return max(itertools.accumulate(self._changes, initial=0))
 
-    def timeline(self) -> list[tuple[int, int]]:
-        """The bytes that `peak_of_what_was_freed` counts, against the cost so far."""
-        sizes = itertools.accumulate(self._changes, initial=0)
-        return list(zip([0, *self._times], sizes, strict=True))
-
     def _note(self, storage: torch.UntypedStorage) -> None:
         key = id(storage)
         size = storage.nbytes()
@@ -118,12 +112,10 @@ class Meter(_private.TorchDispatchMode):
             del self._births[key], self.sizes[key]
             self._alive -= size
             self._changes.append(-size)
-            self._times.append(self.cost)
 
         self.sizes[key] = size
         self._births[key] = len(self._changes), weakref.ref(storage, freed)
         self._changes.append(size)
-        self._times.append(self.cost)
         self._alive += size
         self.peak = max(self.peak, self._alive)
         self.largest = max(self.largest, size)

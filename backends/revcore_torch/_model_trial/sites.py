@@ -1,0 +1,160 @@
+"""Which module and operation are running, in the forward, a replay or the backward.
+
+Python's stack tells, where hooks on the modules would change how those are called and
+compiled. In the backward, a node stands for the operation that made it.
+"""
+
+import bisect
+import itertools
+import sys
+from types import FrameType
+from typing import Any, NamedTuple, final
+
+from torch import nn
+
+from revcore._engine import Site
+
+from .. import _private
+from .._context.watch import operation_name
+from .._lazy import tiles
+from .._lazy.calls import PRODUCTS
+from .._replay.frame import Frame
+from .._replay.run import Run
+from .._wrap.classes import role_of
+from .._wrap.setup import LayerRole
+
+# By `id`, since a code object is slow to hash.
+_CALLS = (
+    id(nn.Module.__call__.__code__),
+    id(getattr(nn.Module, _private.OWN_CALL).__code__),
+)
+_REPLAY = Frame.replay.__code__
+_KEEP = Run.keep.__code__
+_TILES = vars(tiles)
+
+
+class _Place(NamedTuple):
+    module: str = ""
+    layer: str | None = None
+    stack: str | None = None
+
+
+class Sighting(NamedTuple):
+    """What the stack shows of one operation.
+
+    Attributes:
+        is_tiling: Whether it helps to evaluate a lazy tensor.
+        is_keeping: Whether its argument is being kept, as a layer's input.
+    """
+
+    site: Site
+    is_tiling: bool
+    is_keeping: bool
+
+
+@final
+class Sites:
+    """Follows one step of `model`.
+
+    Attributes:
+        replaying: The layer whose replay has started last.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.replaying: nn.Module | None = None
+        self._places = _places(model)
+        self._numbers: list[int] = []  # The next node's, after each of the `_makers`.
+        self._makers: list[Site] = []
+        self._node: Site | None = None
+        self._own_operation: str | None = None
+        self._products: Site | None = None  # Where the latest lazy products were made.
+        self._are_evaluated = False
+
+    def is_due(self) -> bool:
+        """Whether the forward has made a node since the last `look`."""
+        is_known = self._numbers[-1:] == [_private.next_node_number()]
+        return self._node is None and not is_known
+
+    def start_loss(self) -> None:
+        """The model has returned, and the trial's own operations follow."""
+        self._own_operation = "the loss"
+
+    def enter(self, number: int) -> None:
+        """The backward has reached the node of that number."""
+        index = min(bisect.bisect_right(self._numbers, number), len(self._makers) - 1)
+        self._node = self._makers[index]._replace(phase="backward")
+
+    def look(self, func: Any) -> Sighting:
+        """Where the kernel `func` is being called."""
+        frame: FrameType | None = sys._getframe(1)
+        place = caller = None
+        is_tiling = is_keeping = False
+        while frame is not None and place is None:
+            code = frame.f_code
+            if id(code) in _CALLS:
+                place = self._places.get(id(frame.f_locals.get("self")))
+            elif code is _REPLAY and self._node is not None:
+                place = self._places.get(id(self.replaying), _Place())
+            elif code.co_name == "__torch_function__":
+                caller = frame  # The outermost has the function that the module called.
+            is_keeping |= code is _KEEP
+            is_tiling |= frame.f_globals is _TILES
+            frame = frame.f_back
+        if place is None and self._node is not None:
+            return Sighting(self._node, is_tiling, is_keeping)
+        if caller is not None and caller.f_code.co_argcount > 1:
+            func = caller.f_locals.get(caller.f_code.co_varnames[1], func)
+        operation = self._own_operation if place is None else None
+        operation = operation or operation_name(func).strip("_") or "compiled code"
+        site = Site(
+            "replay" if self._node else "forward", *(place or _Place()), operation
+        )
+        if is_tiling:
+            site = self._of_tiles(site)
+        if self.is_due():
+            self._numbers.append(_private.next_node_number())
+            self._makers.append(site)
+        return Sighting(site, is_tiling, is_keeping)
+
+    def note_example(self, site: Site) -> None:
+        """An array with no rows was made there, as it is for each lazy operation."""
+        if site.operation not in PRODUCTS and "attention" not in site.operation:
+            return
+        earlier = None if self._are_evaluated else self._products
+        if earlier is not None and earlier.layer == site.layer:
+            site = site._replace(module=_holder(earlier.module, site.module))
+        self._products = site
+        self._are_evaluated = False
+
+    def _of_tiles(self, reader: Site) -> Site:
+        """Tiles belong to the module that holds their products, whoever reads them."""
+        self._are_evaluated = True
+        if self._products is None or self._products.layer != reader.layer:
+            return reader
+        if reader.layer is None:  # A head's tiles are known by their loss.
+            return reader._replace(module=self._products.module)
+        return self._products._replace(phase=reader.phase)
+
+
+def _holder(one: str, other: str) -> str:
+    """The name of the innermost module that holds both of these."""
+    pairs = zip(one.split("."), other.split("."), strict=False)
+    return ".".join(a for a, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs))
+
+
+def _places(model: nn.Module) -> dict[int, _Place]:
+    """Each module's, by its `id`. The wrappers of `torch.compile` add nothing to a name."""
+    places: dict[int, _Place] = {}
+
+    def visit(module: nn.Module, place: _Place) -> None:
+        if id(module) in places:
+            return
+        inner = _private.uncompiled(module)
+        if isinstance(role := role_of(inner), LayerRole) and place.layer is None:
+            place = place._replace(layer=place.module, stack=role.stack)
+        places[id(module)] = places[id(inner)] = place
+        for key, child in inner.named_children():
+            visit(child, place._replace(module=f"{place.module}.{key}".lstrip(".")))
+
+    visit(model, _Place())
+    return places

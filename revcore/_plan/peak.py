@@ -1,0 +1,166 @@
+"""What is alive at the peak of a measured step."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from .._base.pickles import stored_as
+from .._engine import Allocation, Ledger, Site
+from .._program.spans import Strategy
+from .advice import ADAM_COPIES, Remedy, remedies
+from .curves import Curve, curve_of, outline
+
+_MOST_HOLDINGS = 6
+_LEAST_SHARE = 0.02  # Of the peak, for a holding to be listed.
+_TIMELINE_PARTS = 1000
+
+_Kind: TypeAlias = tuple[str, str]
+"""What like arrays share: their module, in whichever layer, and what they are."""
+
+
+@stored_as("revcore._plan")
+class Holding(NamedTuple):
+    """Like arrays that are alive at the peak.
+
+    Attributes:
+        module: The module that allocated them. A `*` stands for several layers.
+        arrays: How many of them are as large as the largest, which has that `shape`.
+        has_smaller: Whether the others are worth a mention.
+        band: The bytes of such arrays, in any layer, at each point of the plan's timeline.
+    """
+
+    nbytes: int
+    module: str
+    what: str
+    arrays: int
+    shape: tuple[int, ...]
+    dtype: str
+    has_smaller: bool
+    band: tuple[int, ...]
+
+
+@stored_as("revcore._plan")
+class Breakdown(NamedTuple):
+    """The bytes of a training step, and how to lower them.
+
+    Attributes:
+        unaccumulated: By how much the total falls if the step starts with no gradients.
+        peak: The most that the step allocates, and `place` is where it does.
+        holdings: The largest things alive then.
+        has_loss: False if the model gave none, so that the trial made one up.
+    """
+
+    weights: int
+    gradients: int
+    unaccumulated: int
+    optimiser: int
+    peak: int
+    place: str
+    holdings: tuple[Holding, ...]
+    remedies: tuple[Remedy, ...]
+    has_loss: bool
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimiser + self.peak
+
+    @property
+    def rest(self) -> int:
+        """The bytes at the peak that are in none of the `holdings`."""
+        return self.peak - sum(holding.nbytes for holding in self.holdings)
+
+
+def breakdown_of(
+    ledger: Ledger, memory: Strategy
+) -> tuple[Breakdown, list[tuple[float, int]]]:
+    """The breakdown of a step under `memory`, and a timeline that has its peak."""
+    total = curve_of(ledger, ledger.allocations)
+    top = int(total.argmax())
+    peak = int(total[top])
+    events = outline(total, _TIMELINE_PARTS)
+    kinds = defaultdict[_Kind, list[Allocation]](list)
+    alive = defaultdict[_Kind, list[Allocation]](list)
+    for one in ledger.allocations:
+        kinds[kind := _kind_of(one)].append(one)
+        if one.start <= top < one.stop:
+            alive[kind].append(one)
+    ranked = sorted(alive, key=lambda kind: -_nbytes(alive[kind]))
+    holdings = [
+        _holding(kind, alive[kind], curve_of(ledger, kinds[kind])[events].tolist())
+        for kind in ranked[:_MOST_HOLDINGS]
+        if _nbytes(alive[kind]) >= _LEAST_SHARE * peak
+    ]
+    breakdown = Breakdown(
+        ledger.weights,
+        ledger.gradients,
+        _unaccumulated(ledger, total),
+        ADAM_COPIES * ledger.trained,
+        peak,
+        _place(next(one.site for one in ledger.allocations if one.start == top)),
+        tuple(holdings),
+        remedies(ledger, memory, total),
+        ledger.has_loss,
+    )
+    return breakdown, [(ledger.times[i], int(total[i])) for i in events]
+
+
+def _unaccumulated(ledger: Ledger, total: Curve) -> int:
+    """With no `.grad` yet, each gradient takes memory only from when it is made."""
+    end = len(ledger.times)
+    grads = (one for one in ledger.allocations if one.is_grad)
+    waiting = curve_of(
+        ledger, (one._replace(start=one.stop, stop=end) for one in grads)
+    )
+    return max(int(total.max() + ledger.gradients - (total + waiting).max()), 0)
+
+
+def _nbytes(allocations: Sequence[Allocation]) -> int:
+    return sum(one.nbytes for one in allocations)
+
+
+def _kind_of(one: Allocation) -> _Kind:
+    site = one.site
+    if one.purpose == "kept input":
+        return _in_any_layer(site.layer or "", site), "kept inputs"
+    what = site.operation
+    if one.purpose == "weight gradient":
+        what += ": a weight's gradient"
+    elif one.purpose == "weight copy":
+        what += ": a weight's copy"
+    else:
+        what += " backward" * (site.phase == "backward")
+        what += {"tile": ", in tiles", "logits": ": whole logits"}.get(one.purpose, "")
+    return _in_any_layer(site.module, site), what
+
+
+def _in_any_layer(module: str, site: Site) -> str:
+    """The name of `module`, with a `*` for its layer's own, and for an expert's number."""
+    if site.layer is None or not module.startswith(site.layer):
+        return module
+    holder, dot, _ = site.layer.rpartition(".")
+    inside = re.sub(r"\.\d+(?=\.)", ".*", module.removeprefix(site.layer))
+    return f"{holder}{dot}*{inside}"
+
+
+def _holding(kind: _Kind, alive: Sequence[Allocation], band: Sequence[int]) -> Holding:
+    module, what = kind
+    largest = max(alive, key=lambda one: one.nbytes)
+    if largest.purpose != "kept input" and len({x.site.module for x in alive}) == 1:
+        module = largest.site.module
+    arrays = sum(one.nbytes == largest.nbytes for one in alive)
+    return Holding(
+        _nbytes(alive),
+        module or "(model)",
+        what,
+        arrays,
+        largest.shape,
+        largest.dtype,
+        10 * arrays * largest.nbytes < 9 * _nbytes(alive),
+        tuple(band),
+    )
+
+
+def _place(site: Site) -> str:
+    module = site.module or "the model itself"
+    return f"the {site.phase} of {module}, at `{site.operation}`"
