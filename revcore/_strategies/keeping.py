@@ -64,6 +64,9 @@ class Chain(Protocol):
     def drop_residuals(self) -> None:
         """Drop the residuals of the step that its backward can best do without."""
 
+    def drop_result(self, index: int | None = None) -> bool:
+        """Drop the result of a costly operation, which that step's replay would reuse."""
+
 
 class Keeping:
     """Keeps each step's input, and no more.
@@ -218,7 +221,8 @@ class ByteBudget(Keeping):
     """`Budget`: everything, until the next piece of work needs the room.
 
     What costs least to give up goes first. A state inside a group that will be replayed at
-    once costs nothing, residuals cost one replay, and any other state costs many.
+    once costs nothing, and residuals cost one replay. A costly operation's result frees
+    fewer bytes for the work that it adds, and any other state costs many replays.
 
     Attributes:
         alive: The bytes of all that it has been told of, which a backend keeps true.
@@ -251,7 +255,12 @@ class ByteBudget(Keeping):
 
     def make_room(self, need: Callable[[], int]) -> bool:
         while need() > self.room:
-            if not (self._drop_spare() or self._drop_residuals() or self._drop_state()):
+            if not (
+                self._drop_spare()
+                or self._drop_residuals()
+                or any(run.drop_result() for run in self._runs)
+                or self._drop_state()
+            ):
                 return False
         return True
 

@@ -107,6 +107,16 @@ def steps_in_groups(room: int, state: int, held: int, used: int) -> float:
     return max((room - used) // held + 1, 0) + later
 
 
+def result_pays(cost: float, nbytes: int, step_cost: float, saved: int) -> bool:
+    """Whether one operation's result spares more work for each byte than all residuals do.
+
+    Examples:
+        >>> result_pays(cost=4, nbytes=1, step_cost=10, saved=12)
+        True
+    """
+    return cost * saved >= step_cost * nbytes
+
+
 def layer_work(
     state: int, saved: int, forward: int, largest: int, weight: int, tile: int
 ) -> int:

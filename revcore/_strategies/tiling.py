@@ -1,5 +1,6 @@
 """When a wide array is made in tiles, and how large those are."""
 
+import math
 from collections.abc import Sequence
 
 # Below these, a tile's products are slow and its Python costs more than it saves.
@@ -7,6 +8,9 @@ _FEWEST_ROWS, LEAST_BYTES = 32, 2**20
 _MOST_TILES = 8
 _MOST_OPERATIONS = 64
 _MOST_WASTE = 4  # Times the product itself.
+
+# An H100, in 16 bits. Other accelerators have about the same proportions.
+OPERATIONS_PER_SECOND, BYTES_PER_SECOND, LAUNCH_SECONDS = 790e12, 3e12, 5e-6
 
 
 def widens(before: int, after: int) -> bool:
@@ -50,15 +54,59 @@ def read_pays(rows: int, wasted: int, size: int, gradient: int, backwards: int) 
     return wasted <= _MOST_WASTE * rows and not (backwards and size < gradient)
 
 
-def part_tiles(rows: int, inner: int, outer: int, gradients: int) -> int:
+def device_rows(launches: int, inner: int, weights: int, moved: int) -> int:
+    """The fewest rows of a tile that keep an accelerator busy.
+
+    A tile's products must take twice as long as moving their weights, and its kernels
+    twice as long as launching them.
+
+    Args:
+        inner: The bytes of one row's intermediates.
+        weights: The elements of its matrices, and `moved` their bytes of traffic.
+
+    Examples:
+        >>> device_rows(5, 2**17, 3 * 2**26, 8 * 3 * 2**26)
+        2107
+    """
+    multiplying = 2 * weights / OPERATIONS_PER_SECOND
+    row = multiplying + 2 * inner / BYTES_PER_SECOND
+    launching = launches * LAUNCH_SECONDS / row
+    moving = moved / BYTES_PER_SECOND / multiplying if weights else 0
+    return math.ceil(2 * max(launching, moving))
+
+
+def part_tiles(
+    rows: int, inner: int, outer: int, gradients: int, least: int = 0
+) -> int:
     """Into how many tiles to cut a token-wise part; one if more would not lower its peak.
 
     Args:
         inner: The bytes of one row's intermediates, and `outer` of its result.
         gradients: The bytes of the weights' gradients, which tiles hold all at once.
+        least: The rows that a tile should have, unless that leaves only one.
     """
-    tiles = max(min(inner // outer, _MOST_TILES, rows // _FEWEST_ROWS), 1)
+    most = _MOST_TILES * (2 if inner >= 64 * outer else 1)
+    busy = max(round(rows / max(least, 1)), 2)
+    tiles = max(min(inner // outer, most, busy, rows // _FEWEST_ROWS), 1)
     return tiles if tiles_pay(rows * inner, tiles, gradients) else 1
+
+
+def scores_pay(before: int, after: int, nbytes: int) -> bool:
+    """Whether attention's scores are far enough above its queries to make them twice."""
+    return is_wide(after, before) and nbytes >= LEAST_BYTES
+
+
+def query_rows(queries: int, mask: int, nbytes: int) -> int:
+    """How many of the `queries`, of `nbytes`, to take at once beside a `mask` so large.
+
+    Examples:
+        >>> query_rows(8192, 2**28, 2**24), query_rows(512, 2**20, 2**20)
+        (512, 512)
+    """
+    if not (is_wide(mask, nbytes) and mask >= LEAST_BYTES):
+        return queries
+    tiles = min(max(mask // max(nbytes, 1), 4), 2 * _MOST_TILES)
+    return max(-(-queries // tiles), 4 * _FEWEST_ROWS)
 
 
 def tiles_pay(inner: int, tiles: int, gradients: int) -> bool:
@@ -117,9 +165,12 @@ def may_tile(state: int) -> bool:
     return state * 32 > LEAST_BYTES
 
 
-def head_rows(rows: int, hidden: int, words: int) -> int:
-    """How many rows of logits to make at once: four times the hidden states' size."""
-    return min(max(4 * rows * hidden // words, 2 * _FEWEST_ROWS), -(-rows // 4))
+def head_rows(rows: int, hidden: int, words: int, least: int = 0) -> int:
+    """How many rows of logits to make at once: four times the hidden states' size.
+
+    It takes the `least` that a device needs, up to a quarter of them.
+    """
+    return min(max(4 * rows * hidden // words, 2 * _FEWEST_ROWS, least), -(-rows // 4))
 
 
 def head_pays(rows: int, hidden: int, copies: int) -> bool:

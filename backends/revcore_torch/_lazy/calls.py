@@ -23,6 +23,7 @@ from .reads import copy_of, end_part
 from .recipe import Operation
 from .recording import Recording
 from .reductions import REDUCTIONS
+from .source import Source
 from .tensor import Hollow, Real, hollow_among, is_plain, make_real, printed
 
 
@@ -33,6 +34,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 PRODUCTS = frozenset("linear addmm matmul __matmul__ mm".split())
+BATCHED = frozenset("bmm baddbmm einsum".split())
 _DESCRIPTIONS = frozenset(
     """shape dtype device ndim layout requires_grad is_leaf output_nr names size dim
     ndimension numel nelement element_size itemsize nbytes stride storage_offset
@@ -44,11 +46,13 @@ _OBSERVATIONS = frozenset("grad_fn register_hook retain_grad".split())
 _VIEWS = frozenset(
     """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose
     swapaxes swapdims permute movedim moveaxis t T mT narrow select split split_with_sizes
-    chunk tensor_split unbind expand expand_as detach data __iter__ __getitem__""".split()
+    chunk tensor_split unbind expand expand_as broadcast_to broadcast_tensors detach data
+    __iter__ __getitem__""".split()
 )
 _COPIES = frozenset(
     """to type type_as float double half bfloat16 cpu cuda contiguous clone new_zeros
-    new_ones new_full new_empty new_tensor""".split()
+    new_ones new_full new_empty new_tensor zeros_like ones_like full_like
+    empty_like""".split()
 )
 _LINEAR = _names(
     "add sub subtract mul multiply div divide true_divide truediv neg negative"
@@ -59,9 +63,10 @@ _ALONG_ROWS = _names(
     hardswish hardsigmoid logsigmoid log_sigmoid clamp clip clamp_min clamp_max maximum
     minimum where masked_fill nan_to_num lerp addcmul xlogy logaddexp sign isnan isinf
     isfinite eq ne lt le gt ge and or invert logical_not softmax log_softmax layer_norm
-    rms_norm dropout kl_div mse_loss"""
+    rms_norm dropout native_dropout kl_div mse_loss cat concat concatenate stack fill
+    zero copy setitem"""
 )
-_RECORDED = PRODUCTS | _VIEWS | _COPIES | _LINEAR | _ALONG_ROWS
+_RECORDED = PRODUCTS | BATCHED | _VIEWS | _COPIES | _LINEAR | _ALONG_ROWS
 _EXPORTS = frozenset("numpy __array__ __dlpack__ __reduce_ex__ __deepcopy__".split())
 _OF_THE_TENSOR_ITSELF = _EXPORTS | frozenset(
     """data_ptr const_data_ptr storage untyped_storage is_set_to record_stream backward
@@ -94,7 +99,7 @@ class Lazy(Hollow):
                 with Recording(name):
                     return func(*args, **kwargs)
             if may_be_lazy() and all(kind in (cls, Tensor) for kind in types):
-                with _outside_inference_mode():
+                with outside_inference_mode():
                     result = _lazily(func, name, args, kwargs)
                 if result is not NotImplemented:
                     return result
@@ -124,7 +129,7 @@ def may_be_lazy() -> bool:
     )
 
 
-def _outside_inference_mode() -> contextlib.AbstractContextManager[object]:
+def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
     """Inference mode would hand `Recording` its operations whole, with no counters."""
     stack = contextlib.ExitStack()
     if torch.is_inference_mode_enabled():
@@ -145,23 +150,38 @@ def _lazily(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any
         return NotImplemented
     if (result := _reduced(func, name, args, kwargs)) is not NotImplemented:
         return result
-    is_known = name in _VIEWS or (name in _RECORDED and all(map(_has_rows, lazies)))
+    is_known = name in _VIEWS or (name in _RECORDED and all(map(has_rows, lazies)))
     # A head evaluates these in tiles. In a part they are activations or norms.
-    is_known |= name in ("min", "max", "mean") and not lazies[0].contents.source.lasting
+    source = lazies[0].contents.source
+    is_known |= name in ("min", "max", "amax", "mean", "sum") and not source.lasting
+    is_known |= _is_write(name, kwargs) and name in _RECORDED and source.lasting
     is_known &= not _is_write(name, kwargs) or bool(hollow_among(args[:1]))
-    if is_known and not _changes_device(func, name, args, kwargs):
-        return record(lazies[0], func, name, args, kwargs)
+    if is_known and not _leaves_device(func, name, args, kwargs):
+        return record(source, func, name, args, kwargs)
     return _with_copies(func, name, lazies, args, kwargs)
 
 
-def record(x: Hollow, func: Function, name: str, args: Any, kwargs: Any) -> Any:
-    """The call's result, which is lazy if Torch resolves it to operations along rows."""
+def record(
+    source: Source,
+    func: Function,
+    name: str,
+    args: Any,
+    kwargs: Any,
+    *,
+    starts: bool = False,
+) -> Any:
+    """The call's result, which is lazy if Torch resolves it to operations along rows.
+
+    Args:
+        starts: Whether a product of two real batches may be lazy too.
+    """
     weight = args[1] if name == "linear" and len(args) > 1 else None
-    with x.contents.source.saving(), Recording(name, weight):
+    given = [x.contents for x in hollow_among(args, kwargs)]
+    with source.saving(), Recording(name, weight, source if starts else None):
         result = func(*args, **kwargs)
         if not (isinstance(result, Hollow) and result.is_lazy):
             return result
-        if name in _VIEWS and result.contents is x.contents:
+        if name in _VIEWS and result.contents in given:
             return result
         node = _private.base(result).grad_fn
         contents = result.contents
@@ -174,6 +194,8 @@ def record(x: Hollow, func: Function, name: str, args: Any, kwargs: Any) -> Any:
         y.nbytes for y in recipe.inputs()
     ):
         end_part(result)  # It takes less than the hidden states that it would keep.
+    if contents.is_narrow and recipe.is_batched:
+        _end(result, name)  # Its rows are about to be joined, head after head.
     return result
 
 
@@ -187,16 +209,19 @@ def _are_followed(lazies: Sequence[Hollow]) -> bool:
     return all(x.contents.source.under_own_hooks() for x in lazies)
 
 
-def _has_rows(x: Hollow) -> bool:
+def has_rows(x: Hollow) -> bool:
     return (window := x.window()) is not None and window.axis is not None
 
 
-def _changes_device(func: Function, name: str, args: Any, kwargs: Any) -> bool:
+def _leaves_device(func: Function, name: str, args: Any, kwargs: Any) -> bool:
+    """Whether it is moved in order to free its device. A head may go to another card."""
     if name not in ("to", "cpu", "cuda") or not isinstance(x := args[0], Hollow):
         return False
     example = torch.empty([0] * x.ndim, device=x.contents.device)
     with Recording(name):
-        return bool(func(example, *args[1:], **kwargs).device != example.device)
+        target = func(example, *args[1:], **kwargs).device
+    is_card = target.type != "cpu" and x.contents.source.lasting
+    return bool(target != example.device) and not is_card
 
 
 def end_parts(name: str, args: Any, kwargs: Any) -> None:
@@ -213,9 +238,13 @@ def end_parts(name: str, args: Any, kwargs: Any) -> None:
         if found and not tiling.widens(narrow[0].contents.recipe.given, found.shape[0]):
             return  # The second half of an adapter.
         for x in narrow:
-            end_part(x)
-            if x.is_lazy and not x.contents.source.is_coasting:
-                x.contents.make_whole(name)
+            _end(x, name)
+
+
+def _end(x: Hollow, cause: str) -> None:
+    end_part(x)
+    if x.is_lazy and not x.contents.source.is_coasting:
+        x.contents.make_whole(cause)
 
 
 def as_plain(x: Tensor, cause: str) -> Tensor:

@@ -6,6 +6,7 @@ into tiles once, and every row that is derived from one of them stays in the sam
 
 import functools
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias, final
 
 import numpy as np
@@ -16,13 +17,16 @@ from .layout import Indices
 
 Picks: TypeAlias = slice | Indices
 
+ABSENT = -1
+"""In place of a row's number, where an argument has no row for the result's."""
 
-@final
+
 class Grid:
     """The tiles of one product.
 
     Attributes:
-        size: The rows in a tile. The first read sets it.
+        period: The rows of each matrix in a batch. A tile is part of one, or whole ones.
+        size: The most rows in a tile. The first read sets it.
         wasted: How many rows have been computed only because they share a tile.
         backwards: How many reads of it have a gradient, and `reads` are those, weakly.
         is_spent: Whether a backward has passed the product, and freed its graph.
@@ -30,10 +34,38 @@ class Grid:
 
     is_spent = False
 
-    def __init__(self, height: int) -> None:
+    def __init__(self, height: int, period: int = 1) -> None:
         self.height = height
+        self.period = period
         self.size = self.wasted = self.backwards = 0
         self.reads = weakref.WeakSet[Any]()
+
+    def tiles_of(self, rows: Indices) -> Indices:
+        period = self.period
+        if self.size >= period:
+            return rows // (self.size - self.size % period)
+        return rows * -(-period // self.size) // period
+
+
+@final
+class JoinedGrid(Grid):
+    """The tiles of several matrices, in turn. Row `r` of the `i`-th of `n` is `r * n + i`.
+
+    Args:
+        parts: The tiling of each, or `None` for one that is real.
+    """
+
+    def __init__(self, parts: Sequence["Tiling | None"]) -> None:
+        super().__init__(max(part.grid.height for part in parts if part))
+        self._parts = parts
+
+    def tiles_of(self, rows: Indices) -> Indices:
+        rows, which = np.divmod(rows, len(self._parts))
+        tiles = rows // self.size
+        for i, part in enumerate(self._parts):
+            if part is not None:
+                tiles[which == i] = part.grid.tiles_of(part.origins[rows[which == i]])
+        return tiles * len(self._parts) + which
 
 
 class Place(NamedTuple):
@@ -65,7 +97,7 @@ class Tiling:
 
     @functools.cached_property
     def _sorted(self) -> _Sorted:
-        tiles = self.origins // self.grid.size
+        tiles = self.grid.tiles_of(self.origins)
         rows = np.argsort(tiles, kind="stable")
         starts = np.cumsum([0, *np.bincount(tiles, minlength=1)])
         return _Sorted(rows, starts, np.argsort(rows))
@@ -83,7 +115,7 @@ class Tiling:
             return Place(self.tiles()[:1], slice(0))
         _, starts, ranks = self._sorted
         tiles, which = np.unique(
-            self.origins[rows] // self.grid.size, return_inverse=True
+            self.grid.tiles_of(self.origins[rows]), return_inverse=True
         )
         sizes = starts[tiles + 1] - starts[tiles]
         shifts = np.cumsum(sizes) - sizes - starts[tiles]

@@ -1,20 +1,37 @@
 """Where lazy tensors start: at the products that a `Source` picks."""
 
+import re
+from functools import partial
 from typing import Any, final
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from .. import _private
 from .._replay.snapshot import in_place_of, snapshot
-from .calls import PRODUCTS, Lazy, as_linear, end_parts, may_be_lazy, record
+from . import attention, opaque
+from .calls import (
+    BATCHED,
+    PRODUCTS,
+    Lazy,
+    as_linear,
+    end_parts,
+    has_rows,
+    may_be_lazy,
+    outside_inference_mode,
+    record,
+)
 from .layout import Layout
 from .optimisers import follow_optimisers
 from .recipe import Operand
 from .recording import Recording
 from .source import Source
 from .tensor import Contents, hollow_among, is_plain, make_real
+
+_ATTENTION = "scaled_dot_product_attention"
+_STARTS = PRODUCTS | BATCHED | {_ATTENTION}
 
 
 @final
@@ -24,6 +41,7 @@ class LazyProducts(TorchFunctionMode):
     def __init__(self, source: Source) -> None:
         super().__init__()
         self.source = source
+        source.kind = Lazy
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -31,23 +49,54 @@ class LazyProducts(TorchFunctionMode):
         kwargs = kwargs or {}
         if not (torch.compiler.is_compiling() or _private.compiler_callback()):
             name = getattr(func, "__name__", "")
-            if name in PRODUCTS and self._is_on():
-                with _private.without_subclasses():
-                    result = self._product(func, name, args, kwargs)
+            if name in _STARTS and self.is_on():
+                if name == "einsum" and not kwargs and (plain := _as_product(*args)):
+                    func, name, args = plain
+                with _private.without_subclasses(), outside_inference_mode():
+                    result = self._start(func, name, args, kwargs)
                 if result is not None:
                     return result
         return func(*args, **kwargs)
 
-    def _is_on(self) -> bool:
+    def is_on(self) -> bool:
         is_own = _private.saved_tensor_hooks() == self.source.hooks
-        return is_own and torch.is_grad_enabled() and may_be_lazy()
+        is_of_use = self.source.lasting or torch.is_grad_enabled()
+        return is_own and is_of_use and may_be_lazy()
 
-    def _product(self, func: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
+    def _start(self, func: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
         end_parts(name, args, kwargs)
         make_real(name, [x for x in hollow_among(args, kwargs) if not x.is_lazy])
-        if (found := as_linear(name, args, kwargs)) is None:
+        if name in PRODUCTS and (found := as_linear(name, args, kwargs)):
+            return self._product(func, name, args, *found)
+        if self.source.lasting or "out" in kwargs:
             return None
-        x, weight, bias, shape = found
+        if name == "linear":
+            return opaque.by_a_subclass(self.source, *args, **kwargs)
+        lazies = hollow_among(args, kwargs)
+        if name != _ATTENTION and len(lazies) == 1 and has_rows(lazies[0]):
+            return None
+        make_real(name, lazies)
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        if not (
+            tensors and all(is_plain(x) and _private.holds_data(x) for x in tensors)
+        ):
+            return None
+        lazily = partial(record, self.source, func, name, args, kwargs, starts=True)
+        if name == _ATTENTION:
+            return attention.attend(self.source, lazily, *args, **kwargs)
+        result: Tensor = lazily()
+        return result
+
+    def _product(
+        self,
+        func: Any,
+        name: str,
+        args: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        shape: tuple[int, int],
+    ) -> Tensor | None:
         if not (is_plain(x) and _private.holds_data(x) and x.is_floating_point()):
             return None
         if not (x.numel() and self.source.picks(x, weight, shape)):
@@ -57,16 +106,45 @@ class LazyProducts(TorchFunctionMode):
             weight = snapshot(weight, self.source.sharing)
         rows = self._lazy_twin(x)
         own = (rows, weight, bias) if name == "linear" else (*args[:-2], rows, weight)
-        result: Tensor = record(rows, func, name, own, {})
+        result: Tensor = record(self.source, func, name, own, {})
         return result
 
     def _lazy_twin(self, x: Tensor) -> Any:
         """A lazy tensor that stands for `x`, so that Torch's product of it is lazy too."""
         source = self.source
         like = _private.hollow(x.shape, None)
-        sharing = source.sharing if x.requires_grad else "never"
+        sharing = (
+            source.sharing if x.requires_grad and torch.is_grad_enabled() else "never"
+        )
         operand = Operand(x, -1, sharing, source.edge_to(x))
         source.started(operand)
         contents = Contents(source, operand, Layout.of(like, -1))
         with Recording():
             return in_place_of(x, lambda: Lazy.of(contents, like))
+
+
+def current_source() -> Source | None:
+    """That of the running layer, if its products may be lazy now."""
+    for mode in reversed(_private.function_modes()):
+        if isinstance(mode, LazyProducts):
+            return mode.source if mode.is_on() and not mode.source.lasting else None
+    return None
+
+
+def _as_product(equation: Any, *operands: Any) -> tuple[Any, str, Any] | None:
+    """The call that an `einsum` stands for, if it multiplies rows by one matrix."""
+    found = re.fullmatch(r"([\w.]+)(\w),(\w\w)->\1(\w)", str(equation).replace(" ", ""))
+    if not found or len(operands) != 2:
+        return None
+    leading, before, matrix, after = found.groups()
+    letters = leading.replace("...", ".") + before + after
+    x, weight = operands
+    if len(set(letters)) < len(letters) or weight.ndim != 2 or x.dtype != weight.dtype:
+        return None
+    if "." not in leading and x.ndim != len(leading) + 1:
+        return None
+    if matrix == after + before and x.shape[-1:] == weight.shape[1:]:
+        return linear, "linear", operands
+    if matrix == before + after and x.shape[-1:] == weight.shape[:1]:
+        return torch.matmul, "matmul", operands
+    return None

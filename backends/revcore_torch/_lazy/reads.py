@@ -23,7 +23,8 @@ from .._arrays import is_inexact, without_autocast
 from .._context.settings import Autocast
 from .._replay.parcel import Parcel
 from .._replay.snapshot import edge_to, in_place_of
-from .grid import Grid
+from .arguments import arguments_for, rows_of
+from .grid import Grid, JoinedGrid
 from .layout import Window, as_matrix, from_matrix, resized
 from .recipe import (
     Argument,
@@ -34,13 +35,15 @@ from .recipe import (
     passes_gradient,
     recipe_of,
 )
-from .recording import Recording, arguments_for, rows_of
+from .recording import Recording
 from .source import Source
 from .tensor import Hollow, hollow_among
-from .tiles import Backward, as_tuple, cut, evaluate, gradients, total, waste, wide
+from .tiles import Backward, as_tuple, cut, each_tile, evaluate, gradients, waste, wide
 
-Wanted: TypeAlias = Literal["rows", "column", "sum"]
-"""What a read takes: all rows, their one column without its axis, or their sum."""
+Wanted: TypeAlias = Literal["rows", "column", "sum", "sums", "greatest"]
+"""What a read takes: all rows, or their one column without its axis. Or each tile is
+reduced, and it takes the sum of their numbers, or the sums or the greatest of their arrays.
+The last has no gradient."""
 
 
 def _same(x: Tensor) -> Tensor:
@@ -70,6 +73,7 @@ class Read:
         self.shape = resized(shape, axis)
         self.axis = axis
         self.wanted = wanted
+        self.is_sum = wanted in ("sum", "sums")
         self.recipe = Operation(fn, arguments, int(np.prod(self.shape)))
         self.recipe.is_linear = fn is _same
         self.direct: dict[int, Tensor] = {}
@@ -78,7 +82,7 @@ class Read:
         self._held = [x.edge for x in self.operands.values()]
 
     def held(self, _: Tensor) -> list[Tensor]:
-        return self.recipe.inputs()
+        return self.recipe.held()
 
     def release(self) -> None:
         """Let go of all that its backward would need."""
@@ -112,11 +116,22 @@ class Read:
 
     def flattened(self, g: Tensor | None) -> Tensor | None:
         """The inverse of `shaped`, for a cotangent."""
-        if g is None or self.wanted == "sum":
+        if g is None or self.is_sum:
             return g
         return as_matrix(
             g.unsqueeze(self.axis) if self.wanted == "column" else g, self.axis
         )
+
+    def unread(self) -> dict[int, Tensor]:
+        """The zeros that Torch gives to the parts of a `stack` that nobody reads."""
+        return {
+            key: x.value.new_zeros((), device=x.device).expand_as(x.value)
+            for key, x in self.operands.items()
+            if any(
+                isinstance(one.tiling.grid, JoinedGrid)
+                for one in self.recipe.operations
+            )
+        }
 
     def on_edges(self, totals: dict[int, Tensor]) -> list[Tensor | None]:
         """Gradients that are keyed as `Backward` keys them, in the order of `edges`."""
@@ -190,17 +205,17 @@ def _evaluated(
         cut(recipe, size)
         if source.lasting and not _pays(recipe):
             return None
-        if own.wanted != "sum":
+        if own.wanted in ("rows", "column"):
             (matrices,) = evaluate([recipe])
             results = tuple(own.shaped(x).contiguous().detach() for x in matrices)
             for x in results:
                 _private.set_version(x, 0)
-        elif _may_be_early(source, recipe):
+        elif own.wanted == "sum" and _may_be_early(source, recipe):
             backward = Backward(recipe, is_direct=False)
             results = (torch.stack(backward.add(None)).sum(),)
             source.pending.add(early := _Early(backward.totals))
         else:
-            results = (total(recipe),)
+            results = ((torch.sum if own.is_sum else torch.amax)(each_tile(recipe), 0),)
     if not (recipe.requires_grad and any(map(is_inexact, results))):
         return results
     recipe.use_arguments()
@@ -374,11 +389,14 @@ class _Tiled(torch.autograd.Function):
             found = _whole_gradients(own, list(map(own.flattened, cotangents)))
         elif early is not None:
             totals = early.totals.items()
-            found = own.on_edges({k: g.to(wide(g)).mul_(given[0]) for k, g in totals})
+            scaled = {k: g.to(wide(g)).mul_(given[0]) for k, g in totals}
+            found = own.on_edges(own.unread() | scaled)
         else:
             backward = Backward(own.recipe, is_direct=is_observed)
-            backward.add(list(map(own.flattened, cotangents)))
-            found = own.on_edges(backward.totals)
+            backward.add(list(map(own.flattened, cotangents)), own.is_sum)
+            found = own.on_edges(
+                ({} if is_observed else own.unread()) | backward.totals
+            )
         return None, None, *found
 
 

@@ -1,7 +1,8 @@
 """How to compute any rows of a matrix from rows of others.
 
 Every function in a recipe takes and gives matrices, treats their rows independently, and
-draws no random number. So tiles are right by construction. A recipe never changes.
+draws no random number: a dropout's mask is an operand. So tiles are right by construction.
+A recipe never changes.
 """
 
 import math
@@ -48,8 +49,10 @@ class Operand:
     Attributes:
         value: A snapshot, which may have been moved to the host since.
         saved: For the weight of a product, what the backward multiplies by, if not `value`.
+        is_borrowed: Whether it shares the memory of a mask or a bias that lives anyway.
     """
 
+    is_borrowed = False
     saved: Tensor | None = None
 
     def __init__(
@@ -92,7 +95,15 @@ class Rows(NamedTuple):
     is_detached: bool = False
 
 
-Argument: TypeAlias = Rows | Operand
+class Batch(NamedTuple):
+    """An argument that has a matrix of `length` rows for each `period` of the result's."""
+
+    recipe: Operand
+    period: int
+    length: int
+
+
+Argument: TypeAlias = Rows | Batch | Operand
 """An `Operand` on its own serves all rows."""
 
 
@@ -108,6 +119,7 @@ class Operation:
         example: A result with no rows. An operation that only a read evaluates has none.
         earlier: The operations that it depends on, each after those that it takes.
         requires_grad: Whether a gradient passes through it.
+        is_product: Whether it multiplies by a matrix, which may change the rows' width.
         is_linear: Whether its backward reads none of its arguments' values.
         is_disposable: Whether no backward reads its result, which may then be written.
         is_used: Whether another operation passes a gradient through it.
@@ -124,12 +136,16 @@ class Operation:
         arguments: Sequence[Argument],
         height: int,
         example: Any = None,
+        *,
+        is_product: bool = False,
+        tiling: Tiling | None = None,
     ) -> None:
         self.fn = fn
         self.arguments = tuple(arguments)
         self.height = height
         self.example = example
-        self.switches = Switches.now() if fn is product else None
+        self.is_product = is_product
+        self.switches = Switches.now() if is_product else None
         taken = [
             (x.recipe, x.rows)
             for x in arguments
@@ -139,11 +155,14 @@ class Operation:
             dict.fromkeys(one for x, _ in taken for one in (*x.earlier, x))
         )
         self.is_root = not taken
-        if taken:
+        if tiling is not None:
+            self.tiling = tiling
+        elif taken:
             leader, rows = taken[0]
-            self.tiling: Tiling = leader.tiling.of(rows)
+            self.tiling = leader.tiling.of(rows)
         else:
-            self.tiling = Tiling(Grid(height), np.arange(height))
+            periods = [x.period for x in arguments if isinstance(x, Batch)]
+            self.tiling = Tiling(Grid(height, *periods), np.arange(height))
         self.requires_grad: bool = any(map(passes_gradient, arguments)) and (
             example is None or example.is_floating_point() or example.is_complex()
         )
@@ -173,6 +192,19 @@ class Operation:
             for x in one.arguments
             if one.is_root and isinstance(x, Rows) and isinstance(x.recipe, Operand)
         ]
+
+    def held(self) -> list[Tensor]:
+        """The values of all its operands that grow with the batch."""
+        found = (x for one in self.operations for x in one.arguments)
+        own = (x.recipe for x in found if not isinstance(x, Operand))
+        return [x.value for x in own if isinstance(x, Operand) and not x.is_borrowed]
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether it has a product of two batches of matrices, as attention has."""
+        return any(
+            isinstance(x, Batch) for one in self.operations for x in one.arguments
+        )
 
     def weights(self) -> list[Operand]:
         """The operands that serve all rows."""
@@ -218,7 +250,7 @@ Recipe: TypeAlias = Operand | Operation
 
 
 def recipe_of(x: Argument) -> Recipe:
-    return x.recipe if isinstance(x, Rows) else x
+    return x if isinstance(x, Operand) else x.recipe
 
 
 def passes_gradient(x: Argument) -> bool:
@@ -229,6 +261,8 @@ def example_of(x: Argument) -> Tensor:
     """What `x` gives its operation for no rows."""
     if isinstance(x, Operand):
         return x.value
+    if isinstance(x, Batch):
+        return x.recipe.value[: x.length]
     if isinstance(x.recipe, Operand):
         return x.recipe.value[:0, x.columns]
     example: Tensor = x.recipe.example

@@ -4,6 +4,7 @@ Each function here takes the one that was called and its arguments. It gives
 `NotImplemented` to ask for real tensors.
 """
 
+import functools
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.nn.functional import cross_entropy, nll_loss
 
 from revcore._base.types import Function
 
+from .. import _private
 from .layout import resized
 from .reads import Wanted, read
 from .recipe import Operation
@@ -21,6 +23,12 @@ from .tensor import Hollow, is_plain
 from .tiles import wide
 
 _OF_ROWS_THEN_OF_ALL = "sum mean amax amin max min any all logsumexp".split()
+_FOLDS: dict[str, Function] = {
+    "sum": torch.add,
+    "mean": torch.add,
+    "logsumexp": torch.logaddexp,
+}
+_MOST_FOLDED = 4
 
 
 def _axis(x: Any, dim: Any = ...) -> int | None:
@@ -58,6 +66,8 @@ def _reduce(
     if _axis(input, dim) is not None:
         wanted: Wanted = "rows" if keepdim else "column"
         return _by_row(lambda rows: func(rows, -1, True, **kwargs), [input], wanted)
+    if dim is not None and not kwargs:
+        return _across_rows(name, input, dim, keepdim)
     is_total = dim is None and not keepdim and name in _OF_ROWS_THEN_OF_ALL
     if not (is_total and _axis(input) and input.numel()):
         return NotImplemented
@@ -70,6 +80,67 @@ def _reduce(
         return rows if rows is NotImplemented else func(rows).to(result)
     rows = _by_row(lambda rows: func(rows, -1, True, **kwargs), [input])
     return rows if rows is NotImplemented else func(rows)
+
+
+def _across_rows(name: str, x: Any, dim: Any, keepdim: bool) -> Any:
+    """A reduction of a few stacked tensors, or of the columns of a matrix."""
+    dim = dim[0] if isinstance(dim, tuple | list) and len(dim) == 1 else dim
+    if not (_axis(x) and type(dim) is int and -x.ndim <= dim < x.ndim):
+        return NotImplemented
+    if name not in _FOLDS or not x.is_floating_point():
+        return NotImplemented
+    if 1 < x.shape[dim] <= _MOST_FOLDED:
+        with _private.with_subclasses():
+            result = functools.reduce(_FOLDS[name], x.unbind(dim))
+            result = result / x.shape[dim] if name == "mean" else result
+            return result.unsqueeze(dim) if keepdim else result
+    if name != "logsumexp" or x.ndim != 2 or (found := _of_columns(x)) is None:
+        return NotImplemented
+    result = (found[0] + found[1].log()).to(x.dtype)
+    return result.unsqueeze(dim) if keepdim else result
+
+
+def _of_columns(x: Hollow, labels: Tensor | None = None) -> tuple[Tensor, ...] | None:
+    """For each column of a matrix: a shift, and with that taken off, the sum of `exp`.
+
+    Then follows its entry in the row that its label names, if there are labels.
+    """
+    axis = _axis(x)
+    assert axis is not None
+    with torch.no_grad():
+        best = read(lambda rows: rows.amax(0).to(wide(rows)), [x], "greatest", 0)
+    if best is None:
+        return None
+    shift = torch.where(best[0].isinf(), 0, best[0])
+    numbers = torch.arange(x.shape[-3 - axis], device=shift.device).unsqueeze(axis)
+    labels = None if labels is None else labels.clone()
+
+    def sums(rows: Tensor, own: Tensor) -> Tensor:
+        rows = rows - shift
+        picked = [] if labels is None else [torch.where(own == labels, rows, 0).sum(0)]
+        return torch.stack([rows.exp().sum(0), *picked])
+
+    found = read(sums, [x, numbers], "sums", 3)
+    return None if found is None else (shift, *found[0])
+
+
+def _loss_of_columns(x: Hollow, labels: Tensor, reduction: str, ignored: int) -> Any:
+    """`cross_entropy` of a transposed matrix, as in half of a contrastive loss."""
+    counts = labels != ignored
+    # This raises for a label that is out of range, as the plain loss would.
+    labels.new_zeros(x.shape[1]).index_select(0, labels * counts)
+    if (found := _of_columns(x, labels)) is None:
+        return NotImplemented
+    terms = torch.where(counts, found[1].log() - found[2], 0)
+    if reduction != "none":
+        terms = terms.sum() if reduction == "sum" else _mean(terms.sum(), counts.sum())
+    is_cast = torch.is_autocast_enabled(terms.device.type)
+    return terms if is_cast else terms.to(x.dtype)
+
+
+def _mean(total: Tensor, count: Tensor) -> Tensor:
+    """With every label ignored, Torch gives NaN and a gradient of zero."""
+    return torch.where(count == 0, torch.nan, total / torch.where(count == 0, 1, count))
 
 
 def _extreme(func: Function, x: Hollow) -> Any:
@@ -152,7 +223,7 @@ def _one_of_each_row(func: Function, x: Any, index: Any) -> Any:
 def _loss(func: Function, input: Any, target: Tensor, **options: Any) -> Any:
     x = input
     reduction = options.pop("reduction", "mean")
-    if _axis(x, 1) is None or reduction not in ("none", "sum", "mean"):
+    if _axis(x) is None or reduction not in ("none", "sum", "mean"):
         return NotImplemented
     if any(options.get(old) is not None for old in ("size_average", "reduce")):
         return NotImplemented
@@ -162,6 +233,11 @@ def _loss(func: Function, input: Any, target: Tensor, **options: Any) -> Any:
     is_hard = is_plain(target) and target.dtype == torch.int64
     if not (is_soft or (is_hard and target.shape == (len(x), *x.shape[2:]))):
         return NotImplemented
+    if _axis(x, 1) is None:
+        is_bare = weight is None and not (is_soft or options.get("label_smoothing"))
+        if not (func is cross_entropy and x.ndim == 2 and is_bare):
+            return NotImplemented
+        return _loss_of_columns(x, target, reduction, ignored)
     tensors = [x, target if is_soft else target.unsqueeze(1)]
     if weight is not None:
         if not is_plain(weight) or weight.shape != x.shape[1:2] or weight.requires_grad:
@@ -194,11 +270,7 @@ def _loss(func: Function, input: Any, target: Tensor, **options: Any) -> Any:
     if reduction == "mean" and is_soft:
         total = total / (x.numel() // x.shape[1])
     elif reduction == "mean":
-        # With every label ignored, Torch gives NaN and a gradient of zero.
-        count = _count(target, ignored, weight)
-        total = torch.where(
-            count == 0, torch.nan, total / torch.where(count == 0, 1, count)
-        )
+        total = _mean(total, _count(target, ignored, weight))
     return total.to(dtype)
 
 
@@ -214,7 +286,8 @@ def _count(labels: Tensor, ignored: int, weight: Tensor | None) -> Tensor:
 
 
 def _pointwise_loss(func: Function, input: Any, target: Any, **options: Any) -> Any:
-    x = input
+    is_swapped = not isinstance(input, Hollow)
+    x, target = (target, input) if is_swapped else (input, target)
     reduction = options.pop("reduction", "mean")
     divisors = {"sum": 1, "mean": x.numel(), "batchmean": x.shape[:1].numel()}
     if _axis(x) is None or x.shape != target.shape or reduction not in divisors:
@@ -226,7 +299,8 @@ def _pointwise_loss(func: Function, input: Any, target: Any, **options: Any) -> 
     dtypes: list[torch.dtype] = []
 
     def summed(rows: Tensor, targets: Tensor) -> Any:
-        terms = func(rows, targets.expand_as(rows), reduction="none", **options)
+        pair = rows, targets.expand_as(rows)
+        terms = func(*pair[:: -1 if is_swapped else 1], reduction="none", **options)
         dtypes[:] = [terms.dtype]
         return terms.sum(dtype=wide(terms))
 

@@ -2,11 +2,14 @@
 
 import contextlib
 import weakref
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+
+from revcore._base.types import Function
 
 from .. import _private
 from .._replay.snapshot import Sharing, edge_to
@@ -22,10 +25,12 @@ class Source:
         is_coasting: Whether that call is a replay that has saved all that it must, and
             now runs on only for its side effects.
         hooks: The saved-tensor hooks of that call.
+        kind: The class of its lazy tensors.
         pending: The gradients that its model's losses have taken ahead of their backward.
     """
 
     lasting = is_coasting = False
+    kind: Any
     pending: weakref.WeakSet[Any]
 
     def __init__(self) -> None:
@@ -39,6 +44,21 @@ class Source:
 
     def picks(self, x: Tensor, weight: Tensor, shape: tuple[int, int]) -> bool:
         """Whether their product is to be lazy. `shape` is the weight's, as for `linear`."""
+        raise NotImplementedError
+
+    def picks_scores(self, queries: Tensor, keys: Tensor) -> bool:
+        """Whether the product of these two batches of matrices is to be lazy."""
+        return False
+
+    def picks_rows(self, x: Tensor, shape: tuple[int, int]) -> bool:
+        """`picks`, for a product that we can call but not look into."""
+        return False
+
+    def after_mask(self, nbytes: int) -> None:
+        """Attention will run in slices, which spares a copy of its mask of this size."""
+
+    def attend(self, call: Function, inputs: Sequence[Tensor]) -> Tensor:
+        """Make a `call` of fused attention, on these queries, keys and values."""
         raise NotImplementedError
 
     def reading(self, read: Operation, copies: int) -> AbstractContextManager[int]:

@@ -71,7 +71,7 @@ class Contents:
         """The activations that `x`, which has these contents, keeps alive."""
         if isinstance(self.recipe, Operand):
             return [self.recipe.value]
-        return [x.detach()] if self.recipe is None else self.recipe.inputs()
+        return [x.detach()] if self.recipe is None else self.recipe.held()
 
     def is_small(self, elements: int | None = None) -> bool:
         """Whether all of it, or so many elements, are a small part of a head's scores."""
@@ -278,7 +278,7 @@ def is_plain(x: Any) -> bool:
     return (
         type(x) in (Tensor, torch.nn.Parameter, Real)
         and x.layout == torch.strided
-        and not (x.is_nested or x.is_quantized or x.is_meta)
+        and not (x.is_nested or x.is_quantized)
     )
 
 

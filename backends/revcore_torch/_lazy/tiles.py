@@ -3,18 +3,24 @@
 import contextlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, TypeAlias, final
 
 import torch
 from torch import Tensor
 
+from revcore._strategies import tiling
+
 from .. import _private
 from .._arrays import without_autocast
-from .grid import Grid, Picks, Place, compact, index_for
+from .grid import ABSENT, Grid, Picks, Place, compact, index_for
 from .recipe import (
     Argument,
+    Batch,
     Operand,
     Operation,
+    Rows,
+    example_of,
     passes_gradient,
     product,
     recipe_of,
@@ -27,6 +33,7 @@ Plan: TypeAlias = dict[Piece, list[Place]]
 """Pieces in an order in which they can be computed, and where their arguments are."""
 
 _ALL = slice(None)
+_NOWHERE = Place([], slice(0))
 
 
 def as_tuple(result: Any) -> tuple[Tensor, ...]:
@@ -41,6 +48,21 @@ def cut(recipe: Operation, size: int) -> None:
     """Give tiles of `size` rows to the grids of `recipe` that have none yet."""
     for grid in (one.tiling.grid for one in recipe.operations):
         grid.size = grid.size or max(size, 1)
+
+
+def least_rows(recipe: Operation) -> int:
+    """How many rows a tile needs to keep its device busy. A CPU needs few."""
+    if recipe.examples()[0].is_cpu:
+        return 0
+    weights = moved = 0
+    for one in filter(attrgetter("is_product"), recipe.operations):
+        size = example_of(one.arguments[0]).shape[-1] * one.example.shape[-1]
+        is_trained = any(
+            x.requires_grad for x in one.arguments if isinstance(x, Operand)
+        )
+        weights += size
+        moved += size * (8 if is_trained else one.example.element_size())  # In float32.
+    return tiling.device_rows(len(recipe.operations), recipe.inner, weights, moved)
 
 
 def waste(recipe: Operation) -> dict[Grid, int]:
@@ -74,11 +96,11 @@ def evaluate(recipes: Sequence[Operation]) -> list[tuple[Tensor, ...]]:
     return [wholes[recipe] for recipe in recipes]
 
 
-def total(recipe: Operation) -> Tensor:
-    """The sum over the tiles, for a recipe that gives one number for each."""
+def each_tile(recipe: Operation) -> Tensor:
+    """The tiles' results, stacked, for a recipe that reduces the rows of each."""
     pieces = [(recipe, tile) for tile in recipe.tiling.tiles()]
     with _plainly(recipe):
-        return torch.stack([term for _, term in _Pass().run(pieces)]).sum()
+        return torch.stack([term for _, term in _Pass().run(pieces)])
 
 
 @contextlib.contextmanager
@@ -87,10 +109,12 @@ def _plainly(recipe: Operation) -> Iterator[None]:
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        without_autocast(recipe.examples()[0].device),
         _private.without_overrides(),
         _private.no_saved_tensor_hooks(),
+        contextlib.ExitStack() as stack,
     ):
+        for device in {x.device for x in recipe.examples()}:
+            stack.enter_context(without_autocast(device))
         yield
 
 
@@ -107,10 +131,15 @@ def _plan(wanted: Iterable[Piece], plan: Plan | None = None) -> Plan:
 def _place(recipe: Operation, tile: int, x: Argument) -> Place:
     if isinstance(x, Operand):
         return Place([], _ALL)
+    if isinstance(x, Batch):
+        first, last = recipe.tiling.rows(tile)[[0, -1]] // x.period
+        return Place([], slice(int(first) * x.length, int(last + 1) * x.length))
     if x.rows is None and getattr(x.recipe, "tiling", None) is recipe.tiling:
         return Place([tile], _ALL)
     rows = recipe.tiling.rows(tile)
     rows = rows if x.rows is None else x.rows[rows]
+    if len(rows) and rows[0] == ABSENT:
+        return _NOWHERE
     if isinstance(x.recipe, Operand):
         return Place([], compact(rows))
     return x.recipe.tiling.place(rows)
@@ -150,7 +179,9 @@ class _Pass:
             if piece in given:
                 yield piece, values[piece] if uses[piece] else values.pop(piece)
 
-    def _argument(self, recipe: Operation, x: Argument, place: Place) -> Tensor:
+    def _argument(self, recipe: Operation, x: Argument, place: Place) -> Any:
+        if place is _NOWHERE:
+            return None
         source = recipe_of(x)
         if isinstance(source, Operand):
             value = self._operand(recipe, source, place.picks)
@@ -159,7 +190,7 @@ class _Pass:
             value = tiles[0] if len(tiles) == 1 else torch.cat(tiles)
             if place.picks is not _ALL:
                 value = value[index_for(value, place.picks)]
-        if isinstance(x, Operand):
+        if not isinstance(x, Rows):
             return value
         value = value.detach() if x.is_detached else value
         return value if x.columns == _ALL else value[:, x.columns]
@@ -193,10 +224,17 @@ class Backward(_Pass):
         self._leaves: list[tuple[Tensor, Tensor, Picks]] = []
         self._reached = {recipe} if is_direct else set(recipe.differentiated())
         self._unread: set[Operation] = set()
+        self._terms = _terms(recipe)
         self.totals: dict[int, Tensor] = {}
 
-    def add(self, cotangents: Sequence[Tensor | None] | None) -> list[Tensor]:
-        """With no `cotangents`, differentiate the results' sum, and give its terms."""
+    def add(
+        self, cotangents: Sequence[Tensor | None] | None, is_sum: bool = False
+    ) -> list[Tensor]:
+        """With no `cotangents`, differentiate the results' sum, and give its terms.
+
+        Args:
+            is_sum: Whether they are of the sum over the tiles, and not of each row.
+        """
         recipe = self._recipe
         terms = []
         if cotangents is not None:
@@ -209,11 +247,11 @@ class Backward(_Pass):
                 if cotangents is None:
                     terms.append(results[0].detach())
                     seeds: Sequence[Tensor | None] = [torch.ones_like(results[0])]
+                elif is_sum:
+                    seeds = cotangents
                 else:
                     rows = index_for(results[0], compact(recipe.tiling.rows(tile)))
-                    seeds = [
-                        g if g is None or not g.ndim else g[rows] for g in cotangents
-                    ]
+                    seeds = [g if g is None else g[rows] for g in cotangents]
                 self._add_tile(results, seeds)
                 del result, results, seeds
         return terms
@@ -231,7 +269,7 @@ class Backward(_Pass):
             elif isinstance(index := index_for(total, picks), slice):
                 total[index].add_(g)
             else:
-                total.index_add_(0, index, g)
+                total.index_add_(0, index, g.to(total.dtype))
 
     def _leaf(self, value: Tensor, total: Tensor, picks: Picks) -> Tensor:
         leaf = value.detach().requires_grad_()
@@ -239,10 +277,10 @@ class Backward(_Pass):
         return leaf
 
     def _total(
-        self, key: int, like: Tensor, shape: Sequence[int], picks: Picks
+        self, key: int, like: Tensor, shape: Sequence[int], has_many_terms: bool
     ) -> Tensor:
-        if key not in self.totals:  # What serves all rows has a term for each tile.
-            dtype = wide(like) if picks is _ALL else like.dtype
+        if key not in self.totals:
+            dtype = wide(like) if has_many_terms else like.dtype
             self.totals[key] = like.new_zeros(shape, dtype=dtype)
         return self.totals[key]
 
@@ -251,9 +289,8 @@ class Backward(_Pass):
             value = super()._operand(recipe, x, picks)
         if x.edge is None or recipe not in self._reached:
             return value
-        return self._leaf(
-            value, self._total(id(x.edge), value, x.value.shape, picks), picks
-        )
+        total = self._total(id(x.edge), value, x.value.shape, self._terms[x] > 1)
+        return self._leaf(value, total, picks)
 
     def _apply(self, piece: Piece, tensors: list[Tensor]) -> Any:
         recipe, tile = piece
@@ -267,11 +304,28 @@ class Backward(_Pass):
             for i, x in enumerate(recipe.arguments):
                 if isinstance(recipe_of(x), Operation) and passes_gradient(x):
                     shape = recipe.height, tensors[i].shape[1]
-                    total = self._total(i, tensors[i], shape, picks)
+                    total = self._total(i, tensors[i], shape, False)
                     tensors[i] = self._leaf(tensors[i], total, picks)
             with torch.enable_grad():
                 return recipe.fn(*tensors)
         return recipe.fn(*tensors)
+
+
+def _terms(recipe: Operation) -> Counter[Operand]:
+    """About how many tiles add to each element of each operand's gradient."""
+    terms = Counter[Operand]()
+    for one in recipe.operations:
+        tiles = len(one.tiling.tiles())
+        for x in one.arguments:
+            if isinstance(operand := recipe_of(x), Operand):
+                if isinstance(x, Operand):
+                    shared = one.height
+                else:
+                    length = x.length if isinstance(x, Batch) else 1
+                    shared = one.height * length // max(len(operand.value), 1)
+                own = min(-(-shared * tiles // max(one.height, 1)), tiles)
+                terms[operand] = max(terms[operand], own)
+    return terms
 
 
 def _unread(recipe: Operation) -> set[Operation]:
@@ -296,6 +350,13 @@ def gradients(
     return torch.autograd.grad(
         outputs, inputs, cotangents, create_graph=again, allow_unused=True
     )
+
+
+def _adds_into_float32(x: Tensor) -> bool:
+    """Whether its device can add a product in 16 bits to such a sum. Meta counts as one."""
+    if x.is_cuda and torch.version.hip is None:
+        return torch.cuda.get_device_capability(x.device) >= (8, 0)
+    return x.is_meta
 
 
 class _Product(torch.autograd.Function):
@@ -323,7 +384,9 @@ class _Product(torch.autograd.Function):
         total = ctx.total
         if total is not None and total.dtype == g.dtype:
             total.addmm_(g.T, x)
-        elif total is not None:  # No product adds into a wider dtype on every device.
+        elif total is not None and _adds_into_float32(g):
+            torch.addmm(total, g.T, x, out_dtype=total.dtype, out=total)
+        elif total is not None:
             for part, columns in zip(total.chunk(8), g.T.chunk(8), strict=True):
                 part += columns @ x
         need, _, *biases = ctx.needs_input_grad[3:]

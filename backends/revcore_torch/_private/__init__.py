@@ -5,6 +5,7 @@ step is an alias or an `attrgetter`, and not a Python function.
 """
 
 # ruff: noqa: F403
+from .attention import *
 from .autograd import *
 from .compiler import *
 from .modes import *

@@ -132,6 +132,9 @@ class SpanRunner(abc.ABC):
     def drop_state(self, index: int | None = None) -> bool:
         return False
 
+    def drop_result(self, index: int | None = None) -> bool:
+        return False
+
     @abc.abstractmethod
     def drop_residuals(self) -> None:
         """Empty those of one of the `retained` steps."""

@@ -21,7 +21,8 @@ from revcore._strategies.strategies import Store
 from .. import _private
 from . import cache
 from .forward import call_layer, call_model
-from .setup import LayerRole, ModelRole
+from .quantised import call_product
+from .setup import LayerRole, ModelRole, ProductRole, Role
 from .traced import checkpointed
 
 _ROLE = "_revcore_role"
@@ -29,11 +30,11 @@ _COMPILED = "_revcore_compiled"
 _ORIGINAL = "_revcore_original"
 
 
-def role_of(module: nn.Module) -> LayerRole | ModelRole | None:
+def role_of(module: nn.Module) -> Role | None:
     return vars(module).get(_ROLE)
 
 
-def assign(module: nn.Module, role: LayerRole | ModelRole) -> None:
+def assign(module: nn.Module, role: Role) -> None:
     release(module)
     vars(module)[_ROLE] = role
     kinds: list[Any] = [type(module), type(role)]
@@ -65,7 +66,13 @@ def _compiled(module: nn.Module) -> Function | None:
 
 @functools.cache
 def _subclass(base: Any, kind: type) -> Any:
-    methods = {_private.OWN_CALL: _taking(getattr(base, _private.OWN_CALL), kind, True)}
+    methods: dict[str, Any] = {}
+    if kind is ProductRole:
+        methods["forward"] = _by_rows(base.forward)
+    else:
+        methods[_private.OWN_CALL] = _taking(
+            getattr(base, _private.OWN_CALL), kind, True
+        )
     if kind is ModelRole:  # Wrappers such as PEFT's call `forward` itself.
         methods["forward"] = _taking(base.forward, kind, False)
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
@@ -115,6 +122,17 @@ def _taking(own: Function, kind: type, is_call: bool) -> Function:
     return method
 
 
+def _by_rows(own: Function) -> Function:
+    @functools.wraps(own)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        role = getattr(self, _ROLE, None)
+        if torch.compiler.is_compiling() or role is None or kwargs or len(args) != 1:
+            return own(self, *args, **kwargs)
+        return call_product(role, self, own, *args)
+
+    return method
+
+
 def _with_own_code(fn: Any) -> Any:
     """The compiler files its graphs by code object, and allows only a few for each."""
     fn.__code__ = fn.__code__.replace()
@@ -135,7 +153,7 @@ def _take(
     if isinstance(role, ModelRole):
         callback = callback or (compiled and _private.callback_of(compiled))
         return call_model(role, module, inner, args, kwargs, callback)
-    assert role is not None
+    assert isinstance(role, LayerRole)
     return call_layer(
         role, module, compiled or inner, args, kwargs, callback, bool(compiled)
     )

@@ -97,11 +97,13 @@ def _inside(setup: Setup, inner: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Seen(NamedTuple):
-    """The latest call of some kind: what it saved, what tiles spared it, and its `stop`."""
+    """The latest call of some kind: what it saved, and what its `Parts` found."""
 
     saved: int
     spared: int
     stops: bool
+    attends: bool
+    futile: set[Any]
 
 
 @final
@@ -122,6 +124,7 @@ class _Forward:
         self._options: Any = lambda: None
         self._run: Any = lambda: None
         self._seen: dict[Any, _Seen] = {}
+        self._noted: set[str] = set()  # The stacks of which some layer was tiled.
         self._modes: list[Any] = []
         self._table = 0  # The gradient of the largest embedding, and so of a head.
         # The model's head and loss come between its last layer and the backward.
@@ -191,14 +194,23 @@ class _Forward:
         if self._setup.is_whole and is_compiled:
             self._setup.notes[role.stack] = "not tiled: left to the compiler"
         elif self._setup.is_whole and state[0].ndim > 1:
-            call.tiles = self._tiles(role, run, call, self._seen.get(kind))
+            seen = self._seen.get(kind)
+            call.tiles = self._tiles(role, run, call, seen)
+            call.futile = seen.futile if seen else ()
+            call.results = [] if self._budget is not None else None
         if (budget := self._budget) is not None:
             budget.note([x for x in (*state, *call.others) if x.grad_fn is not None])
             budget.note([x.values() for x in call.others if x.layout == torch.jagged])
         autocast = tuple(run.settings.autocast.dtypes.items())
         result = run.extend(call, role.remaining, (kind, call.tiles, autocast))
         if (parts := call.parts) is not None:
-            self._seen[kind] = _Seen(run.sizes[-1].saved, parts.spared, bool(call.stop))
+            self._seen[kind] = _Seen(
+                run.sizes[-1].saved,
+                parts.spared,
+                bool(call.stop),
+                bool(parts.attention_cost),
+                parts.futile,
+            )
             self._note(role, call)
         call.parts = None
         self._keeping.thin(run)
@@ -240,6 +252,8 @@ class _Forward:
             if (role.remaining + 3) * each <= self._budget.room - self._table:
                 self._setup.notes[role.stack] = "not tiled: the budget has room"
                 return False
+            if seen and seen.attends:
+                return True
         if seen is None or not seen.spared:
             return seen is None
         if seen.stops or type(self._keeping) is not Keeping or run.is_offloaded:
@@ -251,12 +265,14 @@ class _Forward:
     def _note(self, role: LayerRole, call: LayerCall) -> None:
         assert call.parts is not None
         notes = self._setup.notes
-        if call.parts.choices.tiled:
-            notes[role.stack] = "token-wise parts tiled"
+        own = sorted(call.parts.kinds, reverse=True)
+        if obstacle := call.parts.obstacle:
+            own.append(f"`{obstacle}` needs a wide part whole")
+        if call.parts.kinds and not (role.stack in self._noted and not obstacle):
+            notes[role.stack] = "; ".join(own)
+            self._noted.add(role.stack)
         elif role.position == 0 or notes.get(role.stack, UNSEEN) == UNSEEN:
-            obstacle = call.parts.obstacle
-            why = f"`{obstacle}` needs its wide part whole" if obstacle else None
-            notes[role.stack] = f"not tiled: {why or 'no token-wise part would gain'}"
+            notes[role.stack] = f"not tiled: {own[0] if own else 'no part would gain'}"
 
     def _warn_of_jagged(self, call: LayerCall) -> None:
         if type(self._keeping) is Keeping or call.takes:

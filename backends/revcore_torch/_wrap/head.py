@@ -16,7 +16,7 @@ from .. import _private
 from .._budget.storages import StorageBudget
 from .._lazy.recipe import Operation
 from .._lazy.source import Source
-from .._lazy.tiles import cut
+from .._lazy.tiles import cut, least_rows
 from .._replay.snapshot import is_costly
 from .setup import Setup
 
@@ -154,7 +154,8 @@ def _nbytes(recipe: Operation) -> int:
 
 
 def _tile_rows(recipe: Operation) -> int:
-    return tiling.head_rows(recipe.tiling.grid.height, recipe.given, recipe.widest)
+    rows = recipe.tiling.grid.height
+    return tiling.head_rows(rows, recipe.given, recipe.widest, least_rows(recipe))
 
 
 def tables_in(model: nn.Module) -> list[nn.Embedding]:

@@ -7,7 +7,7 @@ tensors are held detached. The state that it gives is the floating tensors that 
 
 import inspect
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, final
 
@@ -50,6 +50,7 @@ class LayerCall:
         takes: Which of the `previous` outputs it is given, unchanged.
         state: Its own tensors, until it has run; `others` are the remaining ones.
         tiles: Whether its token-wise `parts` are looked for.
+        futile: The products that it need not try, and `results` is for `Parts` too.
         choices: Which parts its first call tiled.
         stop: The part with which it has saved all that its backward needs, if any.
         on_replay: Called at each replay, if `plan` has set it.
@@ -101,6 +102,8 @@ class LayerCall:
         self.result: Any = None
         self.on_replay: Function | None = None
         self.choices: Choices | None = None
+        self.futile: Collection[Any] = ()
+        self.results: list[Any] | None = None
 
     def __call__(self, state: Streams) -> Streams:
         """The first call is the real one, and leaves its `result`."""
@@ -154,7 +157,7 @@ class LayerCall:
         args, kwargs = arguments
         if not self.tiles:
             return self._inner(*args, **kwargs), None
-        parts = Parts(state[0].shape[-1], self.choices, stop)
+        parts = Parts(state[0].shape[-1], self.choices, stop, self.futile, self.results)
         # A replay may start from anywhere, and must decide as the forward did.
         with _private.with_subclasses(), _private.outside_custom_forward():
             with LazyProducts(parts):
@@ -165,6 +168,11 @@ class LayerCall:
     @property
     def is_tiled(self) -> bool:
         return bool(self.choices and self.choices.tiled)
+
+    @property
+    def vouching(self) -> list[Tensor]:
+        """What the guard checks besides its output, as a replay may not get to use it."""
+        return [*self.part_inputs, *(self.parts.attended if self.parts else ())]
 
     def close(self) -> None:
         """End a run of the layer, the first or a replay."""

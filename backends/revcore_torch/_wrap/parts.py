@@ -2,21 +2,28 @@
 
 A product that widens the layer's stream is lazy. If the layer's own code narrows it again
 by operations along rows alone, that proves the part token-wise, and it runs in tiles.
+Attention's scores are such a product, whose rows are the queries.
 """
 
 import contextlib
 import weakref
-from typing import Any, NamedTuple, final
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, cast, final
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from revcore._base.types import Function
 from revcore._strategies import tiling
 
+from .. import _private
+from .._lazy.attention import Reusing
 from .._lazy.recipe import Operand, Operation, Recipe, Rows
 from .._lazy.source import Source
-from .._lazy.tiles import cut
+from .._lazy.tiles import cut, least_rows
 from .._replay.frame import count_residuals
 from .._replay.snapshot import is_costly
+
+TOKEN_WISE, ATTENTION = "token-wise parts tiled", "attention tiled"
 
 
 class Tiled(NamedTuple):
@@ -55,38 +62,100 @@ class Parts(Source):
         before: For a replay, the choices of the forward, which it must repeat. A hook may
             have kept the forward from tiling a part, and do nothing now.
         stop: The part, counted from one, from which on results are left lazy.
+        futile: The products that gained nothing from being lazy in a call like this one.
+        results: Where the forward keeps its attention's results for the replay, if it does.
 
     Attributes:
         last: The latest part that was tiled.
         spared: The bytes that the layer does not save, thanks to tiles.
         work: The most bytes that a tile's backward takes.
         obstacle: The operation that needed a wide tensor whole, if one did.
+        kinds: What has been tiled, in the words of the report.
+        attended: The inputs of the attention whose `results` are kept, for the guard.
+        attention_cost: The operations of its fused attention.
     """
 
-    def __init__(self, width: int, before: Choices | None, stop: int | None) -> None:
+    def __init__(
+        self,
+        width: int,
+        before: Choices | None,
+        stop: int | None,
+        futile: Collection[Any],
+        results: list[Any] | None,
+    ) -> None:
         super().__init__()
         self._width = width
         self._before = before
         self._stop = stop
-        self._products = self.spared = self.work = 0
+        self._futile = futile
+        self._results = results if before is None or results is None else iter(results)
+        self._shapes: dict[int, tuple[int, int]] = {}
+        self._remade: set[int] = set()
+        self._products = self.spared = self.work = self.attention_cost = 0
+        self.kinds: set[str] = set()
+        self.attended: list[Tensor] = []
         self.choices = Choices([], [], set())
         self._numbers = weakref.WeakKeyDictionary[Operand, int]()
         self.last: Tiled | None = None
         self.obstacle: str | None = None
 
     def picks(self, x: Tensor, weight: Tensor, shape: tuple[int, int]) -> bool:
-        after, before = shape
-        if not tiling.widens(max(before, self._width), after):
-            return False
+        def pays() -> bool:
+            rows = x.numel() // shape[1]
+            return not is_costly(weight, self.sharing) or tiling.copy_pays(
+                rows, shape[1]
+            )
+
+        return self._widens(shape) and self._picks_next(shape, pays)
+
+    def picks_rows(self, x: Tensor, shape: tuple[int, int]) -> bool:
+        return self._widens(shape) and self._picks_next(shape)
+
+    def picks_scores(self, queries: Tensor, keys: Tensor) -> bool:
+        count, before, after = keys.shape
+        nbytes = count * queries.shape[1] * after * queries.element_size()
+        # A batch of weights may be swapped and put back, which only one matrix follows.
+        is_weight = isinstance(_private.base(keys), nn.Parameter)
+        pays = tiling.scores_pay(before, after, nbytes) and not is_weight
+        return pays and self._picks_next((after, before))
+
+    def _widens(self, shape: tuple[int, int]) -> bool:
+        return tiling.widens(max(shape[1], self._width), shape[0])
+
+    def _picks_next(
+        self, shape: tuple[int, int], pays: Function = lambda: True
+    ) -> bool:
         self._products += 1
         if self._before is not None:
             return self._products in self._before.lazy
-        if is_costly(weight, self.sharing) and not tiling.copy_pays(
-            x.numel() // before, before
-        ):
+        if (self._products, shape) in self._futile or not pays():
             return False
         self.choices.lazy.append(self._products)
+        self._shapes[self._products] = shape
         return True
+
+    @property
+    def futile(self) -> set[Any]:
+        """Those that it was given, and its own products that were made whole after all."""
+        own = (set(self.choices.lazy) - self.choices.inside) | self._remade
+        return {
+            *self._futile,
+            *((n, self._shapes[n]) for n in own if n in self._shapes),
+        }
+
+    def after_mask(self, nbytes: int) -> None:
+        self.spared += nbytes
+        self.kinds.add(ATTENTION)
+
+    def attend(self, call: Function, inputs: Sequence[Tensor]) -> Tensor:
+        queries, keys, _ = inputs
+        self.attention_cost += 4 * queries.numel() * keys.shape[-2]
+        # Only a result that its backward reads is sure not to be written.
+        if self._results is None or not any(x.requires_grad for x in inputs):
+            return cast(Tensor, call())
+        self.attended += inputs
+        with Reusing(self._results):
+            return cast(Tensor, call())
 
     def started(self, operand: Operand) -> None:
         self._numbers[operand] = self._products
@@ -105,6 +174,7 @@ class Parts(Source):
     def before_whole(self, recipe: Operation, cause: str) -> int:
         if tiling.widens(recipe.given, recipe.example.shape[-1]):
             self.obstacle = cause
+            self._remade |= self._products_in(recipe) & self.choices.inside
         return recipe.tiling.grid.height
 
     def before_observed(self, recipe: Operation, cause: str) -> None:
@@ -117,7 +187,9 @@ class Parts(Source):
         inner = recipe.inner
         gradients = recipe.gradient_bytes
         outer = recipe.example.shape[-1] * recipe.example.element_size()
-        tiles = tiling.part_tiles(rows, inner, outer or 1, gradients)
+        tiles = tiling.part_tiles(
+            rows, inner, outer or 1, gradients, least_rows(recipe)
+        )
         grids = [one.tiling.grid for one in recipe.operations]
         # What has been read once may not be read in the replay, which must tile alike.
         is_read = any(grid.size >= grid.height for grid in grids) or (
@@ -131,6 +203,7 @@ class Parts(Source):
         return True
 
     def after_part(self, recipe: Operation, node: Any) -> None:
+        self.kinds.add(ATTENTION if recipe.is_batched else TOKEN_WISE)
         self.choices.tiled.append(self._products)
         self.choices.inside.update(self._products_in(recipe))
         self.last = Tiled(recipe.inputs(), node, count_residuals())
@@ -139,8 +212,8 @@ class Parts(Source):
     def close(self) -> None:
         """What has left the layer by a side door, such as a hook, is evaluated if read."""
         self.is_open = False
-        self.last = None
-        self.hooks = None
+        self.last = self.hooks = self._results = None
+        self.attended = []
 
 
 def _takes_a_wide_tensor(recipe: Operation) -> bool:

@@ -10,9 +10,11 @@ from typing import Any, cast, final
 
 from torch import Tensor
 
+from revcore._base.callables import find
 from revcore._base.state import Streams
 from revcore._base.types import Function, Tree
 from revcore._program.steps import BoundStep, Update
+from revcore._strategies import online
 from revcore._strategies.keeping import Keeping
 
 from .. import _arrays, _private
@@ -35,6 +37,9 @@ class LayerRun(Run):
         super().__init__(options, keeping)
         self.outputs: Outputs = []
         self._kind: Hashable = None
+        self._attention_costs: dict[
+            int, int
+        ] = {}  # Of the steps that keep its results.
         self._undecided: tuple[int, Streams, list[int], Streams] | None = None
 
     def extend(self, call: LayerCall, remaining: int = 0, kind: Hashable = None) -> Any:
@@ -62,6 +67,9 @@ class LayerRun(Run):
             )
         self.outputs = [(weakref.ref(x), _private.version(x)) for x in update.state]
         self.keeping.note(update.state)
+        if call.results and call.parts:
+            self.keeping.note(find(call.results, Tensor))
+            self._attention_costs[index] = call.parts.attention_cost
         return call.finish()
 
     def keep_input(self, *, trust: bool = True) -> None:
@@ -73,6 +81,22 @@ class LayerRun(Run):
                 index,
                 aliases.map(lambda x, y: x if intact and _is_whole(x) else y, copies),
             )
+
+    def drop_residuals(self) -> None:
+        index = self.retained[0]
+        super().drop_residuals()
+        if cost := self._attention_costs.get(index):
+            nbytes = sum(x.nbytes for x in find(self._call(index).results, Tensor))
+            own = self.sizes[index]
+            if not online.result_pays(cost, nbytes, own.cost, own.saved):
+                self.drop_result(index)
+
+    def drop_result(self, index: int | None = None) -> bool:
+        index = next(iter(self._attention_costs), None) if index is None else index
+        if index is None or self._attention_costs.pop(index, None) is None:
+            return False
+        self._call(index).results = []
+        return True
 
     def _forget(self, index: int) -> None:
         super()._forget(index)
@@ -95,8 +119,7 @@ class LayerRun(Run):
         update: Update,
     ) -> list[Any]:
         call = cast(BoundCall, step).call
-        inputs = call.part_inputs if call.stop else None
-        return super()._sketches(sketch, step, inputs, update)
+        return super()._sketches(sketch, step, call.vouching or None, update)
 
     def _fill(self, pending: PendingChecks, index: int) -> None:
         self.keep_input()
@@ -117,6 +140,8 @@ class LayerRun(Run):
             super()._reach(pending, index, state)
         finally:
             self._call(index).end_replay()
+        if not _private.graph_is_retained():
+            self.drop_result(index)
 
     def _call(self, index: int) -> LayerCall:
         return cast(BoundCall, self._frames[index].step).call

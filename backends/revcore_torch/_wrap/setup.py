@@ -92,3 +92,19 @@ class ModelRole:
     setup: Setup
     arguments: list[str] | None
     tables: Sequence[nn.Embedding] = field(default_factory=list)
+
+
+@final
+@dataclass(eq=False)
+class ProductRole:
+    """The role of a quantised product in a layer.
+
+    Attributes:
+        verdicts: What its trials have found, in training mode and out of it.
+    """
+
+    setup: Setup
+    verdicts: dict[bool, Any] = field(default_factory=dict)
+
+
+Role: TypeAlias = LayerRole | ModelRole | ProductRole

@@ -16,8 +16,9 @@ from . import classes
 from .cache import positional_names
 from .find import LayerStack, count_weights, has_forward, layers_of, stacks_in
 from .head import head_names, tables_in
+from .quantised import is_quantised
 from .report import report, title
-from .setup import UNSEEN, LayerRole, ModelRole, Setup
+from .setup import UNSEEN, LayerRole, ModelRole, ProductRole, Role, Setup
 
 
 def wrap(
@@ -77,13 +78,16 @@ class Wrapping:
         self.layers = [layer for stack in stacks for layer in stack.layers]
         self._setup = setup = Setup(memory, is_whole=model is not None)
         setup.notes.update({stack.name: UNSEEN for stack in stacks})
-        roles: dict[nn.Module, LayerRole | ModelRole] = {}
+        roles: dict[nn.Module, Role] = {}
         for name, layers in stacks:
             for i, layer in enumerate(layers):
                 role = LayerRole(
                     setup, name, i, len(layers) - 1 - i, count_weights(layer)
                 )
                 roles.setdefault(layer, role)
+        for layer in self.layers if model is not None else ():
+            for module in filter(is_quantised, layer.modules()):
+                roles.setdefault(module, ProductRole(setup))
         for holder in self._holders():
             roles[holder] = ModelRole(
                 setup, positional_names(holder), tables_in(holder)

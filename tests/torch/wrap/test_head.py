@@ -114,6 +114,7 @@ TILED = {
     "one row": lambda z, y: z[0, -1].cumsum(0).sum() * z[1, 2].tolist()[5],
     "listed rows": lambda z, y: z[[0, 2]].logsumexp(-1).sum() + z[:, [1]].std(),
     "mse": lambda z, y: F.mse_loss(z, z.detach().cos()),
+    "cat": lambda z, y: torch.cat([z, z]).sin().sum(),
     "twice": lambda z, y: flat(F.cross_entropy)(z, y) * picked(z, y).mean(),
     **{
         f.__name__: f
@@ -153,7 +154,6 @@ WHOLE = {
     "cumsum": lambda z, y: z.cumsum(1).sin().sum(),
     "across rows": lambda z, y: z.softmax(1).square().sum() + z.sum(0).sin().sum(),
     "Function": lambda z, y: Cube.apply(z.mT / 2).sum(),
-    "cat": lambda z, y: torch.cat([z, z]).sin().sum(),
     "dropout": lambda z, y: F.dropout(z).sum(),
     "broadcast": lambda z, y: (
         (z[:, :1] * z).sum() + (z[:1] + z.new_ones(3, 1, 1)).sum()

@@ -102,9 +102,9 @@ TOKEN_WISE = {
     "in place": sequence(nn.ReLU(inplace=True), nn.Dropout(0)),
     "normalised": sequence(nn.GELU(), nn.LayerNorm(128, elementwise_affine=False)),
     "dropout after": sequence(nn.GELU(), after=[nn.Dropout(0.2)]),
+    "dropout inside": sequence(nn.GELU(), nn.Dropout(0.2)),
 }
 OTHERS = {
-    "dropout inside": sequence(nn.GELU(), nn.Dropout(0.2)),
     "mixes tokens": sequence(Apply(lambda h: h + 1e-9 * h.roll(1, 1))),
     "batch statistics": sequence(Apply(lambda h: h - h.mean((0, 1)))),
     "softmax over tokens": sequence(nn.Softmax(1)),
