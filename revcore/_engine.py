@@ -91,13 +91,12 @@ class StackRuns(NamedTuple):
 
     Attributes:
         lengths: The number of calls in each run.
-        state: The bytes of its largest input, and `saved` of its last call's residuals.
+        state: The bytes of its largest input.
     """
 
     name: str
     lengths: Sequence[int]
     state: int
-    saved: int
 
 
 class Ledger(NamedTuple):
@@ -112,7 +111,7 @@ class Ledger(NamedTuple):
         has_loss: False if the model gave none, so that the trial made one up.
         is_on_host: Whether the device is the CPU.
         is_whole: Whether a model was wrapped, and not only its layers.
-        head: What the handle would say of the head.
+        obstacle: The operation that needed the logits whole, if one did.
     """
 
     allocations: Sequence[Allocation]
@@ -126,7 +125,7 @@ class Ledger(NamedTuple):
     has_loss: bool
     is_on_host: bool
     is_whole: bool
-    head: str
+    obstacle: str | None
 
 
 class TrialStep(NamedTuple):

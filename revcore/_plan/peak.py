@@ -2,21 +2,24 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from .._base.pickles import stored_as
 from .._engine import Allocation, Ledger, Site
 from .._program.spans import Strategy
-from .advice import ADAM_COPIES, Remedy, remedies
+from .advice import ADAM_COPIES, Remedy, for_peak, for_weights
 from .curves import Curve, curve_of, outline
 
-_MOST_HOLDINGS = 6
+_MOST_OPERATIONS = 6
+_OTHERS = "other operations"
 _LEAST_SHARE = 0.02  # Of the peak, for a holding to be listed.
 _TIMELINE_PARTS = 1000
 
 _Kind: TypeAlias = tuple[str, str]
 """What like arrays share: their module, in whichever layer, and what they are."""
+
+_Groups: TypeAlias = dict[_Kind, list[Allocation]]
 
 
 @stored_as("revcore._plan")
@@ -48,6 +51,7 @@ class Breakdown(NamedTuple):
         unaccumulated: By how much the total falls if the step starts with no gradients.
         peak: The most that the step allocates, and `place` is where it does.
         holdings: The largest things alive then.
+        for_peak: What would lower the peak, and `for_weights` the rest of the total.
         has_loss: False if the model gave none, so that the trial made one up.
     """
 
@@ -58,7 +62,8 @@ class Breakdown(NamedTuple):
     peak: int
     place: str
     holdings: tuple[Holding, ...]
-    remedies: tuple[Remedy, ...]
+    for_peak: tuple[Remedy, ...]
+    for_weights: tuple[Remedy, ...]
     has_loss: bool
 
     @property
@@ -79,17 +84,22 @@ def breakdown_of(
     top = int(total.argmax())
     peak = int(total[top])
     events = outline(total, _TIMELINE_PARTS)
-    kinds = defaultdict[_Kind, list[Allocation]](list)
-    alive = defaultdict[_Kind, list[Allocation]](list)
-    for one in ledger.allocations:
-        kinds[kind := _kind_of(one)].append(one)
-        if one.start <= top < one.stop:
-            alive[kind].append(one)
-    ranked = sorted(alive, key=lambda kind: -_nbytes(alive[kind]))
+
+    def alive(group: Iterable[Allocation]) -> list[Allocation]:
+        return [one for one in group if one.start <= top < one.stop]
+
+    def largest(groups: _Groups) -> _Groups:
+        sizes = {kind: _nbytes(alive(group)) for kind, group in groups.items()}
+        ranked = sorted(sizes, key=lambda kind: -sizes[kind])[:_MOST_OPERATIONS]
+        return {k: groups[k] for k in ranked if sizes[k] >= _LEAST_SHARE * peak}
+
+    kinds = _grouped(ledger.allocations, _kind_of)
+    listed = largest(kinds)
+    others = (x for k in kinds if k not in listed for x in kinds[k] if x.site.layer)
+    listed |= largest(_grouped(others, lambda one: (_any_layer(one.site), _OTHERS)))
     holdings = [
-        _holding(kind, alive[kind], curve_of(ledger, kinds[kind])[events].tolist())
-        for kind in ranked[:_MOST_HOLDINGS]
-        if _nbytes(alive[kind]) >= _LEAST_SHARE * peak
+        _holding(kind, alive(group), curve_of(ledger, group)[events].tolist())
+        for kind, group in listed.items()
     ]
     breakdown = Breakdown(
         ledger.weights,
@@ -99,7 +109,8 @@ def breakdown_of(
         peak,
         _place(next(one.site for one in ledger.allocations if one.start == top)),
         tuple(holdings),
-        remedies(ledger, memory, total),
+        for_peak(ledger, memory, total),
+        for_weights(ledger, peak),
         ledger.has_loss,
     )
     return breakdown, [(ledger.times[i], int(total[i])) for i in events]
@@ -119,10 +130,19 @@ def _nbytes(allocations: Sequence[Allocation]) -> int:
     return sum(one.nbytes for one in allocations)
 
 
+def _grouped(
+    allocations: Iterable[Allocation], key: Callable[[Allocation], _Kind]
+) -> _Groups:
+    groups: _Groups = defaultdict(list)
+    for one in allocations:
+        groups[key(one)].append(one)
+    return groups
+
+
 def _kind_of(one: Allocation) -> _Kind:
     site = one.site
     if one.purpose == "kept input":
-        return _in_any_layer(site.layer or "", site), "kept inputs"
+        return _any_layer(site), "kept inputs"
     what = site.operation
     if one.purpose == "weight gradient":
         what += ": a weight's gradient"
@@ -131,23 +151,29 @@ def _kind_of(one: Allocation) -> _Kind:
     else:
         what += " backward" * (site.phase == "backward")
         what += {"tile": ", in tiles", "logits": ": whole logits"}.get(one.purpose, "")
-    return _in_any_layer(site.module, site), what
+    return _in_any_layer(site), what
 
 
-def _in_any_layer(module: str, site: Site) -> str:
-    """The name of `module`, with a `*` for its layer's own, and for an expert's number."""
-    if site.layer is None or not module.startswith(site.layer):
-        return module
-    holder, dot, _ = site.layer.rpartition(".")
-    inside = re.sub(r"\.\d+(?=\.)", ".*", module.removeprefix(site.layer))
-    return f"{holder}{dot}*{inside}"
+def _any_layer(site: Site) -> str:
+    """The name of its layer, with a `*` for the last part."""
+    holder, dot, _ = (site.layer or "").rpartition(".")
+    return f"{holder}{dot}*"
+
+
+def _in_any_layer(site: Site) -> str:
+    """The name of its module, with a `*` for the layer, and for an expert's number."""
+    if site.layer is None or not site.module.startswith(site.layer):
+        return site.module
+    inside = site.module.removeprefix(site.layer)
+    return _any_layer(site) + re.sub(r"\.\d+(?=\.)", ".*", inside)
 
 
 def _holding(kind: _Kind, alive: Sequence[Allocation], band: Sequence[int]) -> Holding:
     module, what = kind
     largest = max(alive, key=lambda one: one.nbytes)
-    if largest.purpose != "kept input" and len({x.site.module for x in alive}) == 1:
-        module = largest.site.module
+    names = {x.site.layer if what == _OTHERS else x.site.module for x in alive}
+    if largest.purpose != "kept input" and len(names) == 1:
+        module = names.pop() or ""
     arrays = sum(one.nbytes == largest.nbytes for one in alive)
     return Holding(
         _nbytes(alive),

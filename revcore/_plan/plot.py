@@ -34,17 +34,31 @@ def of_model(axes: Any, breakdown: Breakdown, timeline: _Timeline) -> Any:
     holdings = sorted(breakdown.holdings, key=lambda x: np.abs(np.diff(x.band)).sum())
     bands = np.array([one.band for one in holdings]).reshape(-1, len(times))
     names = [f"{format_size(x.nbytes)}  {x.module}  {x.what}" for x in holdings]
+    bands = np.vstack([bands, sizes - bands.sum(0)]) / 2**20
+    colours = [*(f"C{i}" for i in range(len(holdings))), "0.8"]
     areas = axes.stackplot(
         times,
-        np.vstack([bands, sizes - bands.sum(0)]) / 2**20,
+        bands,
         labels=[*names, f"{format_size(breakdown.rest)}  all else"],
-        colors=[*(f"C{i}" for i in range(len(holdings))), "0.8"],
+        colors=colours,
         linewidth=0,
         step="post",
     )
     of_steps(axes, timeline)
     axes.lines[-1].set(color="0.4", linewidth=0.4, drawstyle="steps-post")
-    axes.plot(times[sizes.argmax()], breakdown.peak / 2**20, "ko", clip_on=False)
+    # The peak may last no time at all, so a bar shows what is alive then.
+    heights = bands[:, sizes.argmax()]
+    axes.bar(
+        times[sizes.argmax()],
+        heights,
+        width=times[-1] / 50,
+        bottom=heights.cumsum() - heights,
+        color=colours,
+        edgecolor="black",
+        linewidth=0.8,
+        zorder=3,
+    )
+    axes.set_ylim(0, 1.05 * heights.sum())
     axes.axvline(1, color="0.4", linestyle=":", linewidth=1)
     axes.set(xlim=(0, times[-1]), xlabel="time, in forwards; the backward starts at 1")
     title = f"The peak of {format_size(breakdown.peak)} falls in {breakdown.place}"

@@ -58,9 +58,13 @@ def totals(breakdown: Breakdown) -> Iterator[str]:
 
 def advice(breakdown: Breakdown) -> Iterator[str]:
     """Each remedy, after what it saves."""
-    if breakdown.remedies:
-        yield "To save memory, with an estimate of how much:"
-        yield from _sized([(_saving(one), one.action) for one in breakdown.remedies])
+    for heading, remedies in [
+        ("To lower that peak, by an estimated:", breakdown.for_peak),
+        ("To lower the rest:", breakdown.for_weights),
+    ]:
+        if remedies:
+            yield heading
+            yield from _sized([(_saving(one), one.action) for one in remedies])
 
 
 def _saving(remedy: Remedy) -> str:

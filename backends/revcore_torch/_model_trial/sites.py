@@ -14,11 +14,10 @@ from torch import nn
 
 from revcore._engine import Site
 
-from .. import _private
+from .. import _private, _replay
 from .._context.watch import operation_name
 from .._lazy import tiles
-from .._lazy.calls import PRODUCTS
-from .._replay.frame import Frame
+from .._lazy.calls import BATCHED, PRODUCTS
 from .._replay.run import Run
 from .._wrap.classes import role_of
 from .._wrap.setup import LayerRole
@@ -28,9 +27,9 @@ _CALLS = (
     id(nn.Module.__call__.__code__),
     id(getattr(nn.Module, _private.OWN_CALL).__code__),
 )
-_REPLAY = Frame.replay.__code__
 _KEEP = Run.keep.__code__
 _TILES = vars(tiles)
+_PRODUCTS = PRODUCTS | BATCHED | {"scaled_dot_product_attention"}
 
 
 class _Place(NamedTuple):
@@ -54,19 +53,16 @@ class Sighting(NamedTuple):
 
 @final
 class Sites:
-    """Follows one step of `model`.
-
-    Attributes:
-        replaying: The layer whose replay has started last.
-    """
+    """Follows one step of `model`."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.replaying: nn.Module | None = None
         self._places = _places(model)
         self._numbers: list[int] = []  # The next node's, after each of the `_makers`.
         self._makers: list[Site] = []
         self._node: Site | None = None
-        self._own_operation: str | None = None
+        self._replayed = _Place()
+        self._operations: dict[tuple[str, Any], str | None] = {}
+        self._has_returned = False
         self._products: Site | None = None  # Where the latest lazy products were made.
         self._are_evaluated = False
 
@@ -77,38 +73,44 @@ class Sites:
 
     def start_loss(self) -> None:
         """The model has returned, and the trial's own operations follow."""
-        self._own_operation = "the loss"
+        self._has_returned = True
+
+    def start_replay(self, layer: nn.Module) -> None:
+        """A replay does not go through the layer's `__call__`."""
+        self._replayed = self._places.get(id(layer), _Place())
 
     def enter(self, number: int) -> None:
         """The backward has reached the node of that number."""
         index = min(bisect.bisect_right(self._numbers, number), len(self._makers) - 1)
-        self._node = self._makers[index]._replace(phase="backward")
+        self._node = node = self._makers[index]._replace(phase="backward")
+        self._replayed = _Place(node.layer or "", node.layer, node.stack)
 
     def look(self, func: Any) -> Sighting:
         """Where the kernel `func` is being called."""
         frame: FrameType | None = sys._getframe(1)
         place = caller = None
-        is_tiling = is_keeping = False
+        is_tiling = is_keeping = is_replay = False
         while frame is not None and place is None:
             code = frame.f_code
             if id(code) in _CALLS:
                 place = self._places.get(id(frame.f_locals.get("self")))
-            elif code is _REPLAY and self._node is not None:
-                place = self._places.get(id(self.replaying), _Place())
+            elif self._node and frame.f_globals.get("__package__") == _replay.__name__:
+                is_replay = True
             elif code.co_name == "__torch_function__":
                 caller = frame  # The outermost has the function that the module called.
             is_keeping |= code is _KEEP
             is_tiling |= frame.f_globals is _TILES
             frame = frame.f_back
-        if place is None and self._node is not None:
+        if place is None and is_replay:
+            place = self._replayed
+        if place is not None or not self._has_returned:
+            place = place or _Place()
+            operation = self._operation(place.module, func, caller)
+            site = Site("replay" if self._node else "forward", *place, operation)
+        elif self._node is None:
+            site = Site("forward", *_Place(), "the loss")
+        else:
             return Sighting(self._node, is_tiling, is_keeping)
-        if caller is not None and caller.f_code.co_argcount > 1:
-            func = caller.f_locals.get(caller.f_code.co_varnames[1], func)
-        operation = self._own_operation if place is None else None
-        operation = operation or operation_name(func).strip("_") or "compiled code"
-        site = Site(
-            "replay" if self._node else "forward", *(place or _Place()), operation
-        )
         if is_tiling:
             site = self._of_tiles(site)
         if self.is_due():
@@ -116,9 +118,22 @@ class Sites:
             self._makers.append(site)
         return Sighting(site, is_tiling, is_keeping)
 
+    def _operation(self, module: str, kernel: Any, caller: FrameType | None) -> str:
+        """The function that `module` has called, which a function mode's frame holds.
+
+        A replay may have no such mode. It gets the name that its forward had for that
+        kernel, unless several functions there ran it.
+        """
+        if caller is None or caller.f_code.co_argcount < 2:
+            return self._operations.get((module, kernel)) or _name(kernel)
+        name = _name(caller.f_locals.get(caller.f_code.co_varnames[1], kernel))
+        if self._operations.setdefault((module, kernel), name) != name:
+            self._operations[module, kernel] = None
+        return name
+
     def note_example(self, site: Site) -> None:
         """An array with no rows was made there, as it is for each lazy operation."""
-        if site.operation not in PRODUCTS and "attention" not in site.operation:
+        if site.operation not in _PRODUCTS:
             return
         earlier = None if self._are_evaluated else self._products
         if earlier is not None and earlier.layer == site.layer:
@@ -134,6 +149,10 @@ class Sites:
         if reader.layer is None:  # A head's tiles are known by their loss.
             return reader._replace(module=self._products.module)
         return self._products._replace(phase=reader.phase)
+
+
+def _name(func: Any) -> str:
+    return operation_name(func).strip("_") or "compiled code"
 
 
 def _holder(one: str, other: str) -> str:

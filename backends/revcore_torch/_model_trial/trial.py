@@ -1,6 +1,7 @@
 """Running one step of a wrapped model, and leaving no trace of it."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, final
@@ -86,10 +87,10 @@ class ModelTrial:
             ends.append(recorder.cost)
 
         def replay(layer: nn.Module, cost: int) -> None:
-            recorder.sites.replaying = layer
+            recorder.sites.start_replay(layer)
             replayed.append(cost)
 
-        with self._keeping_notes(), self._under(self.memory, self.memory.guard, log):
+        with self._under(self.memory, self.memory.guard, log):
             with (recorder := Recorder(self._model)):
                 outputs = self._forward()
                 recorder.sites.start_loss()
@@ -116,7 +117,7 @@ class ModelTrial:
                 has_loss=has_loss,
                 is_on_host=loss.is_cpu,
                 is_whole=any(setup.is_whole for setup in self._setups),
-                head=self._setups[0].notes.get("head", ""),
+                obstacle=_obstacle(self._setups),
             )
         return TrialStep(layers, sum(replayed) / forward, ledger)
 
@@ -135,20 +136,11 @@ class ModelTrial:
         return gradients
 
     @contextlib.contextmanager
-    def _keeping_notes(self) -> Iterator[None]:
-        """The handle must go on describing the latest real step."""
-        before = [dict(setup.notes) for setup in self._setups]
-        try:
-            yield
-        finally:
-            for setup, notes in zip(self._setups, before, strict=True):
-                setup.notes.clear()
-                setup.notes.update(notes)
-
-    @contextlib.contextmanager
     def _under(
         self, memory: Strategy, guard: Guard, log: Callable[..., None] | None = None
     ) -> Iterator[None]:
+        # The handle must go on describing the latest real step.
+        before = [dict(setup.notes) for setup in self._setups]
         try:
             for setup in self._setups:
                 own = (
@@ -163,7 +155,9 @@ class ModelTrial:
             with trial(self._model, tensors):
                 yield
         finally:
-            for setup in self._setups:
+            for setup, notes in zip(self._setups, before, strict=True):
+                setup.notes.clear()
+                setup.notes.update(notes)
                 local = setup.local
                 local.trial = local.log = local.forward = None
 
@@ -196,6 +190,13 @@ def _total(outputs: list[Tensor]) -> Any:
     return sum(torch.sum(x * cotangent(_arrays, x)).real for x in outputs)
 
 
+def _obstacle(setups: Sequence[Setup]) -> str | None:
+    """The operation that the handle blames for whole logits, if any."""
+    notes = " ".join(setup.notes.get("head", "") for setup in setups)
+    found = re.search("whole for `(.+?)`", notes)
+    return found[1] if found else None
+
+
 def _stacks(calls: Sequence[tuple[LayerCall, LayerRun, int]]) -> list[StackRuns]:
     """A run that goes on through several stacks counts in each for its calls there."""
     found: dict[str, dict[LayerRun, list[Sizes]]] = {}
@@ -209,7 +210,6 @@ def _stacks(calls: Sequence[tuple[LayerCall, LayerRun, int]]) -> list[StackRuns]
             name,
             list(map(len, runs.values())),
             max(one.state for sizes in runs.values() for one in sizes),
-            [*runs.values()][-1][-1].saved,
         )
         for name, runs in found.items()
     ]
