@@ -191,14 +191,22 @@ class _Trial:
         size = reduce(xp.maximum, map(xp.abs, claims))
         pairs = zip(claims, jitters, strict=True)
         noise = reduce(xp.maximum, [xp.abs(a - b) for a, b in pairs])
-        # Where a function saturates, its slope is lost in the rounding of its value, which
-        # some kernels of `tanh` get wrong by several units.
-        level = xp.astype(_largest_beside(xp, y, x), size.dtype)
-        level = level / xp.maximum(xp.abs(x), xp.ones_like(size))
-        allowed = self._tolerance * size + 8 * (noise + self._rounding * level)
+        allowed = self._tolerance * size + 8 * noise + self._saturation(x, y, size)
         allowed = allowed + float(xp.finfo(size.dtype).smallest_normal)
         # A backward that ignores an output or an argument makes no claim about it.
         return xp.where(xp.any(size != 0), allowed, math.inf)
+
+    def _saturation(self, x: Array, y: Array, slopes: Array) -> Array:
+        """The slope that a function such as `tanh` loses in the rounding of its value.
+
+        A constant in `y` loses none. So a value beyond 1 excuses only what is negligible
+        beside the steepest of the `slopes`.
+        """
+        xp = self._xp
+        # Some kernels of `tanh` are wrong by several units.
+        unit = 8 * self._rounding / xp.maximum(xp.abs(x), xp.ones_like(slopes))
+        most = xp.maximum(unit, self._tolerance * xp.max(_finite(xp, slopes)))
+        return xp.minimum(unit * xp.astype(_largest_beside(xp, y, x), unit.dtype), most)
 
     def _departs_in_sum(
         self, code: Code, at: Arrays, u: Array, claimed: Arrays, allowed: Arrays

@@ -111,6 +111,33 @@ def test_one_wrong_element_is_found_whatever_its_size(backend, wrong):
         second(backend, rule, a, "float32")
 
 
+@pytest.mark.parametrize("offset", [1e4, 1e7])
+def test_a_constant_in_the_output_hides_no_fault(backend, offset):
+    def shifted(steps):
+        def forward(a):
+            y = newton(a, steps)
+            return y + offset, (2 * y, a)
+
+        return Rule(forward, lambda kept, g, needs: g / kept[0])
+
+    assert_close(second(backend, shifted(7), A, "float32"), -(A**-1.5) / 4, 1e-5)
+    with pytest.raises(RuntimeError, match=REFUSAL):
+        second(backend, shifted(2), A, "float32")
+
+
+@pytest.mark.parametrize(("gain", "x"), [(1, [5.0, 7.5]), (1000, [0.5, 5.0, 7.5])])
+def test_a_saturated_slope_is_no_fault(backend, gain, x):
+    xp, x = backend.xp, np.array(x)
+
+    def forward(x):
+        y = xp.tanh(x)
+        return gain * y, (1 - y * y, x)
+
+    rule = Rule(forward, lambda kept, g, needs: gain * g * kept[0])
+    got = second(backend, rule, x, "float32") / gain
+    np.testing.assert_allclose(got, -2 * np.tanh(x) / np.cosh(x) ** 2, atol=2e-6)
+
+
 def test_a_surrogate_may_keep_what_it_rounds(backend):
     def spike(x):
         potential = 2 * x - 1
