@@ -121,6 +121,29 @@ def only_one_rank_drifts(run):
     assert_like_one_device(model, [batch])
 
 
+def uneven_slices_drift(exact):
+    """One rank has too few rows for all its slices, and every other step communicates."""
+    rank = dist.get_rank()
+
+    def shared(i, x):
+        mark = torch.tensor([i, -i])
+        dist.all_reduce(mark, dist.ReduceOp.MAX)
+        assert mark.tolist() == [i, -i], "The ranks are in different steps"
+        return x.sin()
+
+    def gradient(memory):
+        x = torch.logspace(0, -60, 64, dtype=torch.float64).repeat(2 + 6 * rank, 1)
+        x.requires_grad_()
+        fs = [
+            partial(shared, i) if i % 2 else rc.chunked(lambda x: 1e4 * x.sin(), 8)
+            for i in range(20)
+        ]
+        a, b = rc.forward(rc.alternate(fs), (x, x), memory=memory, exact=exact)
+        return torch.autograd.grad((a + b).sum(), x)
+
+    torch.testing.assert_close(gradient(rc.Reverse()), gradient(rc.Store()))
+
+
 def memory_is_flat(wrap):
     assert peak(wrap, 24) <= 1.05 * peak(wrap, 4)
 
@@ -277,6 +300,8 @@ LAWS = {
         f"fsdp2-drift-{name}": partial(only_one_rank_drifts, RUNS[name])
         for name in ("exact", "floating")
     },
+    "uneven-slices-exact": partial(uneven_slices_drift, True),
+    "uneven-slices-floating": partial(uneven_slices_drift, False),
     "ddp-memory": partial(
         memory_is_flat,
         lambda depth: DistributedDataParallel(Model(RUNS["exact"], depth)),

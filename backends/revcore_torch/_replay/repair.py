@@ -4,6 +4,7 @@ Of an exact segment the forward knows which steps those are, so its backward wai
 device once. A floating-point one must compare each rebuilt state with its fingerprints.
 """
 
+import bisect
 import functools
 import itertools
 import math
@@ -136,11 +137,24 @@ class Repaired(Inverted):
         free = self.keeping.free_slots(self, 0, length - 1)
         return min(1 + max(free, 0), 2 * math.isqrt(length) + 2)
 
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        """The first frame of each step.
+
+        Ranks have the same steps, but may cut one into other numbers of slices. So a
+        repair counts whole steps.
+        """
+        steps = enumerate(self.steps())
+        return [i for i, x in steps if type(x) is not Slice or not x.index]
+
+    def _step_of(self, frame: Frame) -> int:
+        return bisect.bisect_right(self._starts, frame.index) - 1
+
     def _undo(self, pending: PendingChecks, frame: Frame) -> Streams:
         index, snapshots = frame.index, self._snapshots
         if not self._waits or (self.drifts and not can_read(self.options.anchor)):
             return self._undo_or_spoil(pending, frame)
-        is_kept = snapshots.holds(index) if snapshots else not index
+        is_kept = snapshots.holds(self._step_of(frame)) if snapshots else not index
         if not self.drifts:
             if self._lossy is None:
                 self._lossy = self._find_lossy()
@@ -170,27 +184,28 @@ class Repaired(Inverted):
             lossy[i] |= count > len(spill.places)
         touched = {i for (i, _), count in zip(found, known, strict=True) if count}
         self._spills = {i: self._spills[i] for i in touched if not lossy[i]}
-        # Ranks have the same steps, but may cut one into other numbers of slices.
-        steps = [frame.step for frame in self._frames]
-        starts = [i for i, x in enumerate(steps) if type(x) is not Slice or not x.index]
-        agreed = self._ranks.any([lossy[i] for i in starts], device)
-        return set(itertools.compress(starts, agreed))
+        agreed = self._ranks.any([lossy[i] for i in self._starts], device)
+        return set(itertools.compress(self._starts, agreed))
 
     def _recompute(
         self, pending: PendingChecks, frame: Frame, is_kept: bool
     ) -> Streams:
         """Replay a step from the nearest kept state, and give its input."""
-        length = len(self._frames)
+        starts, length = self._starts, len(self._starts)
         while self.retained and not is_kept:  # Their room serves better for states.
             self.drop_residuals()
         if self._snapshots is None:
             self._granted = min(self._slots or self._room(), length)
             self._snapshots = Snapshots(length, self._granted, self._first)
 
-        def advance(index: int, state: Streams) -> Streams:
+        def again(state: Streams, frame: Frame) -> Streams:
             self._empty()
             self._cursor = state
-            return self._again(pending, self._frames[index])
+            return self._again(pending, frame)
+
+        def advance(step: int, state: Streams) -> Streams:
+            frames = self._frames[starts[step] : starts[step + 1]]
+            return functools.reduce(again, frames, state)
 
         def load(kept: SavedState) -> Streams:
             if kept is self._first and self._entry.enters:
@@ -201,9 +216,9 @@ class Repaired(Inverted):
         self._cursor, last = None, self._streak
         stride = partial(last.stride, np, length, self._granted)
         before: Streams = self._snapshots.reach(
-            frame.index, advance, self.options.keep, load, stride
+            self._step_of(frame), advance, self.options.keep, load, stride
         )
-        advance(frame.index, before)
+        again(before, frame)
         self._streak = last.recomputed(np, is_kept)
         if on_repair := self._guard.guard.on_repair:
             on_repair(int(self._streak.repairs - last.repairs))
