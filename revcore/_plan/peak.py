@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
 from .._base.pickles import stored_as
@@ -14,6 +15,7 @@ from .curves import Curve, curve_of, outline
 _MOST_OPERATIONS = 6
 _OTHERS = "other operations"
 _LEAST_SHARE = 0.02  # Of the peak, for a holding to be listed.
+_MOST = 0.95  # Of a holding's bytes, for one name or shape to stand for all.
 _TIMELINE_PARTS = 1000
 
 _Kind: TypeAlias = tuple[str, str]
@@ -171,9 +173,10 @@ def _in_any_layer(site: Site) -> str:
 def _holding(kind: _Kind, alive: Sequence[Allocation], band: Sequence[int]) -> Holding:
     module, what = kind
     largest = max(alive, key=lambda one: one.nbytes)
-    names = {x.site.layer if what == _OTHERS else x.site.module for x in alive}
-    if largest.purpose != "kept input" and len(names) == 1:
-        module = names.pop() or ""
+    name = attrgetter("site.layer" if what == _OTHERS else "site.module")
+    beside = [one for one in alive if name(one) == name(largest)]
+    if largest.purpose != "kept input" and _nbytes(beside) >= _MOST * _nbytes(alive):
+        module = name(largest)
     arrays = sum(one.nbytes == largest.nbytes for one in alive)
     return Holding(
         _nbytes(alive),
@@ -182,7 +185,7 @@ def _holding(kind: _Kind, alive: Sequence[Allocation], band: Sequence[int]) -> H
         arrays,
         largest.shape,
         largest.dtype,
-        10 * arrays * largest.nbytes < 9 * _nbytes(alive),
+        arrays * largest.nbytes < _MOST * _nbytes(alive),
         tuple(band),
     )
 

@@ -104,7 +104,9 @@ class Recorder(_private.TorchDispatchMode):
                 if children := [child for child, _ in node.next_functions]:
                     leaves = map(_private.leaf_of, children)
                     keys = [id(leaf) for leaf in leaves if leaf is not None]
-                    hook = partial(self._enter, _private.node_number(node), keys)
+                    hook = partial(
+                        self._enter, _private.node_number(node), node.name(), keys
+                    )
                     stack.callback(node.register_prehook(hook).remove)
                     stack.callback(node.register_hook(self._leave).remove)
             yield
@@ -119,10 +121,10 @@ class Recorder(_private.TorchDispatchMode):
                 stop = max(record.stop or 0, self._arrivals[id(leaf)])
                 record.stop = max(stop, record.start + 1)
 
-    def _enter(self, number: int, leaves: Sequence[int], _: object) -> None:
+    def _enter(self, number: int, name: str, leaves: Sequence[int], _: object) -> None:
         self._settle()
         self._due += leaves
-        self.sites.enter(number)
+        self.sites.enter(number, name)
 
     def _leave(self, *_: object) -> None:
         self._is_between_nodes = True

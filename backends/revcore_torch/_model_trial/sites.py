@@ -14,7 +14,7 @@ from torch import nn
 
 from revcore._engine import Site
 
-from .. import _private, _replay
+from .. import _offload, _private, _replay
 from .._context.watch import operation_name
 from .._lazy import tiles
 from .._lazy.calls import BATCHED, PRODUCTS
@@ -27,8 +27,8 @@ _CALLS = (
     id(nn.Module.__call__.__code__),
     id(getattr(nn.Module, _private.OWN_CALL).__code__),
 )
-_KEEP = Run.keep.__code__
-_TILES = vars(tiles)
+_KEEP = Run.keep.__code__.co_qualname
+_COMPILED = "compiled code"
 _PRODUCTS = PRODUCTS | BATCHED | {"scaled_dot_product_attention"}
 
 
@@ -79,33 +79,25 @@ class Sites:
         """A replay does not go through the layer's `__call__`."""
         self._replayed = self._places.get(id(layer), _Place())
 
-    def enter(self, number: int) -> None:
-        """The backward has reached the node of that number."""
+    def enter(self, number: int, name: str) -> None:
+        """The backward has reached the node of that number and name."""
         index = min(bisect.bisect_right(self._numbers, number), len(self._makers) - 1)
-        self._node = node = self._makers[index]._replace(phase="backward")
+        node = self._makers[index]._replace(phase="backward")
+        is_compiled = name == "CompiledFunctionBackward"
+        self._node = node._replace(operation=_COMPILED) if is_compiled else node
         self._replayed = _Place(node.layer or "", node.layer, node.stack)
 
     def look(self, func: Any) -> Sighting:
         """Where the kernel `func` is being called."""
-        frame: FrameType | None = sys._getframe(1)
-        place = caller = None
-        is_tiling = is_keeping = is_replay = False
-        while frame is not None and place is None:
-            code = frame.f_code
-            if id(code) in _CALLS:
-                place = self._places.get(id(frame.f_locals.get("self")))
-            elif self._node and frame.f_globals.get("__package__") == _replay.__name__:
-                is_replay = True
-            elif code.co_name == "__torch_function__":
-                caller = frame  # The outermost has the function that the module called.
-            is_keeping |= code is _KEEP
-            is_tiling |= frame.f_globals is _TILES
-            frame = frame.f_back
-        if place is None and is_replay:
+        place, caller, owners = self._walk(sys._getframe(1))
+        is_tiling = tiles.__name__ in owners
+        is_keeping = _KEEP in owners
+        if place is None and self._node and _replay.__name__ in owners:
             place = self._replayed
         if place is not None or not self._has_returned:
             place = place or _Place()
             operation = self._operation(place.module, func, caller)
+            operation = "offloading" if _offload.__name__ in owners else operation
             site = Site("replay" if self._node else "forward", *place, operation)
         elif self._node is None:
             site = Site("forward", *_Place(), "the loss")
@@ -117,6 +109,32 @@ class Sites:
             self._numbers.append(_private.next_node_number())
             self._makers.append(site)
         return Sighting(site, is_tiling, is_keeping)
+
+    def _walk(
+        self, frame: FrameType | None
+    ) -> tuple[_Place | None, FrameType | None, set[str | None]]:
+        """The innermost module's place, and what lies between its call and `frame`.
+
+        That is the frame of the function mode that it has called, if any, and the names of
+        all the functions, files and packages.
+        """
+        caller = None
+        owners: set[str | None] = set()
+        while frame is not None:
+            code, names = frame.f_code, frame.f_globals
+            if id(code) in _CALLS:
+                if place := self._places.get(id(frame.f_locals.get("self"))):
+                    return place, caller, owners
+            elif code.co_name == "__torch_function__":
+                # Any mode beyond a replay has been called for the whole backward.
+                caller = caller if self._node and _replay.__name__ in owners else frame
+            owners |= {
+                code.co_qualname,
+                names.get("__name__"),
+                names.get("__package__"),
+            }
+            frame = frame.f_back
+        return None, caller, owners
 
     def _operation(self, module: str, kernel: Any, caller: FrameType | None) -> str:
         """The function that `module` has called, which a function mode's frame holds.
@@ -152,7 +170,7 @@ class Sites:
 
 
 def _name(func: Any) -> str:
-    return operation_name(func).strip("_") or "compiled code"
+    return operation_name(func).strip("_") or _COMPILED
 
 
 def _holder(one: str, other: str) -> str:

@@ -14,6 +14,7 @@ from torch import nn
 import revcore as rc
 from revcore.torch import wrap
 from tests.harness.on_torch import peak_bytes
+from tests.torch.offload.test_store import LiveBytes
 
 from .models import Model, peak, tokens
 
@@ -178,16 +179,42 @@ def test_kept_inputs_tiles_and_a_replay_are_named():
     assert alive(plan)["layers.3.mlp", "linear backward, in tiles"] > 0
 
 
-@pytest.mark.parametrize("words", ["Checkpoint", "offload"])
-def test_the_strategy_that_is_advised_keeps_fewer_inputs(words, tmp_path, monkeypatch):
+def test_inputs_that_come_back_from_a_disk_are_named(tmp_path):
+    model, ids = wrapped(Model(32, 101, 4)), tokens(2, 512)
+    plan = planned(model, ids, memory=rc.Reverse(offload=tmp_path))
+    (size,) = (size for key, size in alive(plan).items() if "offloading" in key)
+    assert size == 3 * 1024 * 32 * 4  # The one in use, and two on their way.
+
+
+@pytest.mark.slow
+def test_a_compiled_backward_is_not_named_after_one_of_its_operations():
+    model, ids = wrapped(Model(32, 101, 2)), tokens(2, 256)
+    torch.compiler.reset()
+    plan = planned(torch.compile(model, backend="aot_eager"), ids)
+    assert "the backward of layers.1, at `compiled code`" in str(plan)
+
+
+def live_peak(model, ids):
+    """For a step in which another thread frees arrays, which `peak` would miss."""
+    with LiveBytes() as live:
+        model(ids, ids).backward()
+    return live.peak
+
+
+@pytest.mark.parametrize(
+    ("words", "measure"), [("Checkpoint", peak), ("offload", live_peak)]
+)
+def test_the_strategy_that_is_advised_keeps_fewer_inputs(
+    words, measure, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     model, ids = Model(16, 101, 24, part=nn.LayerNorm), tokens(2, 512)
     with wrap(model):
-        plan, before = planned(model, ids), peak(model, ids)
+        plan, before = planned(model, ids), measure(model, ids)
     (code,) = re.findall("`memory=(.*)`", advice(plan, words)[2])
     with wrap(model, memory=eval(code)):
-        assert_saves(plan, words, before, peak(model, ids))
-        assert words not in str(planned(model, ids))
+        assert_saves(plan, words, before, measure(model, ids))
+        assert code not in str(planned(model, ids))
 
 
 def test_fewer_slots_are_not_advised_where_each_input_must_be_kept():
