@@ -29,6 +29,7 @@ class Sizes(NamedTuple):
         saved: Of the residuals that it has made, and `held` of those with its inputs.
         work: The most that its replay and its backward take at once.
         cost: Its operations.
+        doubt: How much of `work` is an estimate that no budget is refused for.
     """
 
     state: int
@@ -36,6 +37,7 @@ class Sizes(NamedTuple):
     held: int = 0
     work: int = 0
     cost: float = 0.0
+    doubt: int = 0
 
 
 class Chain(Protocol):
@@ -284,8 +286,8 @@ class ByteBudget(Keeping):
         keeping.sort(key=lambda run: -len(run.places) * run.sizes[-1].state)
         return any(run.drop_state() for run in keeping)
 
-    def require(self, need: Callable[[], int], what: object) -> None:
-        """`make_room`, or say that no plan fits."""
+    def require(self, need: Callable[[], int], what: object, doubt: int = 0) -> None:
+        """`make_room`, or say that no plan fits. It may need so much less, in `doubt`."""
         if self.make_room(need):
             return
         least = self.nbytes - self.room + need()
@@ -293,6 +295,11 @@ class ByteBudget(Keeping):
             warn(
                 "Earlier forwards still wait for their backward, and leave this one too "
                 f"little of its Budget of {format_size(self.nbytes)}, which it exceeds."
+            )
+        elif least - self.earlier - doubt <= self.nbytes:
+            warn(
+                f"A budget of {format_size(self.nbytes)} may be too small for {what}, so "
+                "revcore keeps as little as it can. `rc.plan` measures the peak."
             )
         elif self.least is None:
             raise self._too_small(least, what)
@@ -319,7 +326,8 @@ class ByteBudget(Keeping):
 
     def thin(self, run: Chain) -> None:
         self._runs[run].follow(run)
-        self.require(lambda: self.backward_need(run), "these layers")
+        need = functools.partial(self.backward_need, run)
+        self.require(need, "these layers", run.sizes[-1].doubt)
         if run.drifts and len(run.retained) < len(run.sizes):
             repairs = _REPAIR_SLOTS * run.sizes[-1].state
             while run.retained and self.backward_need(run) + repairs > self.room:

@@ -165,12 +165,22 @@ def may_tile(state: int) -> bool:
     return state * 32 > LEAST_BYTES
 
 
+def most_saved(state: int, tokens: int) -> int:
+    """The bytes that an unseen layer may save: its MLP's, or its attention's scores."""
+    return state * max(64, tokens // 4)
+
+
 def head_rows(rows: int, hidden: int, words: int, least: int = 0) -> int:
     """How many rows of logits to make at once: four times the hidden states' size.
 
     It takes the `least` that a device needs, up to a quarter of them.
     """
     return min(max(4 * rows * hidden // words, 2 * _FEWEST_ROWS, least), -(-rows // 4))
+
+
+def teacher_pays(length: int, nbytes: int) -> bool:
+    """Whether logits with no gradient are worth being lazy. Those of decoding are not."""
+    return length >= _FEWEST_ROWS and nbytes >= LEAST_BYTES
 
 
 def head_pays(rows: int, hidden: int, copies: int) -> bool:

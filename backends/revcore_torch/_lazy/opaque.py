@@ -61,7 +61,10 @@ def by_a_subclass(
         return None
     held = [x for x in (weight, bias) if x is not None]
     verdicts = vars(weight).setdefault("_revcore_verdicts", {})
-    fn = partial(linear, weight=weight, bias=bias)
+
+    def fn(rows: Tensor) -> Tensor:
+        return linear(rows, weight, bias)
+
     return by_rows(
         source, input, Opaque(fn, (len(weight), weight.shape[1]), held, verdicts)
     )
@@ -157,7 +160,8 @@ def _trial(product: Opaque, fn: Function, like: Tensor) -> torch.dtype | None:
             y = fn(x)
         if any(leaf is not x for leaf in leaves_of(graph_behind([y]))):
             raise _Unfit
-        (g,) = torch.autograd.grad(y, x, change(rows(after)).to(y.dtype))
+        (g,) = gradients([y], [x], [change(rows(after)).to(y.dtype)])
+        assert g is not None
         return y.detach(), g
 
     with (

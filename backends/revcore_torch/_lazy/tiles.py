@@ -1,6 +1,7 @@
 """Evaluating and differentiating a recipe a tile at a time."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from operator import attrgetter
@@ -347,16 +348,27 @@ def gradients(
         return [None] * len(inputs)
     outputs, cotangents = zip(*kept, strict=True)
     again = torch.is_grad_enabled()
-    return torch.autograd.grad(
-        outputs, inputs, cotangents, create_graph=again, allow_unused=True
-    )
+    with _private.with_subclasses():  # A quantised weight's backward counts on its own.
+        return torch.autograd.grad(
+            outputs, inputs, cotangents, create_graph=again, allow_unused=True
+        )
 
 
-def _adds_into_float32(x: Tensor) -> bool:
-    """Whether its device can add a product in 16 bits to such a sum. Meta counts as one."""
-    if x.is_cuda and torch.version.hip is None:
-        return torch.cuda.get_device_capability(x.device) >= (8, 0)
-    return x.is_meta
+@functools.cache
+def _adds_into_float32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a kernel adds a product in 16 bits to such a sum. Meta counts as having one.
+
+    That depends on the card and on Torch's version, so one small product finds out.
+    """
+    if device.type != "cuda":
+        return device.type == "meta"
+    x = torch.ones(8, 8, dtype=dtype, device=device)
+    total = x.float()
+    try:
+        torch.addmm(total, x, x, out_dtype=total.dtype, out=total)
+    except RuntimeError:
+        return False
+    return torch.cuda.is_current_stream_capturing() or bool((total == 9).all())
 
 
 class _Product(torch.autograd.Function):
@@ -384,7 +396,7 @@ class _Product(torch.autograd.Function):
         total = ctx.total
         if total is not None and total.dtype == g.dtype:
             total.addmm_(g.T, x)
-        elif total is not None and _adds_into_float32(g):
+        elif total is not None and _adds_into_float32(g.device, g.dtype):
             torch.addmm(total, g.T, x, out_dtype=total.dtype, out=total)
         elif total is not None:
             for part, columns in zip(total.chunk(8), g.T.chunk(8), strict=True):

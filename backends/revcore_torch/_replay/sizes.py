@@ -31,11 +31,13 @@ class Subject(NamedTuple):
         kind: The same for steps that allocate alike.
         given: The tensors that it takes.
         besides: The bytes that its replay needs and does not allocate, such as its input.
+        is_wrapped: Whether it is a wrapped layer, which no estimate may refuse a budget.
     """
 
     kind: Hashable
     given: Sequence[Tensor]
     besides: int
+    is_wrapped: bool = False
 
 
 def subject_of(step: BoundStep, state: Streams) -> Subject:
@@ -106,9 +108,12 @@ def measured(
         )
         if len(known) >= _MOST_KINDS:
             known.clear()
-        like = known[subject.kind] = Sizes(size, saved, held, work, meter.cost + 1.0)
+        doubt = max(work - meter.peak, 0) * subject.is_wrapped
+        like = Sizes(size, saved, held, work, meter.cost + 1.0, doubt)
+        known[subject.kind] = like
     # What a step saves may depend on the data, as a routed layer's does.
-    return result, Sizes(size, saved, held, like.work - like.saved + saved, like.cost)
+    work = like.work - like.saved + saved
+    return result, like._replace(state=size, saved=saved, held=held, work=work)
 
 
 def count_residuals(

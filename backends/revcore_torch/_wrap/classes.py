@@ -19,28 +19,27 @@ from revcore._base.types import Function
 from revcore._strategies.strategies import Store
 
 from .. import _private
-from . import cache
-from .forward import call_layer, call_model
+from . import cache, checkpointing
+from .forward import call_layer, call_model, call_without_graph
 from .quantised import call_product
-from .setup import LayerRole, ModelRole, ProductRole, Role
+from .setup import ROLE, LayerRole, ModelRole, ProductRole, Role, role_of
 from .traced import checkpointed
 
-_ROLE = "_revcore_role"
 _COMPILED = "_revcore_compiled"
 _ORIGINAL = "_revcore_original"
-
-
-def role_of(module: nn.Module) -> Role | None:
-    return vars(module).get(_ROLE)
+_TAKEN = "_revcore_taken"
 
 
 def assign(module: nn.Module, role: Role) -> None:
     release(module)
-    vars(module)[_ROLE] = role
-    kinds: list[Any] = [type(module), type(role)]
+    vars(module)[ROLE] = role
+    has_own = isinstance(role, LayerRole) and checkpointing.has_own(module)
+    kinds: list[Any] = [type(module), type(role), has_own]
     object.__setattr__(module, "__class__", _subclass(*kinds))
     if (becomes := getattr(module, "cls_to_become", None)) is not None:  # It is lazy.
-        vars(module)["cls_to_become"] = _subclass(becomes, kinds[1])
+        vars(module)["cls_to_become"] = _subclass(becomes, *kinds[1:])
+    if isinstance(role, ModelRole) and "forward" in vars(module):
+        vars(module)["forward"] = _taking_own(module, vars(module)["forward"])
     # What `module.compile()` has made would go round the class, so it moves inside.
     if (compiled := _private.call_override(module)) is not None:
         vars(module)[_COMPILED] = id(module), compiled
@@ -49,12 +48,14 @@ def assign(module: nn.Module, role: Role) -> None:
 
 def release(module: nn.Module) -> None:
     """A class that FSDP has derived from ours stays, and passes calls through."""
-    vars(module).pop(_ROLE, None)
+    vars(module).pop(ROLE, None)
     if (original := vars(type(module)).get(_ORIGINAL)) is not None:
         object.__setattr__(module, "__class__", original)
     if (compiled := _compiled(module)) is not None:
         _private.set_call_override(module, compiled)
     vars(module).pop(_COMPILED, None)
+    if (forward := _given_back(vars(module).get("forward"))) is not None:
+        vars(module)["forward"] = forward
     if hasattr(vars(module).get("cls_to_become"), _ORIGINAL):
         del vars(module)["cls_to_become"]
 
@@ -65,8 +66,10 @@ def _compiled(module: nn.Module) -> Function | None:
 
 
 @functools.cache
-def _subclass(base: Any, kind: type) -> Any:
+def _subclass(base: Any, kind: type, checkpoints: bool) -> Any:
     methods: dict[str, Any] = {}
+    if checkpoints:
+        methods[checkpointing.NAME] = checkpointing.Bypass()
     if kind is ProductRole:
         methods["forward"] = _by_rows(base.forward)
     else:
@@ -97,7 +100,7 @@ def _taking(own: Function, kind: type, is_call: bool) -> Function:
     @functools.wraps(own)
     @_with_own_code
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        role = getattr(self, _ROLE, None)
+        role = getattr(self, ROLE, None)
         if role is None or isinstance(role, ModelRole) != (kind is ModelRole):
             return own(self, *args, **kwargs)
         if kind is ModelRole:
@@ -122,10 +125,45 @@ def _taking(own: Function, kind: type, is_call: bool) -> Function:
     return method
 
 
+def _taking_own(module: nn.Module, forward: Any) -> Function:
+    """What stands in for a `forward` that was set on the instance, as libraries set it.
+
+    They may call it directly, and later take it apart, so it keeps its form.
+    """
+    is_method = isinstance(forward, types.MethodType)
+    if is_method:
+        own, owner = forward.__func__, forward.__self__
+    elif isinstance(forward, functools.partial) and len(forward.args) == 1:
+        own, owner = functools.partial(forward.func, **forward.keywords), *forward.args
+    else:
+        return forward  # type: ignore[no-any-return]
+    if owner is not module:
+        return forward  # type: ignore[no-any-return]
+    method = _taking(own, ModelRole, False)
+    if is_method:
+        setattr(method, _TAKEN, (method, own))
+        return types.MethodType(method, module)
+    new = functools.partial(method, module)
+    vars(new).update(vars(forward) | {_TAKEN: (method, forward)})
+    return new
+
+
+def _given_back(forward: Any) -> Any:
+    """The `forward` that this one stands in for, if it is one of `_taking_own`'s."""
+    method, own = getattr(forward, _TAKEN, (None, None))
+    if isinstance(forward, types.MethodType) and forward.__func__ is method:
+        return types.MethodType(own, forward.__self__)
+    return (
+        own
+        if isinstance(forward, functools.partial) and forward.func is method
+        else None
+    )
+
+
 def _by_rows(own: Function) -> Function:
     @functools.wraps(own)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        role = getattr(self, _ROLE, None)
+        role = getattr(self, ROLE, None)
         if torch.compiler.is_compiling() or role is None or kwargs or len(args) != 1:
             return own(self, *args, **kwargs)
         return call_product(role, self, own, *args)
@@ -149,7 +187,9 @@ def _take(
     if not torch.is_grad_enabled() and not _private.in_dual_level():
         if callback and not compiled:
             return _private.compiled_by(callback, inner, *args, **kwargs)
-        return (compiled or inner)(*args, **kwargs)
+        if isinstance(role, ProductRole | None) or compiled:
+            return (compiled or inner)(*args, **kwargs)
+        return call_without_graph(role, inner, args, kwargs)
     if isinstance(role, ModelRole):
         callback = callback or (compiled and _private.callback_of(compiled))
         return call_model(role, module, inner, args, kwargs, callback)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -26,7 +26,9 @@ def stacks_in(module: nn.Module, name: str = "") -> Iterator[LayerStack]:
     blocks = [child for child in children.values() if _is_block(child)]
     kinds = Counter(map(_kind, blocks))
     if isinstance(module, _LISTS):
-        layers = blocks
+        # An adapter that is filed under its name is no layer.
+        is_alone = isinstance(module, nn.ModuleDict) and len(blocks) == 1
+        layers = [] if is_alone and not _children(blocks[0]) else blocks
     elif isinstance(module, nn.Sequential):
         layers = blocks if max(kinds.values(), default=0) > 1 else []
     else:  # Attributes such as `block1` and `block2`, but not an encoder and a decoder.
@@ -39,6 +41,22 @@ def stacks_in(module: nn.Module, name: str = "") -> Iterator[LayerStack]:
     for key, child in children.items():
         if not any(child is layer for layer in layers):
             yield from stacks_in(child, f"{name}.{key}".lstrip("."))
+
+
+def is_model(sequence: nn.Sequential, heads: Sequence[nn.Module]) -> bool:
+    """Whether it is a whole model, with a head or a module that holds its layers.
+
+    Otherwise it is a list of layers. So it is too if much of it is in no stack.
+    """
+    found = [layer for stack in stacks_in(sequence) for layer in stack.layers]
+    listed = layers_of(sequence)
+    kinds = Counter(map(_kind, listed))
+    holders = [x for x in listed if kinds[_kind(x)] == 1 and x not in found]
+    is_held = any(layer in x.modules() for x in holders for layer in found[:1])
+    tables = [x for x in sequence.modules() if isinstance(x, nn.Embedding)]
+    inside = count_weights(nn.ModuleList([*found, *heads, *tables]))
+    is_whole = is_held or bool(found and heads and tables)
+    return is_whole and 2 * inside > count_weights(sequence)
 
 
 def layers_of(sequence: nn.Sequential) -> list[nn.Module]:

@@ -14,6 +14,7 @@ from revcore._base.errors import Label, warn
 from revcore._base.types import Function
 from revcore._strategies import tiling
 from revcore._strategies.keeping import Keeping
+from revcore._strategies.strategies import Store
 
 from .. import _private
 from .._budget.meter import state_bytes
@@ -23,6 +24,7 @@ from .._context.settings import Settings
 from .._execute import can_replay, open_keeping, warn_of_duals
 from .._lazy.mode import LazyProducts
 from .._replay.options import CallOptions
+from . import checkpointing
 from .head import Head
 from .layer_call import LayerCall, is_stream
 from .run import LayerRun
@@ -52,6 +54,26 @@ def call_model(
         local.forward = None
 
 
+def call_without_graph(
+    role: LayerRole | ModelRole, inner: Function, args: Any, kwargs: Any
+) -> Any:
+    """`inner(*args, **kwargs)` under `no_grad`, where only the head has work to save."""
+    setup, local = role.setup, role.setup.local
+    if isinstance(role, LayerRole):
+        with _private.lifted(local.head):
+            return _inside(setup, inner, *args, **kwargs)
+    is_nested = local.is_in_layer or local.head is not None
+    if is_nested or isinstance(setup.strategy, Store) or _private.is_recorded():
+        return inner(*args, **kwargs)
+    head = Head(role.tables, setup, None)
+    local.head = LazyProducts(head)
+    try:
+        with local.head:
+            return inner(*args, **kwargs)
+    finally:
+        local.head, head.is_open = None, False
+
+
 @interruptible
 def call_layer(
     role: LayerRole,
@@ -70,6 +92,10 @@ def call_layer(
     forward: _Forward | None = local.forward
     if callback := callback or (forward and forward.callback):
         inner = partial(_private.compiled_by, callback, inner)
+    if checkpointing.must_keep_own(layer):
+        setup.notes[role.stack] = "left to the model's own checkpointing function"
+        with forward.lifted() if forward else contextlib.nullcontext():
+            return _inside(setup, inner, *args, **kwargs)
     if not can_replay(setup.strategy):
         warn_of_duals(setup.strategy, result := inner(*args, **kwargs))
         return result
@@ -141,11 +167,8 @@ class _Forward:
     def around(self, role: ModelRole, model: nn.Module) -> Iterator[None]:
         """The model's own code, in which a head is lazy and a budget counts."""
         head = Head(role.tables, self._setup, self._budget)
-        if model.training:
-            self._modes.append(LazyProducts(head))
-            self._setup.notes["head"] = ""
-        else:
-            self._setup.notes["head"] = "whole: the model is in evaluation mode"
+        self._modes.append(LazyProducts(head))
+        self._setup.notes["head"] = ""
         if self._budget is not None:
             tables = [t for t in role.tables if t.weight.requires_grad and not t.sparse]
             if not any(map(_private.is_fully_sharded, (model, *model.children()))):
@@ -153,12 +176,15 @@ class _Forward:
             self._budget.require_alone(self._table, "an embedding's gradient")
             head.counter = BetweenLayers(self._budget)
             self._modes.append(head.counter)
+        local, outer = self._setup.local, self._setup.local.head
+        local.head = self._modes[0]
         try:
-            with contextlib.ExitStack() as stack:
+            with _private.lifted(outer), contextlib.ExitStack() as stack:
                 for mode in self._modes:
                     stack.enter_context(mode)
                 yield
         finally:
+            local.head = outer
             head.is_open = False
             head.counter = None
             self._modes.clear()
@@ -198,6 +224,8 @@ class _Forward:
             call.tiles = self._tiles(role, run, call, seen)
             call.futile = seen.futile if seen else ()
             call.results = [] if self._budget is not None else None
+        if self._setup.notes[role.stack] == UNSEEN:
+            self._setup.notes[role.stack] = "not tiled: no part would gain"
         if (budget := self._budget) is not None:
             budget.note([x for x in (*state, *call.others) if x.grad_fn is not None])
             budget.note([x.values() for x in call.others if x.layout == torch.jagged])
@@ -248,7 +276,8 @@ class _Forward:
         if _private.saved_tensor_hooks() is not None:
             return True
         if self._budget is not None:
-            each = state + seen.saved + seen.spared if seen else 64 * state
+            guess = tiling.most_saved(state, call.state[0].shape[-2])
+            each = state + seen.saved + seen.spared if seen else guess
             if (role.remaining + 3) * each <= self._budget.room - self._table:
                 self._setup.notes[role.stack] = "not tiled: the budget has room"
                 return False
@@ -271,7 +300,7 @@ class _Forward:
         if call.parts.kinds and not (role.stack in self._noted and not obstacle):
             notes[role.stack] = "; ".join(own)
             self._noted.add(role.stack)
-        elif role.position == 0 or notes.get(role.stack, UNSEEN) == UNSEEN:
+        elif role.stack not in self._noted and (obstacle or role.position == 0):
             notes[role.stack] = f"not tiled: {own[0] if own else 'no part would gain'}"
 
     def _warn_of_jagged(self, call: LayerCall) -> None:

@@ -13,6 +13,7 @@ from revcore._base.sizes import format_size
 from revcore._strategies import tiling
 
 from .. import _private
+from .._arrays import is_captured
 from .._budget.storages import StorageBudget
 from .._lazy.recipe import Operation
 from .._lazy.source import Source
@@ -50,6 +51,7 @@ class Head(Source):
         self._budget = budget
         self._words: set[int] = set()
         self._has_lost = False
+        self._has_graph = torch.is_grad_enabled()
         self.counter: object = None
 
     def picks(self, x: Tensor, weight: Tensor, shape: tuple[int, int]) -> bool:
@@ -58,6 +60,11 @@ class Head(Source):
         if not (words in self._words or is_head(words, hidden, self._tables)):
             return False
         nbytes = rows * words * x.element_size()
+        # A replay of a CUDA graph would not fill them.
+        if not self._has_graph and (
+            is_captured(x) or not tiling.teacher_pays(x.shape[-2], nbytes)
+        ):
+            return False
         if not (words in self._words or is_head(words, hidden, self._tables, nbytes)):
             self._note("whole: too small to gain from tiles")
             return False
@@ -67,7 +74,8 @@ class Head(Source):
         is_copied = is_costly(weight, self.sharing)
         # A second loss has a gradient of its own, and an update leaves the old weight.
         is_large = weight.requires_grad and weight.nbytes >= 2**18
-        copies = max(is_copied + (weight.requires_grad and is_narrow), is_large)
+        is_summed = weight.requires_grad and is_narrow and self._has_graph
+        copies = max(is_copied + is_summed, is_large)
         if not tiling.head_pays(rows, hidden, copies):
             self._note(f"whole: {rows} rows are too few to gain from tiles")
             return False
@@ -89,7 +97,7 @@ class Head(Source):
 
     def _note(self, note: str) -> None:
         """Say why a product is not lazy, unless another one is."""
-        if not self._words:
+        if self._has_graph and not self._words:
             self._notes["head"] = note
 
     def before_whole(self, recipe: Operation, cause: str) -> int:
@@ -99,9 +107,9 @@ class Head(Source):
         )
         if self._budget is not None:
             self._budget.require(
-                lambda: 3 * size, f"the whole logits that `{cause}` needs"
+                lambda: 3 * size, f"the whole logits that `{cause}` needs", 2 * size
             )
-        return _tile_rows(recipe)
+        return _tile_rows(recipe) if self._has_graph else recipe.tiling.grid.height
 
     def before_observed(self, recipe: Operation, cause: str) -> None:
         self._lose(
@@ -117,7 +125,7 @@ class Head(Source):
             return
         self._has_lost = True
         self._notes["head"] = note
-        if size >= 2**20:
+        if size >= 2**20 and self._has_graph:
             warn(
                 f"{needs} a wrapped model's logits whole, so {outcome}: "
                 f"{format_size(size)}. The results are right. To save that memory, "
@@ -141,7 +149,7 @@ class Head(Source):
                 # Later reads must use the same tiles, and may take more for each row.
                 most = max(each, 5 * 4 * read.widest)
                 size = read.tiling.grid.size or max((budget.room - fixed) // most, 1)
-                budget.require(lambda: fixed + size * each, "the head")
+                budget.require(lambda: fixed + size * each, "the head", fixed // 2)
             for run in budget.runs()[-1:]:
                 budget.thin(run)
         with _private.lifted(self.counter):

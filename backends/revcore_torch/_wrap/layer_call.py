@@ -122,7 +122,7 @@ class LayerCall:
                 if i not in self._places:
                     raise self._changed(tensors[i])
         self._template.take_tensors()
-        outputs = _outputs(self.result, tensors, versions)
+        outputs = _outputs(self.result, self.parts, tensors, versions)
         self._given = None
         last = self.parts and self.parts.last
         self.choices = self.parts.choices if self.parts else None
@@ -148,7 +148,7 @@ class LayerCall:
         if self.stop and parts and parts.last:
             self.part_inputs = parts.last.inputs
             parts.last = None
-        outputs = _outputs(result, tensors, versions)
+        outputs = _outputs(result, parts, tensors, versions)
         return streams(outputs or [state[0].new_zeros(())])
 
     def _run(
@@ -214,20 +214,31 @@ class LayerCall:
 
 
 def _real(result: Any, parts: Parts) -> Any:
-    """A layer gives ordinary tensors, unless it is a replay whose result is of no use."""
+    """A layer gives ordinary tensors, but for those that `parts` sets aside.
+
+    So does a replay, unless its result is of no use.
+    """
     template = Template(result)
     end_parts("the result", template.tensors, {})
+    aside = parts.set_aside(template.tensors)
     ours = [x for x in template.tensors if isinstance(x, Hollow | Real)]
     if parts.is_coasting or not ours:
         return result
-    return template.fill([as_plain(x, "the result") for x in template.take_tensors()])
+    tensors = enumerate(template.take_tensors())
+    return template.fill(
+        [x if i in aside else as_plain(x, "the result") for i, x in tensors]
+    )
 
 
-def _outputs(result: Any, given: list[Tensor], versions: list[int]) -> list[Tensor]:
+def _outputs(
+    result: Any, parts: Parts | None, given: list[Tensor], versions: list[int]
+) -> list[Tensor]:
     """The streams of `result`, less those that the layer has only passed through."""
     pairs = zip(given, versions, strict=True)
     passed = {id(x) for x, version in pairs if _private.version(x) == version}
-    return [x for x in tensors_in(result) if is_stream(x) and id(x) not in passed]
+    aside = parts.choices.aside if parts else ()
+    own = [x for i, x in enumerate(tensors_in(result)) if i not in aside]
+    return [x for x in own if is_stream(x) and id(x) not in passed]
 
 
 def _ends_with(part: Tiled, outputs: list[Tensor], start: int) -> bool:

@@ -19,6 +19,7 @@ from .. import _private
 from .._lazy.attention import Reusing
 from .._lazy.recipe import Operand, Operation, Recipe, Rows
 from .._lazy.source import Source
+from .._lazy.tensor import Hollow
 from .._lazy.tiles import cut, least_rows
 from .._replay.frame import count_residuals
 from .._replay.snapshot import is_costly
@@ -46,11 +47,13 @@ class Choices(NamedTuple):
         lazy: The products that were lazy.
         tiled: For each tiled part, the latest product before its end.
         inside: The products in the tiled parts.
+        aside: Which tensors of its result stay lazy.
     """
 
     lazy: list[int]
     tiled: list[int]
     inside: set[int]
+    aside: set[int]
 
 
 @final
@@ -91,10 +94,11 @@ class Parts(Source):
         self._results = results if before is None or results is None else iter(results)
         self._shapes: dict[int, tuple[int, int]] = {}
         self._remade: set[int] = set()
+        self._made_whole: set[bool] = set()  # Whether each was attention's.
         self._products = self.spared = self.work = self.attention_cost = 0
         self.kinds: set[str] = set()
         self.attended: list[Tensor] = []
-        self.choices = Choices([], [], set())
+        self.choices = Choices([], [], set(), set(before.aside if before else ()))
         self._numbers = weakref.WeakKeyDictionary[Operand, int]()
         self.last: Tiled | None = None
         self.obstacle: str | None = None
@@ -173,12 +177,13 @@ class Parts(Source):
 
     def before_whole(self, recipe: Operation, cause: str) -> int:
         if tiling.widens(recipe.given, recipe.example.shape[-1]):
-            self.obstacle = cause
+            self.before_observed(recipe, cause)
             self._remade |= self._products_in(recipe) & self.choices.inside
         return recipe.tiling.grid.height
 
     def before_observed(self, recipe: Operation, cause: str) -> None:
         self.obstacle = cause
+        self._made_whole.add(recipe.is_batched)
 
     def ends_in_tiles(self, recipe: Operation) -> bool:
         if self._before is not None and self._products not in self._before.tiled:
@@ -193,7 +198,7 @@ class Parts(Source):
         grids = [one.tiling.grid for one in recipe.operations]
         # What has been read once may not be read in the replay, which must tile alike.
         is_read = any(grid.size >= grid.height for grid in grids) or (
-            self.obstacle is not None and _takes_a_wide_tensor(recipe)
+            recipe.is_batched in self._made_whole and _takes_a_wide_tensor(recipe)
         )
         if self._before is None and (tiles == 1 or is_read):
             return False
@@ -208,6 +213,15 @@ class Parts(Source):
         self.choices.inside.update(self._products_in(recipe))
         self.last = Tiled(recipe.inputs(), node, count_residuals())
         self.is_coasting = len(self.choices.tiled) == self._stop
+
+    def set_aside(self, results: Sequence[Tensor]) -> set[int]:
+        """Many layers return the weights of their attention, and few models read them."""
+        for i, x in enumerate(results if self._before is None else ()):
+            recipe = x.contents.recipe if isinstance(x, Hollow) else None
+            is_scores = isinstance(recipe, Operation) and recipe.is_batched
+            if is_scores and self._products_in(recipe) & self.choices.inside:
+                self.choices.aside.add(i)
+        return self.choices.aside
 
     def close(self) -> None:
         """What has left the layer by a side door, such as a hook, is evaluated if read."""

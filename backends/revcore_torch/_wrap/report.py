@@ -39,7 +39,7 @@ def report(
     layers = [layer for stack in stacks for layer in stack.layers]
     heads = head_names(model, layers)
     missed = "left alone: the latest forward made no plain product with it"
-    note = notes.get("head", "lazy in a training step" if heads else "")
+    note = notes.get("head", "lazy where that saves memory" if heads else "")
     note = note or (missed if heads else "none found")
     yield f"  head {', '.join(heads)}: {note}".replace(" :", ":")
 

@@ -104,7 +104,8 @@ class LayerRun(Run):
             self._undecided = None
 
     def _subject(self, step: BoundStep, state: Streams) -> Subject:
-        return Subject(self._kind, [*state, *cast(BoundCall, step).call.others], 0)
+        given = [*state, *cast(BoundCall, step).call.others]
+        return Subject(self._kind, given, 0, is_wrapped=True)
 
     def adopt(self, frame: Any, *args: Any) -> None:
         if frame.context.modules.stashes:

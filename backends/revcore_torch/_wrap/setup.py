@@ -21,6 +21,7 @@ UNSEEN = "tiles are chosen in the first training step"
 
 class _Local(threading.local):
     forward: Any = None
+    head: Any = None
     is_in_layer = False
     trial: tuple[Strategy, Guard] | None = None
     log: Callable[..., None] | None = None
@@ -34,8 +35,8 @@ class Setup:
         is_whole: Whether a model was wrapped, and not only its layers.
         sizes: Under a `Budget`, the sizes of each kind of call that has been seen.
         pending: The gradients that its losses have taken ahead of their backward.
-        local: This thread's forward; and for `check` and `plan`, a `trial` strategy to use
-            in place of `memory`, and a `log` to tell of each call.
+        local: This thread's `forward`, and the mode of its `head`. For `check` and `plan`,
+            also a `trial` strategy in place of `memory`, and a `log` to tell of each call.
         has_handle: False for a copy's, which can therefore be wrapped afresh.
     """
 
@@ -108,3 +109,9 @@ class ProductRole:
 
 
 Role: TypeAlias = LayerRole | ModelRole | ProductRole
+
+ROLE = "_revcore_role"
+
+
+def role_of(module: nn.Module) -> Role | None:
+    return module.__dict__.get(ROLE)

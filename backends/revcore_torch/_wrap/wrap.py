@@ -14,11 +14,11 @@ from revcore._run import REVERSE, check_strategy
 from .. import _private
 from . import classes
 from .cache import positional_names
-from .find import LayerStack, count_weights, has_forward, layers_of, stacks_in
+from .find import LayerStack, count_weights, has_forward, is_model, layers_of, stacks_in
 from .head import head_names, tables_in
 from .quantised import is_quantised
 from .report import report, title
-from .setup import UNSEEN, LayerRole, ModelRole, ProductRole, Role, Setup
+from .setup import UNSEEN, LayerRole, ModelRole, ProductRole, Role, Setup, role_of
 
 
 def wrap(
@@ -34,8 +34,9 @@ def wrap(
     copy is wrapped too, and a pickle is not.
 
     Args:
-        layers: Any `nn.Module`; or a `ModuleList`, an `nn.Sequential` or a list of
-            modules, in the order in which they run.
+        layers: Any `nn.Module`; or a `ModuleList` or a list of modules, in the order in
+            which they run. An `nn.Sequential` counts as such a list, unless it has an
+            embedding and a head, or a module that holds the layers.
         memory: By default each layer's input is kept. `Checkpoint()` and
             `Checkpoint(slots)` keep fewer, and `Budget(size)` as much as fits.
 
@@ -49,11 +50,12 @@ def wrap(
     """
     check_strategy(memory)
     given = _private.uncompiled(layers)
-    if isinstance(given, nn.Module) and not isinstance(
-        given, nn.ModuleList | nn.Sequential
-    ):
+    if isinstance(given, nn.Sequential):
+        layers_inside = [x for stack in stacks_in(given) for x in stack.layers]
+        heads = list(map(given.get_submodule, head_names(given, layers_inside)))
+        given = given if is_model(given, heads) else layers_of(given)
+    if isinstance(given, nn.Module) and not isinstance(given, nn.ModuleList):
         return Wrapping(given, list(stacks_in(given)), memory)
-    given = layers_of(given) if isinstance(given, nn.Sequential) else given
     modules = list(given) if isinstance(given, Iterable) else []
     if not modules or not all(isinstance(module, nn.Module) for module in modules):
         raise TypeError(
@@ -144,7 +146,7 @@ class Wrapping:
 
 
 def _refuse_if_wrapped(module: nn.Module) -> None:
-    if (role := classes.role_of(module)) is not None and role.setup.has_handle:
+    if (role := role_of(module)) is not None and role.setup.has_handle:
         place = f"Layer {role.position}" if isinstance(role, LayerRole) else "The model"
         raise ValueError(
             f"{place} ({name_of(module)}) is wrapped already. Call `remove()` on the "
