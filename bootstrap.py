@@ -18,9 +18,7 @@ if __name__ == "__main__":
     if not PYTHON.exists():
         venv.create(HOME, with_pip=True)
     install = [PYTHON, "-m", "pip", "install", "-q", "-c", "constraints.txt", "nox"]
-    sys.exit(
-        subprocess.call(install, cwd=ROOT)
-        or subprocess.call(
-            [PYTHON, "-m", "nox", "-f", ROOT / "noxfile.py", *sys.argv[1:]]
-        )
-    )
+    # Two sessions at a time leave no core idle while one installs, or runs mypy.
+    arguments = sys.argv[1:] or ["--parallel", "2"]
+    run = [PYTHON, "-m", "nox", "-f", ROOT / "noxfile.py", *arguments]
+    sys.exit(subprocess.call(install, cwd=ROOT) or subprocess.call(run))

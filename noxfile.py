@@ -1,21 +1,26 @@
-"""Every check, each with its own set-up. `nox -l` lists them; `*` marks the defaults."""
+"""Every check, each with its own set-up. `nox -l` lists them; `*` marks the defaults.
+
+The default sessions may run side by side, as `bootstrap.py` has them do.
+"""
 
 import itertools
 import os
+import shutil
 import sys
 import tempfile
-import venv
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import nox
+from filelock import FileLock  # It comes with nox.
 
+# The longest comes first, so that the others run beside it.
 nox.options.sessions = [
-    "lint",
-    "types",
-    "torch",
     "jax",
+    "lint",
+    "torch",
+    "types",
     "cross-backend",
     "package",
     "docs",
@@ -24,6 +29,9 @@ nox.options.default_venv_backend = "none"
 
 ROOT = Path(__file__).resolve().parent
 PINNED = ["-c", str(ROOT / "constraints.txt")]
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
+EXTRAS = PROJECT["optional-dependencies"]
+NEWEST_PYTHON = "python3.13"  # The newest JAX needs it.
 
 CORE = ["array-api-compat", "numpy"]
 TESTING = [
@@ -49,18 +57,25 @@ ENVIRONMENTS = {
 INSTALLED = set()  # In this run.
 
 
-def environment(session, name, packages=None, pins=PINNED):
+def environment(session, name, packages=None, pins=PINNED, base=sys.executable):
     """A function that runs Python in the environment `name`, made if need be."""
     home = ROOT / ".nox" / name
     executable = home / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    if not executable.exists():
-        venv.create(home, with_pip=True, symlinks=os.name != "nt")
     python = in_checkout(session, str(executable))
     wanted = (*pins, *(ENVIRONMENTS[name] if packages is None else packages))
-    if (name, wanted) not in INSTALLED:
-        python("-m", "pip", "install", "-q", "--no-compile", *wanted)
-        INSTALLED.add((name, wanted))
+    with lock(name):
+        if not executable.exists():
+            session.run(base, "-m", "venv", str(home), external=True)
+        if (name, wanted) not in INSTALLED:
+            python("-m", "pip", "install", "-q", "--no-compile", *wanted)
+            INSTALLED.add((name, wanted))
     return python
+
+
+def lock(name):
+    """Keeps other sessions from changing an environment."""
+    (ROOT / ".nox").mkdir(exist_ok=True)
+    return FileLock(ROOT / ".nox" / f"{name}.lock")
 
 
 def both(session, *packages, own="both"):
@@ -71,7 +86,10 @@ def both(session, *packages, own="both"):
     for name in ("torch", "jax", own):
         sites += (ROOT / ".nox" / name).glob("lib/python*/site-packages")
         sites += (ROOT / ".nox" / name).glob("Lib/site-packages")
-    (sites[-1] / "borrowed.pth").write_text("\n".join(map(str, sites[:-1])))
+    with lock(own):  # Another session may be reading the file, so swap it whole.
+        draft = sites[-1] / "borrowed.draft"
+        draft.write_text("\n".join(map(str, sites[:-1])))
+        draft.replace(sites[-1] / "borrowed.pth")
     return python
 
 
@@ -92,14 +110,15 @@ def suite(session, python, *args):
         "-n",
         "2",
         "--dist",
-        "worksteal",
+        "loadfile",
+        "--no-loadscope-reorder",  # `tests/conftest.py` puts the longest files first.
         "--durations=10",
         *args,
         *session.posargs,
     )
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def lint(session):
     """Ruff on all code, and the order of the source's layers."""
     python = environment(session, "tools")
@@ -108,19 +127,19 @@ def lint(session):
     python("-c", "from importlinter.cli import lint_imports_command as main; main()")
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def types(session):
     """Strict mypy, on the source."""
     both(session, "mypy")("-m", "mypy")
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def torch(session):
     """The suite on Torch, with JAX absent."""
     suite(session, environment(session, "torch"), "--backend", "torch")
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def jax(session):
     """The suite on JAX, with Torch absent."""
     suite(session, environment(session, "jax"), "--backend", "jax")
@@ -142,13 +161,13 @@ def quick(session):
     suite(session, environment(session, name), "--backend", name, "-m", "not slow")
 
 
-@nox.session(name="cross-backend")
+@nox.session(name="cross-backend", allow_parallel=True)
 def cross_backend(session):
     """Torch against JAX, and the manual's code blocks."""
     suite(session, both(session), "-m", "across")
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def package(session):
     """A wheel, and the git URL of the last commit, each installed and run elsewhere."""
     tools = environment(session, "tools")
@@ -166,7 +185,7 @@ def package(session):
                 python("-I", str(ROOT / "tests" / "installed.py"), str(site), framework)
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def docs(session):
     """The manual, built strictly into site/."""
     packages = ["mkdocs", "mkdocs-material", "mkdocstrings-python", "ruff"]
@@ -262,14 +281,31 @@ def onnx(session):
 @nox.session
 def oldest(session):
     """The suite on the oldest versions that pyproject.toml declares."""
-    project = nox.project.load_toml("pyproject.toml")["project"]
-    extras = project["optional-dependencies"].values()
-    declared = itertools.chain(project["dependencies"], *extras)
+    declared = itertools.chain(PROJECT["dependencies"], *EXTRAS.values())
     pins = sorted({requirement.replace(">=", "==") for requirement in declared})
     suite(
         session,
         environment(session, "oldest", [*pins, *TESTING, *TORCH, *JAX], pins=[]),
     )
+
+
+@nox.session
+@nox.parametrize("extra", [nox.param(x, id=x) for x in ("torch", "jax", "flax")])
+def newest(session, extra):
+    """The suite on the newest versions that an extra resolves to."""
+    framework = "torch" if extra == "torch" else "jax"
+    base = sys.executable if extra == "torch" else shutil.which(NEWEST_PYTHON)
+    if base is None:
+        session.error(
+            f"The newest JAX needs `{NEWEST_PYTHON}`, and there is none on the PATH. "
+            "Install Python 3.13, with `uv python install 3.13` or from conda-forge."
+        )
+    declared = PROJECT["dependencies"], EXTRAS[extra], EXTRAS["plot"], EXTRAS["scipy"]
+    packages = [*itertools.chain(*declared), *ENVIRONMENTS[framework]]
+    upgrade = ["--upgrade", "--upgrade-strategy=eager"]
+    python = environment(session, f"newest-{extra}", packages, upgrade, base)
+    python("-m", "pip", "list")
+    suite(session, python, "--backend", framework)
 
 
 def on_device(session, job, device="gpu"):

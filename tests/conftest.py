@@ -7,28 +7,23 @@ on a device ends with a list of the tests that did not use it.
 
 import gc
 import importlib
+import itertools
+import json
 import os
+import re
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 FRAMEWORKS = ("torch", "jax")
-# On JAX these compile for so long that they wait for `--exhaustive`.
-SLOWEST_ON_JAX = {
-    "test_a_list_longer_than_the_recursion_limit",
-    "test_a_pickle_computes_what_it_did",
-    "test_an_impossible_budget_states_the_least_possible",
-    "test_gradients_match_finite_differences",
-    "test_gradients_through_the_inverse_cancel_those_of_the_plain_loop",
-    "test_it_has_the_plain_gradient_and_fits_its_data",
-    "test_memory_is_flat_in_depth",
-    "test_memory_is_flat_when_unrolled",
-    "test_the_gradient_of_100_000_steps_in_flat_memory",
-    "test_the_loss_falls_below_what_the_stem_and_head_could_reach",
-    "test_the_peaks_are_those_of_the_suites_own_meter",
-    "test_xla_gives_a_transformers_replay_the_same_bits",
-}
+DURATIONS = Path(__file__).with_name("durations.json")
+# How XLA rounds depends on its optimiser, so a test whose path or name matches this runs
+# the code that users get. Others get code that is four times quicker to compile.
+ABOUT_ROUNDING = re.compile(
+    "numerics/|examples/|gpu/|test_docs|repair|rounding|precision|_bit|xla|exact|kink"
+)
 
 settings.register_profile(
     "revcore",
@@ -47,6 +42,11 @@ def pytest_addoption(parser):
         "--exhaustive",
         action="store_true",
         help="run each costly test on every combination of its options",
+    )
+    parser.addoption(
+        "--record-durations",
+        action="store_true",
+        help=f"write the seconds that each file took to tests/{DURATIONS.name}",
     )
     parser.addoption(
         "--compilers",
@@ -68,12 +68,14 @@ def device(config):
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # Tracing makes millions of objects, and few cycles.
     if config.getoption("--compilers") and device(config) == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     for framework in requested(config):
         harness(framework).select_device(device(config))
     if "jax" in requested(config):
-        harness("jax").enable_checks()
+        harness("jax").let_nnx_import()
+        harness("jax").share_checks()
         harness("jax").share_compilations()
 
 
@@ -127,12 +129,39 @@ def pytest_collection_modifyitems(config, items):
         for name in FRAMEWORKS:
             if f"on_{name}" in item.fixturenames:
                 item.add_marker(name)
-        is_slowest = item.originalname in SLOWEST_ON_JAX and "jax" in item.nodeid
-        if _is_a_black_square(item, ranks) or is_slowest:
+        if _is_a_black_square(item, ranks):
             item.add_marker("exhaustive")
     left_out = [item for item in items if any(map(item.get_closest_marker, absent))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if not any(map(item.get_closest_marker, absent))]
+    # The workers take whole files, and end together if the shortest files come last.
+    seconds = recorded_durations().get(_run_name(config), {})
+    items.sort(key=lambda item: -seconds.get(_file(item), float("inf")))
+
+
+def recorded_durations():
+    """For each choice of backends, the seconds that each file last took."""
+    return json.loads(DURATIONS.read_text(encoding="utf-8"))
+
+
+def _run_name(config):
+    return " and ".join(sorted(requested(config)))
+
+
+def _file(test):
+    return test.nodeid.partition("::")[0]
+
+
+def _record_durations(config, reports):
+    seconds, recorded = Counter(), recorded_durations()
+    for report in reports:
+        seconds[_file(report)] += report.duration
+    own = recorded.get(_run_name(config), {}) | seconds
+    recorded[_run_name(config)] = {
+        file: round(own[file], 1) for file in own if (config.rootpath / file).exists()
+    }
+    text = json.dumps(recorded, indent=2, sort_keys=True)
+    DURATIONS.write_text(f"{text}\n", encoding="utf-8")
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -140,6 +169,28 @@ def _spare_the_collector():
     """The tests of leaks collect often, and need not go through all that came before."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="module")
+def _laws_seen():
+    return set()
+
+
+@pytest.fixture(autouse=True)
+def _hurry_jax(request, _laws_seen):
+    """JAX checks its own jaxprs in one case of each law. `--exhaustive` saves no time."""
+    if "jax" not in requested(request.config):
+        yield
+        return
+    law = request.node.nodeid.partition("[")[0]
+    is_exhaustive = request.config.getoption("--exhaustive")
+    harness("jax").set_checks(is_exhaustive or law not in _laws_seen)
+    if "jax" in request.node.nodeid or "backend" not in request.fixturenames:
+        _laws_seen.add(law)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if not (is_exhaustive or ABOUT_ROUNDING.search(law)):
+            harness("jax").hurried(monkeypatch)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -166,9 +217,14 @@ def _note_if_on_cpu(request):
         request.node.user_properties.append(("on_cpu", "made no array on the device"))
 
 
-def pytest_terminal_summary(terminalreporter):
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("--record-durations"):
+        reports = itertools.chain(*terminalreporter.stats.values())
+        _record_durations(
+            config, [x for x in reports if isinstance(x, pytest.TestReport)]
+        )
     stayed = Counter(
-        (report.nodeid.partition("::")[0], reason)
+        (_file(report), reason)
         for report in terminalreporter.getreports("")
         for name, reason in report.user_properties
         if name == "on_cpu"

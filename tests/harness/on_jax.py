@@ -8,12 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src import compiler, core
+from jax._src import compiler, core, tree_util
 
 UNOPTIMISED = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
+    "xla_llvm_enable_alias_scope_metadata": False,
+    "xla_llvm_enable_invariant_load_metadata": False,
+    "xla_llvm_enable_noalias_metadata": False,
 }
+"""Slow machine code that is quick to make. The buffers are laid out before it."""
+OPTIMISED = {"xla_backend_optimization_level": 3}
+"""XLA's default, said aloud so that `hurried` leaves the program alone."""
+# The options of a program that names none. `hurried` sets them.
+_unless_named = {}
 
 
 def select_device(device):
@@ -30,12 +38,24 @@ def select_device(device):
         raise pytest.UsageError(f"JAX has no {device} device here.")
 
 
-def enable_checks():
-    """Turn on JAX's own checks, but of each jaxpr and each simple equation only once.
+def let_nnx_import():
+    """Give Flax 0.12.12 a name that JAX 0.12.2 has dropped, since many tests import NNX.
+
+    The `flax` extra keeps users off that pair, and `newest(flax)` needs none of this.
+    """
+
+    class Registry:
+        def __contains__(self, kind):
+            return tree_util.default_registry.is_node(kind)
+
+    vars(tree_util).setdefault("_registry", Registry())
+
+
+def share_checks():
+    """Have JAX's own checks look at each jaxpr and each simple equation only once.
 
     It would check one again with each jaxpr around it, for two fifths of the suite's time.
     """
-    jax.config.update("jax_enable_checks", True)
     check, checked = core._check_jaxpr, weakref.WeakSet()
 
     def once(context, jaxpr):
@@ -57,14 +77,21 @@ def enable_checks():
     core._check_jaxpr, core.check_eqn = once, remembered
 
 
+def set_checks(on):
+    jax.config.update("jax_enable_checks", on)
+
+
 def share_compilations():
     """Compile a program that several tests make only once, and a lone operation quickly."""
     compile_and_load, recent = compiler.backend_compile_and_load, {}
+    # Only a profiler reads the stack that JAX would copy into each operation.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
 
     def shared(backend, module, devices, options, host_callbacks=()):
         text = module.operation.get_asm()
-        if text.count("\n") < 12 and not options.env_option_overrides:
-            options.env_option_overrides = list(quick_compile().items())
+        if not options.env_option_overrides:
+            own = quick_compile() if text.count("\n") < 12 else _unless_named
+            options.env_option_overrides = list(own.items())
         arguments = backend, module, devices, options, host_callbacks
         if host_callbacks:
             return compile_and_load(*arguments)
@@ -80,6 +107,25 @@ def share_compilations():
     compiler.backend_compile_and_load = shared
 
 
+def hurried(monkeypatch):
+    """Compile quickly in this test, unless a program names its own options.
+
+    A program that is compiled ahead of time keeps the buffers that users get, since the
+    planner and the tests of memory read their sizes.
+    """
+    if jax.default_backend() != "cpu":
+        return
+    ahead_of_time = jax.stages.Lowered.compile
+
+    def same_buffers(lowered, *args, **kwargs):
+        with monkeypatch.context() as inside:
+            inside.setitem(globals(), "_unless_named", UNOPTIMISED)
+            return ahead_of_time(lowered, *args, **kwargs)
+
+    monkeypatch.setitem(globals(), "_unless_named", quick_compile())
+    monkeypatch.setattr(jax.stages.Lowered, "compile", same_buffers)
+
+
 def _is_plain(x):
     if isinstance(x, tuple):
         return all(map(_is_plain, x))
@@ -91,7 +137,7 @@ def allocations():
 
 
 def quick_compile():
-    """Compiling is most of this suite's time, and these options cut it to a third."""
+    """Compiling is most of this suite's time, and these options cut it to a quarter."""
     if jax.default_backend() != "cpu":
         return {}
     if jax.__version_info__ < (0, 11):
@@ -135,14 +181,13 @@ class Harness:
 
     def gradients(self, loss, *args, optimised=False):
         gradient = jax.grad(lambda args: loss(*args))
-        options = {} if optimised else quick_compile()
+        options = OPTIMISED if optimised else quick_compile()
         return self.numpy(jax.jit(gradient, compiler_options=options)(args))
 
     def grad(self, fn):
         return jax.grad(fn)
 
     def peak(self, loss, weights, state):
-        # The buffers are laid out before the machine code is made.
         options = UNOPTIMISED if jax.default_backend() == "cpu" else {}
         compiled = jax.jit(jax.grad(loss)).lower(weights, state).compile(options)
         return compiled.memory_analysis().temp_size_in_bytes
