@@ -93,6 +93,13 @@ def test_outputs_know_what_they_depend_on():
     assert analysis.dependencies(jaxpr) == [{0, 1}, {2}, set()]
 
 
+def test_a_scans_constants_and_carry_are_counted():
+    def loop(w, a, b, xs):
+        return jax.lax.scan(lambda c, x: ((c[1] * w, c[0] + x), x * x), (a, b), xs)
+
+    assert _private.scan_sizes(code(loop, X, X, X, X)[0].eqns[-1]) == (1, 2)
+
+
 def test_io_is_told_from_printing():
     assert _private.does_io(code(lambda x: io_callback(abs, X, x), X)[0])
     assert not _private.does_io(code(lambda x: jax.debug.print("{}", x), X)[0])
@@ -215,7 +222,8 @@ def test_an_unsplit_scan_keeps_its_constants_inside():
         jaxpr = jax.make_jaxpr(jax.value_and_grad(lambda x: f(x).sum()))(X)
         return {equation.primitive.name for equation in jaxpr.eqns}
 
-    assert "iota" in outside(lambda fn, x: fn(x))
+    hoists = jax.__version_info__ < (0, 12, 2)  # Later ones keep it inside anyway.
+    assert ("iota" in outside(lambda fn, x: fn(x))) == hoists
     assert "iota" not in outside(_private.unsplit)
 
 

@@ -859,9 +859,12 @@ def test_a_custom_node_can_be_made_to_hand_out_the_very_weight():
         seen.append(_private.is_custom_save())
         return x.detach()
 
+    def by_another_name(function):
+        return function(weight)
+
     with saved_tensors_hooks(pack, lambda x: x), Functions():
-        y, _ = Keeps.apply(weight), weight.sin()
-    assert seen == [True, False]
+        y, _, _ = Keeps.apply(weight), weight.sin(), by_another_name(Keeps.apply)
+    assert seen == [True, False, True]
     assert y.grad_fn.saved_tensors[0] is not weight
     y.grad_fn.__class__ = _private.with_own_weights(type(y.grad_fn))
     assert y.grad_fn.saved_tensors[0] is weight
@@ -943,6 +946,13 @@ def test_a_node_shows_what_it_has_saved():
     ]
 
 
+def test_attention_says_whether_it_will_make_its_scores():
+    q = torch.ones(1, 2, 16, 16)
+    assert _private.attention_is_fused(q, q, q)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert not _private.attention_is_fused(q, q, q)
+
+
 def defined_in(path):
     for statement in ast.parse(path.read_text()).body:
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):
@@ -956,7 +966,8 @@ def defined_in(path):
 
 def test_every_name_is_defined_once_and_used_and_tested():
     folder = Path(_private.__file__).parent
-    names = [name for path in folder.glob("*.py") for name in defined_in(path)]
+    files = set(folder.glob("*.py")) - {folder / "names.py"}
+    names = [name for path in files for name in defined_in(path)]
     assert len(names) == len(set(names))
     offered = {name for name in names if not name.startswith("_")} - {"F"}
     for paths in folder.parent.rglob("*.py"), [Path(__file__)]:

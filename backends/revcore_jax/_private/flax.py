@@ -3,12 +3,18 @@
 import sys
 from typing import Any
 
+from .names import (
+    FLAX,
+)
 
+
+@FLAX.explained()
 def nnx_trace(node: Any) -> Any:
     """The `current_trace` under which an NNX variable or module may be changed."""
     return _trace_state(node).jax_trace
 
 
+@FLAX.explained()
 def set_nnx_trace(node: Any, trace: Any) -> None:
     _trace_state(node)._jax_trace = trace
 
@@ -23,11 +29,13 @@ def _trace_state(node: Any) -> Any:
     return node._trace_state if is_variable else node._pytree__state.trace_state
 
 
+@FLAX.explained()
 def linen_variables(scope: Any) -> Any:
     """A Linen scope's own table of collections. `variables()` may give a copy."""
     return scope._variables
 
 
+@FLAX.explained()
 def linen_scope() -> Any:
     """The scope of the Linen module whose method is running, or `None`."""
     if (linen := sys.modules.get("flax.linen.module")) is None:

@@ -2,15 +2,21 @@
 
 import os
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
-
-import jax
-from jax.extend import core, source_info_util
-from jax.interpreters import partial_eval
 
 from revcore._base.types import Array
 
+from .names import (
+    JAX,
+    core,
+    jax_core,
+    partial_eval,
+    source_info_util,
+)
 
+
+@JAX.explained()
 def without_constants(closed: Any) -> tuple[Any, list[Array]]:
     """What `make_jaxpr` gave, as code that holds no array, and those arrays."""
     # From JAX 0.11 on a jaxpr holds its constants, so they become its first arguments.
@@ -20,7 +26,7 @@ def without_constants(closed: Any) -> tuple[Any, list[Array]]:
 
 def evaluate(jaxpr: Any, constants: Sequence[Array], arguments: Sequence[Array]) -> Any:
     """Run the code from `without_constants`."""
-    return jax.core.eval_jaxpr(jaxpr, [], *constants, *arguments)
+    return jax_core.eval_jaxpr(jaxpr, [], *constants, *arguments)
 
 
 def bind(equation: Any, *operands: Array, **changes: Any) -> list[Array]:
@@ -40,6 +46,7 @@ def source_of(equation: Any) -> str:
     return os.path.basename(place).rpartition(":")[0]
 
 
+@JAX.explained()
 def rewired(
     jaxpr: Any, arguments: Sequence[int], results: Sequence[int] | None = None
 ) -> Any:
@@ -53,11 +60,21 @@ def rewired(
     )
 
 
+@JAX.explained()
+def scan_sizes(equation: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are its carry."""
+    if "num_carry" in (params := equation.params):  # Before JAX 0.11.
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = SimpleNamespace(**params).ft_in.unpack()
+    return len(constants), len(carry)
+
+
 def parameters(jaxpr: Any) -> list[Any]:
     """The variables of a jaxpr's constants, and then of its arguments."""
     return [*jaxpr.constvars, *jaxpr.invars]
 
 
+@JAX.explained()
 def cut(jaxpr: Any, groups: Sequence[Sequence[Any]]) -> list[Any]:
     """A jaxpr for each group of `jaxpr`'s equations, which gives what later ones read."""
     parts, wanted = [], set(variables(jaxpr.outvars))

@@ -6,11 +6,16 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir, partial_eval
 
 from revcore._base.types import Array, Function, Tree
 
+from .define import define
+from .names import (
+    ad,
+    batching,
+    core,
+    partial_eval,
+)
 from .primitives import over_axis
 
 
@@ -200,12 +205,13 @@ def _batch_linear(axis: Any, operands: Any, axes: Any, *, how: _Linear) -> Any:
     return _LINEAR.bind(*primals, *residuals, *tangents, how=batched), [0] * len(avals)
 
 
-_LINEAR = core.Primitive("linear_map")
-_LINEAR.multiple_results = True
-_LINEAR.def_impl(_push)
-_LINEAR.def_abstract_eval(lambda *_, how: how.avals)
-mlir.register_lowering(_LINEAR, mlir.lower_fun(_push, multiple_results=True))
-ad.primitive_jvps[_LINEAR] = _push_jvp
-ad.primitive_transposes[_LINEAR] = _transpose
-batching.fancy_primitive_batchers[_LINEAR] = _batch_linear
-partial_eval.custom_partial_eval_rules[_LINEAR] = _drop_primals
+_LINEAR = define(
+    "linear_map",
+    _push,
+    lambda *_, how: how.avals,
+    multiple_results=True,
+    jvp=_push_jvp,
+    transpose=_transpose,
+    batch=_batch_linear,
+    split=_drop_primals,
+)

@@ -1,16 +1,22 @@
 """Primitives that compute nothing, and only change what a transformation does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir, partial_eval
 
 from revcore._base.types import Array, Function
 
+from .define import define
+from .names import (
+    ad,
+    batching,
+    core,
+    jax_core,
+    mlir,
+)
 from .tracing import stacked
 
 
@@ -24,29 +30,24 @@ def standing_for(exact: Array, rounded: Array) -> Array:
     return _STANDING_FOR.bind(exact, rounded)
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:
-    size = next(
-        x.shape[axis]
-        for x, axis in zip(operands, axes, strict=True)
-        if axis is not None
+def _batch_standing(axis: Any, arrays: Any, axes: Any) -> tuple[Array, int | None]:
+    if all(at is None for at in axes):
+        return standing_for(*arrays), None
+    fronted = (
+        batching.bdim_at_front(x, at, axis.size, axis.explicit_mesh_axis)
+        for x, at in zip(arrays, axes, strict=True)
     )
-    return standing_for(
-        *(
-            batching.bdim_at_front(x, axis, size)
-            for x, axis in zip(operands, axes, strict=True)
-        )
-    ), 0
+    return standing_for(*fronted), 0
 
 
-_STANDING_FOR = core.Primitive("standing_for")
-_STANDING_FOR.def_impl(lambda exact, rounded: exact)
-_STANDING_FOR.def_abstract_eval(lambda exact, rounded: exact)
-mlir.register_lowering(_STANDING_FOR, lambda context, exact, rounded: [exact])
-ad.primitive_jvps[_STANDING_FOR] = lambda primals, tangents: (
-    standing_for(*primals),
-    tangents[1],
+_STANDING_FOR = define(
+    "standing_for",
+    lambda exact, rounded: exact,
+    lambda exact, rounded: exact,
+    lowering=lambda context, exact, rounded: [exact],
+    jvp=lambda primals, tangents: (standing_for(*primals), tangents[1]),
+    batch=_batch_standing,
 )
-batching.primitive_batchers[_STANDING_FOR] = _batch
 
 
 def derived(
@@ -107,13 +108,15 @@ def _first(*arrays: Any, count: int, rule: Function) -> list[Any]:
     return list(arrays[:count])
 
 
-_DERIVED = core.Primitive("derived")
-_DERIVED.multiple_results = True
-_DERIVED.def_impl(_first)
-_DERIVED.def_abstract_eval(_first)
-mlir.register_lowering(_DERIVED, lambda context, *arrays, **how: _first(*arrays, **how))
-ad.primitive_jvps[_DERIVED] = _derived_jvp
-batching.fancy_primitive_batchers[_DERIVED] = _batch_derived
+_DERIVED = define(
+    "derived",
+    _first,
+    _first,
+    lowering=lambda context, *arrays, **how: _first(*arrays, **how),
+    multiple_results=True,
+    jvp=_derived_jvp,
+    batch=_batch_derived,
+)
 
 
 def never(*arrays: Array) -> Array:
@@ -136,17 +139,19 @@ def _split_never(trace: Any, *arrays: Any) -> Array:
         return never(*known)
 
 
-_FLAG = jax.core.ShapedArray((), np.dtype(bool))
-_NEVER = core.Primitive("never")
-_NEVER.def_impl(lambda *_: jax.numpy.zeros((), bool))
-_NEVER.def_abstract_eval(lambda *_: jax.typeof(np.False_))
-mlir.register_lowering(_NEVER, lambda context, *_: [mlir.ir_constant(np.False_)])
-ad.primitive_jvps[_NEVER] = lambda arrays, _: (
-    never(*arrays),
-    ad.Zero(_FLAG.to_tangent_aval()),
+def _flag_type() -> Any:
+    return jax.typeof(np.False_)
+
+
+_NEVER = define(
+    "never",
+    lambda *_: jax.numpy.zeros((), bool),
+    lambda *_: _flag_type(),
+    lowering=lambda context, *_: [mlir.ir_constant(np.False_)],
+    jvp=lambda arrays, _: (never(*arrays), ad.Zero(_flag_type().to_tangent_aval())),
+    batch=_batch_never,
+    split=_split_never,
 )
-batching.fancy_primitive_batchers[_NEVER] = _batch_never
-partial_eval.custom_partial_eval_rules[_NEVER] = _split_never
 
 
 def batched_as(fn: Function, inputs: list[Array], outputs: list[Array]) -> list[Array]:
@@ -191,20 +196,18 @@ def _batched_results(
     return found
 
 
-_BATCHED_AS = core.Primitive("batched_as")
-_BATCHED_AS.multiple_results = True
-_BATCHED_AS.def_impl(_first)
-_BATCHED_AS.def_abstract_eval(_first)
-mlir.register_lowering(
-    _BATCHED_AS, lambda context, *arrays, **how: _first(*arrays, **how)
-)
-ad.primitive_jvps[_BATCHED_AS] = lambda arrays, tangents, **how: (
-    _first(*arrays, **how),
-    _first(*tangents, **how),
-)
-batching.fancy_primitive_batchers[_BATCHED_AS] = _batch_as
-partial_eval.custom_partial_eval_rules[_BATCHED_AS] = lambda _, *arrays, **how: _first(
-    *arrays, **how
+_BATCHED_AS = define(
+    "batched_as",
+    _first,
+    _first,
+    lowering=lambda context, *arrays, **how: _first(*arrays, **how),
+    multiple_results=True,
+    jvp=lambda arrays, tangents, **how: (
+        _first(*arrays, **how),
+        _first(*tangents, **how),
+    ),
+    batch=_batch_as,
+    split=lambda _, *arrays, **how: _first(*arrays, **how),
 )
 
 
@@ -221,11 +224,11 @@ def _act(*arrays: Array, act: Callable[..., object]) -> Array:
     return jax.numpy.zeros((), bool)
 
 
-_QUIETLY = core.Primitive("quietly")
-_QUIETLY.def_impl(_act)
-_QUIETLY.def_abstract_eval(lambda *_, act: jax.core.ShapedArray((), np.dtype(bool)))
-mlir.register_lowering(
-    _QUIETLY, mlir.lower_fun(_act, multiple_results=False), cacheable=False
+_QUIETLY = define(
+    "quietly",
+    _act,
+    lambda *_, act: jax_core.ShapedArray((), np.dtype(bool)),
+    cacheable=False,
 )
 
 
@@ -234,16 +237,15 @@ def tied(x: Array, receipt: Array) -> Array:
     return _TIED.bind(x, receipt)
 
 
-_TIED = core.Primitive("tied")
-_TIED.def_impl(lambda x, receipt: x)
-_TIED.def_abstract_eval(lambda x, receipt: x)
-mlir.register_lowering(_TIED, lambda context, x, receipt: [x])
-ad.primitive_jvps[_TIED] = lambda primals, tangents: (
-    tied(*primals),
-    tied(tangents[0], primals[1]),
+_TIED = define(
+    "tied",
+    lambda x, receipt: x,
+    lambda x, receipt: x,
+    lowering=lambda context, x, receipt: [x],
+    jvp=lambda primals, tangents: (tied(*primals), tied(tangents[0], primals[1])),
+    transpose=lambda g, x, receipt: (
+        g if type(g) is ad.Zero else tied(g, receipt),
+        None,
+    ),
+    batch=lambda axis, operands, axes: (tied(*operands), axes[0]),
 )
-ad.primitive_transposes[_TIED] = lambda g, x, receipt: (
-    g if type(g) is ad.Zero else tied(g, receipt),
-    None,
-)
-batching.primitive_batchers[_TIED] = lambda operands, axes: (tied(*operands), axes[0])

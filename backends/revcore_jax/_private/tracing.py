@@ -3,11 +3,18 @@
 from typing import Any
 
 import jax
-from jax._src.core import ShardingTypeError as ShardingTypeError
-from jax.extend import core
-from jax.interpreters import ad
 
 from revcore._base.types import Array
+
+from .names import (
+    JAX,
+    ad,
+    core,
+    jax_core,
+    source_core,
+)
+
+ShardingTypeError = JAX.found(lambda: source_core.ShardingTypeError)
 
 
 def current_trace() -> Any:
@@ -16,7 +23,7 @@ def current_trace() -> Any:
 
 
 def is_traced(x: Array) -> bool:
-    return isinstance(x, jax.core.Tracer)
+    return isinstance(x, jax_core.Tracer)
 
 
 def under_named_axes() -> bool:
@@ -42,11 +49,13 @@ def as_weak_as(aval: Any, x: Array) -> Array:
     return jax.lax.convert_element_type_p.bind(x, **how)
 
 
+@JAX.explained()
 def varying_axes(x: Array) -> frozenset[Any]:
     """The mesh axes over which `x` differs, inside `shard_map`."""
     return frozenset(jax.typeof(x).manual_axis_type.varying)
 
 
+@JAX.explained()
 def cotangent_type(aval: Any) -> Any:
     return aval.to_ct_aval()
 

@@ -11,32 +11,37 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor
 
+from .names import explained, found, internals, needs
+
 
 def backward_id() -> int | None:
     """Which backward pass is running in this thread. `checkpoint` asks the same."""
-    task = torch._C._current_graph_task_id()
+    task = internals._C._current_graph_task_id()
     return None if task == -1 else task
 
 
-graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
+graph_is_retained = found(lambda: torch._C._autograd._get_current_graph_task_keep_graph)
 """Whether another backward may follow this one. True outside any backward."""
 
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Call back when the running backward ends, as DDP and FSDP have it do."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    with explained():
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-will_run = torch._C._will_engine_execute_node
+will_run = found(lambda: torch._C._will_engine_execute_node)
 """Whether the running backward needs a node, which must not be a leaf's."""
-next_node_number = torch.autograd._get_sequence_nr
+next_node_number = found(lambda: torch.autograd._get_sequence_nr)
 """Graph nodes are numbered as this thread makes them."""
-node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+node_number: Callable[[Any], int] = needs(
+    lambda: torch.autograd.graph.Node._sequence_nr
+)(operator.methodcaller("_sequence_nr"))
 
 
 def leaf_of(node: object) -> Tensor | None:
     """The tensor whose `.grad` a node of the graph accumulates into, if any."""
-    kind = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+    kind = internals._C._functions.AccumulateGrad  # type: ignore[attr-defined]
     leaf: Tensor | None = node.variable if isinstance(node, kind) else None
     return leaf
 
@@ -45,22 +50,24 @@ tensor_hooks = operator.attrgetter("_backward_hooks")
 """A tensor's hooks from `register_hook`, if any."""
 grad_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
 """A tensor's hooks from `register_post_accumulate_grad_hook`, if any."""
-set_grad_enabled = torch._C._set_grad_enabled
+set_grad_enabled = found(lambda: torch._C._set_grad_enabled)
 
 
 def in_dual_level() -> bool:
     """Whether `forward_ad.dual_level` is entered."""
-    return torch.autograd.forward_ad._current_level >= 0
+    return internals.autograd.forward_ad._current_level >= 0
 
 
 def in_custom_forward() -> bool:
     """Whether an `autograd.Function`'s forward is running, which turns forward mode off."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (
+        internals._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
 
 
 def outside_custom_forward() -> AbstractContextManager[None]:
     """A block in which `in_custom_forward` is false."""
-    return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
+    return internals.autograd.forward_ad._set_fwd_grad_enabled(True)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -87,8 +94,8 @@ def with_own_weights(kind: Any) -> Any:
     return type(kind.__name__, (kind,), members)
 
 
-push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
-pop_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+push_hooks = found(lambda: torch._C._autograd._push_saved_tensors_default_hooks)
+pop_hooks = found(lambda: torch._C._autograd._pop_saved_tensors_default_hooks)
 """What entering and leaving `saved_tensors_hooks` do."""
 
 
@@ -96,7 +103,7 @@ def saved_tensor_hooks() -> (
     tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None
 ):
     """The innermost pack and unpack hooks, which decide what a backward gets back."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return internals._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 @contextlib.contextmanager
@@ -114,7 +121,8 @@ def no_saved_tensor_hooks() -> Iterator[None]:
 
 
 references = sys.getrefcount
-# From Torch 2.14 on `apply` has no frame, so the code that names it stands in.
+# From Torch 2.14 on `apply` has no frame, so the code that names it stands in. A step
+# runs under a function mode, from whose own frame every other operation is called.
 _APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
 
 
@@ -124,18 +132,22 @@ def saver(references: int) -> Literal["argument", "custom", "internal"]:
     The hook must count them itself, at once: a call adds one or two, if compilers listen.
     Python has no reference to what a kernel has made for itself, but for the hook's own.
     """
-    if is_custom_save(3):
+    code = sys._getframe(2).f_code
+    if code is _APPLY if _APPLY else "apply" in code.co_names:
         return "custom"
     return "argument" if references > _least_references() else "internal"
 
 
-def is_custom_save(depth: int = 2) -> bool:
-    """Whether an `autograd.Function` has called the pack hook that asks.
+def is_custom_save() -> bool:
+    """Whether an `autograd.Function` may have called the pack hook that asks.
 
-    Under a function mode, any other operation is called from the mode's own frame.
+    Code can call `apply` by another name. But a function mode is off the stack while it
+    passes on any other operation, so a mode that is still there gives that call away.
     """
-    code = sys._getframe(depth).f_code
-    return code is _APPLY if _APPLY else "apply" in code.co_names
+    code = sys._getframe(2).f_code
+    if _APPLY:
+        return code is _APPLY
+    return "apply" in code.co_names or internals._C._len_torch_function_stack() > 0
 
 
 @functools.cache
@@ -147,8 +159,8 @@ def _least_references() -> int:
         counts.append(references(x))
 
     with (
-        torch._C.DisableTorchFunction(),
-        torch.utils._python_dispatch._disable_current_modes(),
+        internals._C.DisableTorchFunction(),
+        internals.utils._python_dispatch._disable_current_modes(),
         torch.autograd.graph.saved_tensors_hooks(pack, torch.clone),
         torch.enable_grad(),
     ):

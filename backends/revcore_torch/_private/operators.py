@@ -5,17 +5,19 @@ from typing import Any
 
 import torch
 
+from .names import internals
+
 OWN_NAMESPACES = "aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "fsdp"
 """The namespaces whose operators say in their tags whether they draw random numbers."""
 
 
 def overloads(func: object, name: str) -> list[Any]:
     """The overloads of an operator, or else of the ATen operator that has this name."""
-    if isinstance(func, torch._ops.OpOverload):
+    if isinstance(func, internals._ops.OpOverload):
         return [func]
-    is_packet = isinstance(func, torch._ops.OpOverloadPacket)
+    is_packet = isinstance(func, internals._ops.OpOverloadPacket)
     packet: Any = func if is_packet else getattr(torch.ops.aten, name, None)
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
+    if not isinstance(packet, internals._ops.OpOverloadPacket):
         return []
     return [getattr(packet, own) for own in packet.overloads()]
 
@@ -27,16 +29,18 @@ def writes_argument(operator: Any) -> bool:
 
 def written_by(func: object) -> list[tuple[int, str]]:
     """The position and name of each argument that an operator writes. `out` is apart."""
-    if not isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if not isinstance(
+        func, internals._ops.OpOverload | internals._ops.OpOverloadPacket
+    ):
         return []
     schemas = [op._schema for op in overloads(func, "")]
-    found = (
+    written = (
         (i, x.name)
         for schema in schemas
         for i, x in enumerate(schema.arguments)
         if x.is_write and not x.is_out
     )
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(written))
 
 
 def without_write(operator: Any) -> Any:

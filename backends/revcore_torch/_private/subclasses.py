@@ -7,12 +7,18 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .modes import without_dispatch
+from revcore._base.private import is_gone
 
-no_torch_function = torch._C._disabled_torch_function_impl
+from .modes import without_dispatch
+from .names import found, internals, needs
+
+no_torch_function = found(lambda: torch._C._disabled_torch_function_impl)
 """The `__torch_function__` of a subclass that wants none."""
-DEVICE = torch.ops.prim.device.default
+DEVICE = found(lambda: torch.ops.prim.device.default)
 """The operator as which C++ asks a `wrapper` for its device."""
+_SHALLOW_COPY_CHECK = found(
+    lambda: torch.ops.aten._has_compatible_shallow_copy_type.default
+)
 
 
 def hollow(shape: Sequence[int], strides: Sequence[int] | None) -> Tensor:
@@ -23,6 +29,7 @@ def hollow(shape: Sequence[int], strides: Sequence[int] | None) -> Tensor:
         return torch.empty_strided(shape, strides, device="meta")
 
 
+@needs(lambda: (Tensor._make_wrapper_subclass, DEVICE.name, _SHALLOW_COPY_CHECK._op_dk))
 def wrapper(cls: type[Tensor], like: Tensor, dtype: Any, device: Any) -> Any:
     """A tensor of a subclass that has the shape, strides and offset of `like`, and no data.
 
@@ -37,10 +44,11 @@ def wrapper(cls: type[Tensor], like: Tensor, dtype: Any, device: Any) -> Any:
         device=device,
         dispatch_device=True,
     )
-    torch._C._set_throw_on_mutable_data_ptr(x)
+    internals._C._set_throw_on_mutable_data_ptr(x)
     return x
 
 
+@needs(lambda: Tensor._make_wrapper_subclass)
 def empty_wrapper(cls: type[Tensor]) -> Any:
     """A tensor of a subclass that has no elements."""
     host = torch.device("cpu")
@@ -50,7 +58,7 @@ def empty_wrapper(cls: type[Tensor]) -> Any:
 def give_storage(x: Tensor, storage: Any) -> None:
     """Give a `wrapper` data, unseen by autograd and by its version counter."""
     vars(x)["_device"] = storage.device
-    with without_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+    with without_dispatch(), internals._C._AutoDispatchBelowADInplaceOrView():
         x.set_(storage, x.storage_offset(), x.shape, x.stride())
 
 
@@ -59,9 +67,9 @@ def device_of_storage(x: Tensor) -> torch.device:
     return cast(torch.device, vars(x)["_device"])
 
 
-exchange = torch._C._swap_tensor_impl
+exchange = found(lambda: torch._C._swap_tensor_impl)
 """Exchange what two objects stand for. The graph keeps the tensors that it has."""
-identity = operator.attrgetter("_cdata")
+identity = needs(lambda: Tensor._cdata)(operator.attrgetter("_cdata"))
 """Tells apart what two objects stand for."""
 
 
@@ -75,13 +83,17 @@ def swap(x: Tensor, y: Tensor) -> None:
 def on_data_assignment(callback: Callable[[Sequence[Tensor]], None]) -> object:
     """Call back with both sides of `x.data = y`, while the result of this is alive.
 
-    The key is one that only tensors with a `__torch_dispatch__` have.
+    The key is one that only tensors with a `__torch_dispatch__` have. Without the
+    operator there is no such tensor to hear of, since `wrapper` then raises.
     """
-    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+    if is_gone(check := _SHALLOW_COPY_CHECK):
+        return None
 
     def kernel(*tensors: Tensor) -> Any:
         callback(tensors)
-        return check._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *tensors)
+        return check._op_dk(
+            internals._C.DispatchKey.CompositeImplicitAutograd, *tensors
+        )
 
     library = torch.library.Library("aten", "IMPL")
     library.impl(check, kernel, "PythonTLSSnapshot")

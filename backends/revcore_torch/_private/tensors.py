@@ -10,17 +10,19 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .modes import without_dispatch
+from .names import internals, needs
 
 
 def holds_data(x: Tensor) -> bool:
     """Whether `x` is neither a meta tensor nor one that a compiler traces with."""
-    return not (x.is_meta or isinstance(x, torch._subclasses.FakeTensor))
+    return not (x.is_meta or isinstance(x, internals._subclasses.FakeTensor))
 
 
-counter = operator.attrgetter("_version")
+counter = needs(lambda: Tensor._version)(operator.attrgetter("_version"))
 """`version`, for a tensor that autograd has saved, which is no inference tensor."""
 
 
+@needs(lambda: Tensor._version)
 def version(x: Tensor) -> int:
     """Counts writes to `x`. Saved-tensor hooks turn off autograd's own check of it."""
     try:
@@ -38,7 +40,7 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def set_version(x: Tensor, version: int) -> None:
-    torch._C._autograd._unsafe_set_version_counter((x,), (version,))
+    internals._C._autograd._unsafe_set_version_counter((x,), (version,))
 
 
 def version_watcher(x: Tensor) -> Tensor:
@@ -48,10 +50,11 @@ def version_watcher(x: Tensor) -> Tensor:
     return watcher
 
 
-viewed = operator.attrgetter("_base")
+viewed = needs(lambda: Tensor._base)(operator.attrgetter("_base"))
 """The tensor that a view is of, or `None`."""
 
 
+@needs(lambda: Tensor._base)
 def base(x: Tensor) -> Tensor:
     """The tensor that `x` is a view of, or `x`."""
     return x if x._base is None else x._base
@@ -64,14 +67,16 @@ def local(x: Tensor) -> Tensor:
 
 def negated_view(x: Tensor) -> Tensor:
     """`-x` with no copy, as the imaginary part of a conjugate is."""
-    return torch._neg_view(x)
+    return internals._neg_view(x)
 
 
+@needs(lambda: Tensor._is_zerotensor)
 def is_virtual_zero(x: Tensor) -> bool:
     """Whether `x` is zeros by a flag, with no memory behind its storage."""
     return x._is_zerotensor()
 
 
+@needs(lambda: cast(Any, Tensor)._use_count)
 def owners(x: Tensor) -> int:
     """How many C++ references there are to `x`: the engine's, `.grad`, its views."""
     return int(x._use_count())  # type: ignore[attr-defined]
@@ -87,7 +92,7 @@ def is_held(x: Tensor, references: int) -> bool:
 
 def storage_owners(storage: UntypedStorage) -> int:
     """How many tensors use `storage`, plus one for its Python object."""
-    return torch._C._storage_Use_Count(storage._cdata)
+    return internals._C._storage_Use_Count(storage._cdata)
 
 
 def is_abandoned(storage: UntypedStorage) -> bool:
@@ -97,12 +102,12 @@ def is_abandoned(storage: UntypedStorage) -> bool:
 
 def share_storage(a: Tensor, b: Tensor) -> bool:
     """False for tensors that have no storage, where `untyped_storage` would raise."""
-    return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
+    return bool(internals._C._is_alias_of(a, b))  # type: ignore[attr-defined]
 
 
 def has_storage(x: Tensor) -> bool:
     """False for sparse tensors, and for the cotangents of `is_grads_batched`."""
-    return torch._C._has_storage(x)
+    return internals._C._has_storage(x)
 
 
 def copy_on_write(x: Tensor) -> Tensor | None:
@@ -112,7 +117,7 @@ def copy_on_write(x: Tensor) -> Tensor | None:
         x.record_stream(torch.cuda.current_stream(x.device))
     try:
         with without_dispatch():  # Or a mode would take it for an allocation.
-            clone = torch._lazy_clone(x)
+            clone = internals._lazy_clone(x)
     except RuntimeError:
         return None
     storage = x.untyped_storage()
@@ -129,7 +134,7 @@ def _resize_alone(reference: Callable[[], Any], size: int) -> Any:
 
 def address(x: Tensor) -> int:
     """The address of its storage. `data_ptr` would end a `copy_on_write`."""
-    return int(torch._C._data_address(x))  # type: ignore[attr-defined]
+    return int(internals._C._data_address(x))  # type: ignore[attr-defined]
 
 
 def cuda_devices_in_use() -> list[torch.device]:
@@ -137,6 +142,6 @@ def cuda_devices_in_use() -> list[torch.device]:
     if not torch.cuda.is_initialized():
         return []
     # Only CUDA builds have it.
-    has_context = cast(Any, torch._C)._cuda_hasPrimaryContext
+    has_context = cast(Any, internals._C)._cuda_hasPrimaryContext
     used = filter(has_context, range(torch.cuda.device_count()))
     return [torch.device("cuda", index) for index in used]

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-import torch.utils._pytree as pytree
+import torch
 
-tree_flatten = pytree.tree_flatten
-tree_unflatten = pytree.tree_unflatten
+from .names import found, internals
+
+tree_flatten = found(lambda: torch.utils._pytree.tree_flatten)
+tree_unflatten = found(lambda: torch.utils._pytree.tree_unflatten)
 
 
 def node_kind(node: Any) -> Any:
@@ -14,4 +16,5 @@ def node_kind(node: Any) -> Any:
     Their own `tree_flatten` leaves a reference cycle behind at each call.
     https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/_pytree.py#L1471
     """
+    pytree = internals.utils._pytree
     return pytree.SUPPORTED_NODES.get(pytree._get_node_type(node))
