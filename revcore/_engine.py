@@ -109,6 +109,7 @@ class Ledger(NamedTuple):
         gradients: The bytes of the weights' gradients, and `trained` of those weights.
         examples: The length of the batch's first axis.
         has_loss: False if the model gave none, so that the trial made one up.
+        has_compiled: Whether compiled code ran, which may allocate unseen.
         is_on_host: Whether the device is the CPU.
         is_whole: Whether a model was wrapped, and not only its layers.
         obstacle: The operation that needed the logits whole, if one did.
@@ -123,6 +124,7 @@ class Ledger(NamedTuple):
     trained: int
     examples: int
     has_loss: bool
+    has_compiled: bool
     is_on_host: bool
     is_whole: bool
     obstacle: str | None

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
@@ -54,7 +54,7 @@ class Breakdown(NamedTuple):
         peak: The most that the step allocates, and `place` is where it does.
         holdings: The largest things alive then.
         for_peak: What would lower the peak, and `for_weights` the rest of the total.
-        has_loss: False if the model gave none, so that the trial made one up.
+        doubts: Sentences on why a real step may differ.
     """
 
     weights: int
@@ -66,7 +66,7 @@ class Breakdown(NamedTuple):
     holdings: tuple[Holding, ...]
     for_peak: tuple[Remedy, ...]
     for_weights: tuple[Remedy, ...]
-    has_loss: bool
+    doubts: tuple[str, ...]
 
     @property
     def total(self) -> int:
@@ -113,7 +113,7 @@ def breakdown_of(
         tuple(holdings),
         for_peak(ledger, memory, total),
         for_weights(ledger, peak),
-        ledger.has_loss,
+        tuple(_doubts(ledger)),
     )
     return breakdown, [(ledger.times[i], int(total[i])) for i in events]
 
@@ -126,6 +126,14 @@ def _unaccumulated(ledger: Ledger, total: Curve) -> int:
         ledger, (one._replace(start=one.stop, stop=end) for one in grads)
     )
     return max(int(total.max() + ledger.gradients - (total + waiting).max()), 0)
+
+
+def _doubts(ledger: Ledger) -> Iterator[str]:
+    yield "Not counted: kernels' workspaces, the allocator's cache, the optimiser's step."
+    if not ledger.has_loss:
+        yield "The model gave no loss, so a weighted sum stood in. Yours may take more."
+    if ledger.has_compiled:
+        yield "Compiled code ran. Inductor hides its arrays, so the peak may be far off."
 
 
 def _nbytes(allocations: Sequence[Allocation]) -> int:

@@ -27,9 +27,7 @@ def of_model(breakdown: Breakdown, treatments: Sequence[str]) -> Iterator[str]:
         rows.append((format_size(breakdown.rest), "all else", "", ""))
     yield from _sized(rows)
     yield from advice(breakdown)
-    yield "Not counted: kernels' workspaces, the allocator's cache, the optimiser's step."
-    if not breakdown.has_loss:
-        yield "The model gave no loss, so a weighted sum stood in. Yours may take more."
+    yield from breakdown.doubts
     if treatments:
         counts = Counter(how.split()[0].rstrip(",") for how in treatments)
         calls = " and ".join(f"{count} {how}" for how, count in counts.items())

@@ -91,7 +91,8 @@ def _parts(x: Tensor) -> Iterator[Tensor]:
         for part in inner:
             yield from _parts(part) if isinstance(part, Tensor) else ()
     elif x.is_sparse:
-        yield from (x._indices(), x._values())
+        x = x.coalesce()
+        yield from (x.indices(), x.values())
     elif _private.has_storage(x):
         yield x
         if type(x) not in (Tensor, nn.Parameter):

@@ -114,7 +114,7 @@ class Recorder(_private.TorchDispatchMode):
 
     def accumulate(self, leaf: Tensor, gradient: Tensor) -> None:
         """Count `gradient` as freed on its arrival, as if it were added to a `.grad`."""
-        for key in _by_storage(gradient._values() if gradient.is_sparse else gradient):
+        for key in _by_storage(gradient):
             if key in self._alive and id(leaf) in self._arrivals:
                 record, _ = self._alive[key]
                 record.is_grad = True

@@ -53,9 +53,14 @@ class Sighting(NamedTuple):
 
 @final
 class Sites:
-    """Follows one step of `model`."""
+    """Follows one step of `model`.
+
+    Attributes:
+        has_compiled: Whether the backward has gone through compiled code.
+    """
 
     def __init__(self, model: nn.Module) -> None:
+        self.has_compiled = False
         self._places = _places(model)
         self._numbers: list[int] = []  # The next node's, after each of the `_makers`.
         self._makers: list[Site] = []
@@ -83,8 +88,10 @@ class Sites:
         """The backward has reached the node of that number and name."""
         index = min(bisect.bisect_right(self._numbers, number), len(self._makers) - 1)
         node = self._makers[index]._replace(phase="backward")
-        is_compiled = name == "CompiledFunctionBackward"
-        self._node = node._replace(operation=_COMPILED) if is_compiled else node
+        if name == "CompiledFunctionBackward":
+            self.has_compiled = True
+            node = node._replace(operation=_COMPILED)
+        self._node = node
         self._replayed = _Place(node.layer or "", node.layer, node.stack)
 
     def look(self, func: Any) -> Sighting:

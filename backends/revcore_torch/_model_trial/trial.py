@@ -115,6 +115,7 @@ class ModelTrial:
                 trained=nbytes(p for p in weights if p in gradients),
                 examples=next((len(x) for x in self._tensors if x.ndim), 1),
                 has_loss=has_loss,
+                has_compiled=recorder.sites.has_compiled,
                 is_on_host=loss.is_cpu,
                 is_whole=any(setup.is_whole for setup in self._setups),
                 obstacle=_obstacle(self._setups),

@@ -147,6 +147,23 @@ def test_the_weights_gradients_and_optimiser_are_those_of_a_real_step(make):
         assert total(plan, name) == pytest.approx(want, rel=ROUNDING)
 
 
+class Quantised(nn.Parameter):
+    """It has its scales beside its data, as the weights of bitsandbytes do."""
+
+
+def test_tensors_that_are_made_of_several_are_counted_by_their_parts():
+    model, ids = wrapped(Model()), tokens()
+    before = total(planned(model, ids), "weights and")
+    model.codes = Quantised(torch.zeros(4096, dtype=torch.uint8), requires_grad=False)
+    model.codes.scales = torch.ones(512)
+    jagged = torch.nested.nested_tensor([torch.ones(2048)], layout=torch.jagged)
+    model.register_buffer("jagged", jagged)
+    model.register_buffer("sparse", torch.eye(256).to_sparse())
+    added = 4096 + 512 * 4 + 2048 * 4 + 256 * (4 + 2 * 8)
+    got = total(planned(model, ids), "weights and")
+    assert got == pytest.approx(before + added, rel=ROUNDING)
+
+
 def test_a_step_that_starts_with_no_gradients_takes_as_much_less_as_is_said():
     model, ids = wrapped(Model(64, 512, 4)), tokens(2, 128)
     plan = planned(model, ids)
@@ -187,11 +204,13 @@ def test_inputs_that_come_back_from_a_disk_are_named(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_compiled_backward_is_not_named_after_one_of_its_operations():
+def test_compiled_code_is_named_as_such_and_casts_doubt_on_the_peak():
     model, ids = wrapped(Model(32, 101, 2)), tokens(2, 256)
     torch.compiler.reset()
     plan = planned(torch.compile(model, backend="aot_eager"), ids)
     assert "the backward of layers.1, at `compiled code`" in str(plan)
+    assert "may be far off" in str(plan)
+    assert "may be far off" not in str(planned(model, ids))
 
 
 def live_peak(model, ids):
@@ -324,6 +343,14 @@ def test_the_plot_shows_what_the_text_lists():
     heights = sorted(bar.get_height() * 2**20 for bar in axes.patches)
     assert heights == pytest.approx(sorted(alive(plan).values()), rel=ROUNDING)
     assert set(axes.texts[0].get_text().splitlines()) < set(str(plan).splitlines())
+
+
+def test_the_copies_that_autocast_makes_of_weights_are_named():
+    model, ids = wrapped(Model(64, 101, 3), memory=rc.Store()), tokens(1, 8)
+    model.requires_grad_(False).embed.requires_grad_()
+    with torch.autocast(ids.device.type, torch.bfloat16):
+        plan = planned(model, ids)
+    assert alive(plan)["layers.*.mlp.up", "linear: a weight's copy"] == 3 * 256 * 64 * 2
 
 
 def test_a_model_on_the_meta_device_is_counted_as_a_real_one_is():
