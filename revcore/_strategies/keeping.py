@@ -287,7 +287,12 @@ class ByteBudget(Keeping):
         return any(run.drop_state() for run in keeping)
 
     def require(self, need: Callable[[], int], what: object, doubt: int = 0) -> None:
-        """`make_room`, or say that no plan fits. It may need so much less, in `doubt`."""
+        """`make_room`, or say that no plan fits.
+
+        Args:
+            doubt: How much of the `need` is a mere estimate. Some of what is alive may be
+                freed before the rest is needed, so only each by itself is then a proof.
+        """
         if self.make_room(need):
             return
         least = self.nbytes - self.room + need()
@@ -296,7 +301,7 @@ class ByteBudget(Keeping):
                 "Earlier forwards still wait for their backward, and leave this one too "
                 f"little of its Budget of {format_size(self.nbytes)}, which it exceeds."
             )
-        elif least - self.earlier - doubt <= self.nbytes:
+        elif doubt and max(self.alive - self.earlier, need() - doubt) <= self.nbytes:
             warn(
                 f"A budget of {format_size(self.nbytes)} may be too small for {what}, so "
                 "revcore keeps as little as it can. `rc.plan` measures the peak."

@@ -18,6 +18,8 @@ from torch.utils.flop_counter import flop_registry
 import revcore as rc
 from revcore_torch import _private
 from revcore_torch._lazy import mode
+from revcore_torch._lazy.tensor import Real
+from revcore_torch._replay import sketches
 from tests.benchmarks.measure import table, verdict
 
 OPERATIONS_PER_SECOND, BYTES_PER_SECOND, LAUNCH_SECONDS = 790e12, 3e12, 5e-6
@@ -87,7 +89,7 @@ class Counter(TorchDispatchMode):
 
 
 def on_device(tree):
-    kinds = torch.Tensor, torch.nn.Parameter
+    kinds = torch.Tensor, torch.nn.Parameter, Real
     return [x for x in tree_leaves(tree) if type(x) in kinds and x.is_meta]
 
 
@@ -95,6 +97,11 @@ def flash(module, query, key, value, mask, **_):
     """The kernel that CUDA takes. The meta device would make the scores."""
     kernel = torch.ops.aten._scaled_dot_product_flash_attention
     return kernel(query, key, value, 0.0, True)[0].transpose(1, 2).contiguous(), None
+
+
+def sums(x):
+    """The launches and traffic of the guard's kernel, which reads its array once."""
+    return x.view(-1, 4096).sum(1, dtype=torch.float32).view(-1, 1).expand(-1, 6).sum(0)
 
 
 def count(name, prepare, depth=None, tokens=8192):
@@ -114,7 +121,12 @@ def count(name, prepare, depth=None, tokens=8192):
     prepare(model)
     # revcore leaves meta tensors alone, unless it is told that they have data.
     fooled = types.SimpleNamespace(**vars(_private) | {"holds_data": lambda x: True})
-    with mock.patch.object(mode, "_private", fooled), Counter() as counter:
+    kernels = types.SimpleNamespace(sums=sums)
+    with (
+        mock.patch.object(mode, "_private", fooled),
+        mock.patch.object(sketches, "kernels_for", lambda x: kernels),
+        Counter() as counter,
+    ):
         model(ids, labels=ids).loss.backward()
     return counter
 

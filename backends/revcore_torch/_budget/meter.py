@@ -29,6 +29,15 @@ def storages(*trees: Any) -> Iterator[torch.UntypedStorage]:
             yield x.untyped_storage()
 
 
+def by_address(*trees: Any) -> dict[Any, torch.UntypedStorage]:
+    """`storages`, with one for all those that share memory until they are written."""
+    return {
+        (x.device, _private.address(x) or id(storage)): storage
+        for x in flatten(trees)[0]
+        for storage in storages(x)
+    }
+
+
 def _has_memory(x: Tensor) -> bool:
     return x.layout == torch.strided and not _private.is_wrapped(x)
 

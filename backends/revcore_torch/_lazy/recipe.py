@@ -186,12 +186,13 @@ class Operation:
 
     def inputs(self) -> list[Tensor]:
         """The values of the operands from which its first operations take their rows."""
-        return [
-            x.recipe.value
+        found = {
+            id(x.recipe if x.recipe.edge is None else x.recipe.edge): x.recipe.value
             for one in self.operations
             for x in one.arguments
             if one.is_root and isinstance(x, Rows) and isinstance(x.recipe, Operand)
-        ]
+        }
+        return list(found.values())
 
     def held(self) -> list[Tensor]:
         """The values of all its operands that grow with the batch."""
@@ -228,6 +229,15 @@ class Operation:
     def inner(self) -> int:
         """The bytes of one row of all of those."""
         return sum(x.shape[-1] * x.element_size() for x in self.examples())
+
+    @property
+    def working(self) -> int:
+        """The bytes of one row in a backward: what is read again, and three more arrays."""
+        own = {
+            x: x.example.shape[-1] * x.example.element_size() for x in self.operations
+        }
+        read = {recipe_of(x) for one in own if not one.is_linear for x in one.arguments}
+        return sum(own[x] for x in own if x in read) + 3 * max(own.values())
 
     @property
     def largest(self) -> int:

@@ -146,6 +146,11 @@ def _place(recipe: Operation, tile: int, x: Argument) -> Place:
     return x.recipe.tiling.place(rows)
 
 
+def _is_all(picks: Picks, height: int) -> bool:
+    """Even a slice of all rows would copy their gradient."""
+    return isinstance(picks, slice) and picks.indices(height) == (0, height, 1)
+
+
 def _needs(recipe: Operation, places: list[Place]) -> list[Piece]:
     sources: list[Any] = list(map(recipe_of, recipe.arguments))
     pairs = zip(sources, places, strict=True)
@@ -189,7 +194,7 @@ class _Pass:
         else:
             tiles = [self._values[source, tile] for tile in place.tiles]
             value = tiles[0] if len(tiles) == 1 else torch.cat(tiles)
-            if place.picks is not _ALL:
+            if not _is_all(place.picks, len(value)):
                 value = value[index_for(value, place.picks)]
         if not isinstance(x, Rows):
             return value

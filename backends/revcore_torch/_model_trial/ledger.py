@@ -11,9 +11,8 @@ from revcore._engine import Allocation, Purpose
 
 from .. import _private
 from .._wrap.arguments import tensors_in
-from .._wrap.classes import role_of
-from .._wrap.head import head_names
-from .._wrap.setup import LayerRole
+from .._wrap.head import heads_in
+from .._wrap.setup import LayerRole, role_of
 from .recorder import Record, Recorder
 
 
@@ -45,7 +44,7 @@ class _Purposes:
     def __init__(self, model: nn.Module, records: Collection[Record]) -> None:
         modules = dict(model.named_modules())
         layers = [m for m in modules.values() if isinstance(role_of(m), LayerRole)]
-        self._words = {modules[name].out_features for name in head_names(model, layers)}
+        self._words = {x.out_features for x in heads_in(model, layers).values()}
         self._tokens = {_rows(one) for one in records if one.kept_at and one.shape}
         self._weights = {tuple(p.shape) for p in model.parameters() if p.ndim > 1}
         self._weights |= {shape[::-1] for shape in self._weights}

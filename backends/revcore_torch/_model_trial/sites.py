@@ -19,8 +19,7 @@ from .._context.watch import operation_name
 from .._lazy import tiles
 from .._lazy.calls import BATCHED, PRODUCTS
 from .._replay.run import Run
-from .._wrap.classes import role_of
-from .._wrap.setup import LayerRole
+from .._wrap.setup import LayerRole, role_of
 
 # By `id`, since a code object is slow to hash.
 _CALLS = (

@@ -24,10 +24,9 @@ from .._budget.meter import Meter
 from .._context.settings import Autocast
 from .._context.trial import trial
 from .._wrap.arguments import Template, tensors_in
-from .._wrap.classes import role_of
 from .._wrap.layer_call import LayerCall, streams
 from .._wrap.run import LayerRun
-from .._wrap.setup import LayerRole, Setup
+from .._wrap.setup import LayerRole, Setup, role_of
 from .ledger import allocations, nbytes_of
 from .recorder import Recorder
 

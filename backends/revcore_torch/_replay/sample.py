@@ -85,6 +85,8 @@ def sample(picks: Picks, saved: Sequence[Tensor]) -> list[Tensor]:
         for i, length, stride in own:
             if (x := saved[i].data).is_contiguous():
                 parts.append(x.as_strided((length,), (stride,)))
+            elif (length - 1) * stride < x.shape[-1]:
+                parts.append(x.as_strided((length,), (stride * x.stride(-1),)))
             else:
                 at = torch.arange(0, length * stride, stride, device=x.device)
                 parts.append(x.take(at))

@@ -14,7 +14,7 @@ from revcore._program.steps import BoundStep
 from revcore._strategies import online
 from revcore._strategies.keeping import Keeping, Sizes
 
-from .._budget.meter import Meter, state_bytes, storages
+from .._budget.meter import Meter, by_address, state_bytes
 from .._context.tracker import LongContainer
 from .frame import Frame
 from .parcel import held_by
@@ -120,10 +120,12 @@ def count_residuals(
     frame: Frame, given: Sequence[Tensor], keeping: Keeping
 ) -> tuple[int, int]:
     """The bytes that only the step's graph holds, without its inputs and with them."""
-    inputs = set(map(id, storages(given)))
-    older = set(map(id, storages(frame.context.modules.watched, frame.outside())))
-    found = storages([held_by(residual.tensor) for residual in frame.residuals()])
-    own = {id(s): s for s in found if id(s) in inputs or id(s) not in older}
+    inputs = by_address(given)
+    older = by_address(frame.context.modules.watched, frame.outside())
+    found = by_address([held_by(residual.tensor) for residual in frame.residuals()])
+    own = {
+        k: inputs.get(k, s) for k, s in found.items() if k in inputs or k not in older
+    }
     keeping.note(*own.values())
     sizes = {key: s.nbytes() for key, s in own.items()}
     return sum(n for key, n in sizes.items() if key not in inputs), sum(sizes.values())

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, final
 
@@ -25,7 +25,7 @@ from .._execute import can_replay, open_keeping, warn_of_duals
 from .._lazy.mode import LazyProducts
 from .._replay.options import CallOptions
 from . import checkpointing
-from .head import Head
+from .head import Head, tile_bytes
 from .layer_call import LayerCall, is_stream
 from .run import LayerRun
 from .setup import UNSEEN, LayerRole, ModelRole, Setup
@@ -152,6 +152,7 @@ class _Forward:
         self._seen: dict[Any, _Seen] = {}
         self._noted: set[str] = set()  # The stacks of which some layer was tiled.
         self._modes: list[Any] = []
+        self._heads: Sequence[nn.Linear] = ()
         self._table = 0  # The gradient of the largest embedding, and so of a head.
         # The model's head and loss come between its last layer and the backward.
         self._keeping = open_keeping(self._memory, ends_kept=False)
@@ -167,6 +168,7 @@ class _Forward:
     def around(self, role: ModelRole, model: nn.Module) -> Iterator[None]:
         """The model's own code, in which a head is lazy and a budget counts."""
         head = Head(role.tables, self._setup, self._budget)
+        self._heads = role.heads
         self._modes.append(LazyProducts(head))
         self._setup.notes["head"] = ""
         if self._budget is not None:
@@ -289,7 +291,9 @@ class _Forward:
             return True
         weights = [p for p in call.module.parameters() if p.requires_grad]
         growth = state - sum(p.numel() * p.element_size() for p in weights)
-        return role.remaining * growth < seen.spared
+        # These tiles cost a third evaluation, and the head may set the peak anyway.
+        head = max((tile_bytes(x, call.state[0]) for x in self._heads), default=0)
+        return role.remaining * growth + max(head - seen.saved, 0) < seen.spared
 
     def _note(self, role: LayerRole, call: LayerCall) -> None:
         assert call.parts is not None

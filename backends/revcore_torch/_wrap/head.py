@@ -149,7 +149,8 @@ class Head(Source):
                 # Later reads must use the same tiles, and may take more for each row.
                 most = max(each, 5 * 4 * read.widest)
                 size = read.tiling.grid.size or max((budget.room - fixed) // most, 1)
-                budget.require(lambda: fixed + size * each, "the head", fixed // 2)
+                need = fixed + size * each
+                budget.require(lambda: need, "the head", doubt=need // 2)
             for run in budget.runs()[-1:]:
                 budget.thin(run)
         with _private.lifted(self.counter):
@@ -166,18 +167,30 @@ def _tile_rows(recipe: Operation) -> int:
     return tiling.head_rows(rows, recipe.given, recipe.widest, least_rows(recipe))
 
 
+def tile_bytes(head: nn.Linear, x: Tensor) -> int:
+    """About what a tile of a loss will take, if `head` is given a tensor like `x`."""
+    words, hidden = head.out_features, head.in_features
+    size = x.element_size()
+    moved = words * hidden * (8 if head.weight.requires_grad else size)
+    least = (
+        0 if x.is_cpu else tiling.device_rows(2, words * size, words * hidden, moved)
+    )
+    rows = tiling.head_rows(x.numel() // x.shape[-1], hidden, words, least)
+    return rows * words * max(size + 4 * (size < 4), 4)
+
+
 def tables_in(model: nn.Module) -> list[nn.Embedding]:
     return [m for m in model.modules() if isinstance(m, nn.Embedding)]
 
 
-def head_names(model: nn.Module, layers: Sequence[nn.Module]) -> list[str]:
-    """The names of the `Linear` modules outside `layers` that have a head's shape."""
+def heads_in(model: nn.Module, layers: Sequence[nn.Module]) -> dict[str, nn.Linear]:
+    """The `Linear` modules outside `layers` that have a head's shape, by name."""
     tables = tables_in(model)
     inside = {m for layer in layers for m in layer.modules()}
-    return [
-        name
+    return {
+        name: m
         for name, m in model.named_modules()
         if isinstance(m, nn.Linear)
         and m not in inside
         and is_head(m.out_features, m.in_features, tables)
-    ]
+    }

@@ -157,7 +157,7 @@ class Parts(Source):
         # Only a result that its backward reads is sure not to be written.
         if self._results is None or not any(x.requires_grad for x in inputs):
             return cast(Tensor, call())
-        self.attended += inputs
+        self.attended += map(Tensor.detach, inputs)
         with Reusing(self._results):
             return cast(Tensor, call())
 
@@ -204,7 +204,7 @@ class Parts(Source):
             return False
         cut(recipe, -(-rows // tiles))
         self.spared += rows * inner
-        self.work = max(self.work, gradients + 2 * rows * inner // tiles)
+        self.work = max(self.work, gradients + rows * recipe.working // tiles)
         return True
 
     def after_part(self, recipe: Operation, node: Any) -> None:

@@ -11,7 +11,7 @@ from revcore._strategies.strategies import Reverse
 
 from .. import _private
 from .find import LayerStack, count_weights
-from .head import head_names
+from .head import heads_in
 from .setup import Notes
 
 
@@ -37,7 +37,7 @@ def report(
     if model is None:
         return
     layers = [layer for stack in stacks for layer in stack.layers]
-    heads = head_names(model, layers)
+    heads = heads_in(model, layers)
     missed = "left alone: the latest forward made no plain product with it"
     note = notes.get("head", "lazy where that saves memory" if heads else "")
     note = note or (missed if heads else "none found")

@@ -87,12 +87,13 @@ class ModelRole:
 
     Attributes:
         arguments: The names of its positional arguments, if it takes `use_cache`.
-        tables: Its embeddings.
+        tables: Its embeddings, and `heads` its modules that have a head's shape.
     """
 
     setup: Setup
     arguments: list[str] | None
-    tables: Sequence[nn.Embedding] = field(default_factory=list)
+    tables: Sequence[nn.Embedding]
+    heads: Sequence[nn.Linear]
 
 
 @final

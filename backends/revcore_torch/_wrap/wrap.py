@@ -15,7 +15,7 @@ from .. import _private
 from . import classes
 from .cache import positional_names
 from .find import LayerStack, count_weights, has_forward, is_model, layers_of, stacks_in
-from .head import head_names, tables_in
+from .head import heads_in, tables_in
 from .quantised import is_quantised
 from .report import report, title
 from .setup import UNSEEN, LayerRole, ModelRole, ProductRole, Role, Setup, role_of
@@ -52,7 +52,7 @@ def wrap(
     given = _private.uncompiled(layers)
     if isinstance(given, nn.Sequential):
         layers_inside = [x for stack in stacks_in(given) for x in stack.layers]
-        heads = list(map(given.get_submodule, head_names(given, layers_inside)))
+        heads = list(heads_in(given, layers_inside).values())
         given = given if is_model(given, heads) else layers_of(given)
     if isinstance(given, nn.Module) and not isinstance(given, nn.ModuleList):
         return Wrapping(given, list(stacks_in(given)), memory)
@@ -91,8 +91,9 @@ class Wrapping:
             for module in filter(is_quantised, layer.modules()):
                 roles.setdefault(module, ProductRole(setup))
         for holder in self._holders():
+            heads = list(heads_in(holder, self.layers).values())
             roles[holder] = ModelRole(
-                setup, positional_names(holder), tables_in(holder)
+                setup, positional_names(holder), tables_in(holder), heads
             )
         for module in (*roles, *(model.modules() if model is not None else ())):
             _refuse_if_wrapped(module)
@@ -101,7 +102,7 @@ class Wrapping:
         for module, own in roles.items():
             classes.assign(module, own)
         self._modules = list(roles)
-        if model is not None and not stacks and not head_names(model, []):
+        if model is not None and not stacks and not heads_in(model, []):
             warn(
                 f"`wrap` found no stack of layers and no head in {name_of(model)}, so it "
                 "saves nothing. Pass the list of modules that the model loops over."
