@@ -126,6 +126,14 @@ def keeping_for(memory: Strategy, *, ends_kept: bool) -> Keeping:
 
 
 @final
+class Latest(Keeping):
+    """Also keeps the latest step's residuals, for a backward that follows at once."""
+
+    def retains(self, run: Chain, index: int) -> bool:
+        return index == len(run.sizes)
+
+
+@final
 class Slots(Keeping):
     """`Checkpoint(slots)`: Revolve's states, and the best ones beyond its plan."""
 

@@ -124,7 +124,7 @@ def count(name, prepare, depth=None, tokens=8192):
     kernels = types.SimpleNamespace(sums=sums)
     with (
         mock.patch.object(mode, "_private", fooled),
-        mock.patch.object(sketches, "kernels_for", lambda x: kernels),
+        mock.patch.dict(vars(sketches), kernels_for=lambda x: kernels),
         Counter() as counter,
     ):
         model(ids, labels=ids).loss.backward()

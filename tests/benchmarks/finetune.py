@@ -91,6 +91,16 @@ def tokens(model, length):
     return torch.randint(model.config.vocab_size, (1, length))
 
 
+def timed(ways, model, ids, rounds):
+    times = {name: [] for name in ways}
+    for turn in range(rounds):
+        for name in list(ways)[:: -1 if turn % 2 else 1]:
+            start = time.perf_counter()
+            step(ways[name], model, ids)
+            times[name].append(time.perf_counter() - start)
+    return times
+
+
 def compare(lora, rounds):
     model, peaks, errors, want = load(lora), {}, {}, None
     ids, ways = (
@@ -108,12 +118,7 @@ def compare(lora, rounds):
         errors[name] = float((got - want).norm() / want.norm())
     del got, want
     assert max(errors.values()) < 1e-4, errors
-    times = {name: [] for name in ways}
-    for turn in range(rounds):
-        for name in list(ways)[:: -1 if turn % 2 else 1]:
-            start = time.perf_counter()
-            step(ways[name], model, ids)
-            times[name].append(time.perf_counter() - start)
+    times = timed(ways, model, ids, rounds)
     columns = {
         "Peak, MiB": {name: f"{peak:,.0f}" for name, peak in peaks.items()},
         "Seconds": {n: f"{statistics.median(t):.1f}" for n, t in times.items() if t},
@@ -130,10 +135,31 @@ def compare(lora, rounds):
         if rounds:
             found["time"] = ratio(times, ours, [rival]), speed
         for what, (value, target) in found.items():
-            if lora:
+            if lora or (rival, what) == (BUILT_IN, "time"):
                 verdict(f"{ours} against {rival}, {what}", value, target)
-            else:  # The targets are for LoRA.
+            else:  # The other targets are for LoRA.
                 print(f"- {ours} against {rival}, {what}: {value:.2f}")
+
+
+def faster(rounds):
+    """A `Budget` of a quarter of the built-in's peak, which keeps attention's results."""
+    model = load(lora=True)
+    ids, ways = tokens(model, 4096), {BUILT_IN: built_in}
+    peaks = {}
+    peaks[BUILT_IN], want = measure(built_in, model, ids)
+    ways[BUDGET] = partial(wrapped, memory=rc.Budget(int(peaks[BUILT_IN] * 2**18)))
+    peaks[BUDGET], got = measure(ways[BUDGET], model, ids)
+    assert (got - want).norm() < 1e-4 * want.norm()
+    times = timed(ways, model, ids, rounds)
+    columns = {
+        "Peak, MiB": {name: f"{peak:,.0f}" for name, peak in peaks.items()},
+        "Seconds": {n: f"{statistics.median(t):.1f}" for n, t in times.items() if t},
+    }
+    table("Torch: SmolLM2-135M with LoRA, at 4,096 tokens", columns)
+    print()
+    verdict(f"{BUDGET}, peak", peaks[BUDGET] / peaks[BUILT_IN], 0.25)
+    if rounds:
+        verdict(f"{BUDGET}, time", ratio(times, BUDGET, [BUILT_IN]), 0.9)
 
 
 def lengths(path):

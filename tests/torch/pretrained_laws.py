@@ -5,19 +5,24 @@ It downloads, so only `nox -s pretrained` runs it.
 
 import contextlib
 import runpy
+from functools import partial
 from pydoc_data.topics import topics
 
 import datasets
 import peft
 import pytest
+import sentence_transformers
 import torch
 import transformers
 import trl
+from trl.kernels import chunked_logprob
 
 import revcore as rc
 from revcore.torch import wrap
+from tests.benchmarks import settings
 from tests.examples import EXAMPLES
 from tests.harness.on_torch import peak_bytes
+from tests.torch.wrap import test_settings
 from tests.torch.wrap.models import error, gradient
 
 # The libraries warn of their own deprecations. revcore's warnings stay errors.
@@ -149,28 +154,104 @@ def test_trainer_with_accumulation_and_evaluation_between_steps(name, tmp_path):
     assert got[2] < (0.6 if lora else 1) * want[2]
 
 
-def test_sft_trainer(tmp_path, capsys):
-    """Against TRL's own checkpointing. Both have its fused head."""
-    options = {"max_steps": 1, "gradient_accumulation_steps": 1}
-    want, got = (
-        fit(
-            trl.SFTTrainer,
-            trl.SFTConfig,
-            load(["q_proj", "v_proj"], layers=30),
-            tmp_path,
-            wrapped,
-            512,
-            gradient_checkpointing=not wrapped,
-            **options,
-        )
-        for wrapped in (False, True)
+def passages(count, length):
+    text = topics["specialnames"]
+    return [text[i * length : (i + 1) * length] for i in range(count)]
+
+
+def preferences():
+    chosen, rejected = passages(16, 1000)[::2], passages(16, 1000)[1::2]
+    return {"prompt": ["Explain: "] * 8, "chosen": chosen, "rejected": rejected}
+
+
+def reward(completions, **_):
+    return [float(sum(map(ord, text)) % 7) for text in completions]
+
+
+TRL = {
+    "SFT": (lambda: {"text": passages(8, 2000)}, {}, {}),
+    "DPO": (preferences, {"per_device_train_batch_size": 4}, {}),
+    "GRPO": (
+        lambda: {"prompt": passages(8, 2000)},
+        {"max_completion_length": 8},
+        {"reward_funcs": reward},
+    ),
+}
+
+
+def first_step(name, folder, wrapped):
+    """The peak of a TRL trainer's loss and backward, its gradient, and the handle."""
+    data, options, arguments = TRL[name]
+    model, found = load(["q_proj", "v_proj"], layers=3), {}
+    handle = wrap(model) if wrapped else None
+
+    class Measured(getattr(trl, f"{name}Trainer")):
+        def training_step(self, model, inputs, *args):
+            inputs = self._prepare_inputs(inputs)  # Generating is not ours to save on.
+            self._prepare_inputs = lambda inputs: inputs
+            step = partial(super().training_step, model, inputs, *args)
+            found["peak"] = peak_bytes(lambda: found.update(loss=step()))
+            trained = [p for p in model.parameters() if p.requires_grad]
+            found["gradient"] = torch.cat([p.grad.flatten() for p in trained])
+            return found["loss"]
+
+    config = getattr(trl, f"{name}Config")(
+        str(folder),
+        max_steps=1,
+        bf16=False,
+        use_cpu=torch.get_default_device().type == "cpu",
+        report_to=[],
+        save_strategy="no",
+        **options,
+    )
+    tokeniser = transformers.AutoTokenizer.from_pretrained(NAME)
+    data = datasets.Dataset.from_dict(data())
+    Measured(
+        model, args=config, train_dataset=data, processing_class=tokeniser, **arguments
+    ).train()
+    return found["peak"], found["gradient"], handle
+
+
+@pytest.mark.parametrize("name", TRL)
+def test_trls_trainers_with_their_own_checkpointing(
+    name, tmp_path, monkeypatch, capsys
+):
+    """TRL's own head gets small tiles here, so that the layers set the peak."""
+    monkeypatch.setattr(chunked_logprob, "TOKEN_CHUNK_SIZE", 64)
+    (theirs, want, _), (ours, got, handle) = (
+        first_step(name, tmp_path, wrapped) for wrapped in (False, True)
     )
     with capsys.disabled():
-        print(f"\nSFTTrainer: {want[2] / 2**20:.0f} MiB, wrapped {got[2] / 2**20:.0f}")
-        print(got[3])
-    assert error(got[0], want[0]) < 1e-5
-    assert error(got[1], want[1]) < 1e-4
-    assert got[2] <= 1.02 * want[2]
+        print(
+            f"\n{name}: {theirs / 2**20:.0f} MiB, wrapped {ours / 2**20:.0f}\n{handle}"
+        )
+    assert error(got, want) < 1e-4
+    assert ours <= 0.6 * theirs
+
+
+@pytest.mark.parametrize("name", [k for k, x in settings.SETTINGS.items() if x.needs])
+def test_settings_that_need_a_library(name):
+    test_settings.holds(name)
+
+
+def test_a_sentence_transformer(capsys):
+    model = sentence_transformers.SentenceTransformer(
+        "sentence-transformers/all-MiniLM-L6-v2", device=str(torch.get_default_device())
+    ).train()
+    pairs = [model.preprocess(passages(16, 1200)[i::2]) for i in range(2)]
+    ranking = sentence_transformers.losses.MultipleNegativesRankingLoss(model)
+
+    def loss(_):
+        return ranking([dict(features) for features in pairs], None)
+
+    settings.built_in(model)
+    theirs, want = settings.step(model, loss)
+    with wrap(model) as handle:
+        ours, got = settings.step(model, loss)
+        with capsys.disabled():
+            print(f"\n{theirs / 2**20:.0f} MiB, wrapped {ours / 2**20:.0f}\n{handle}")
+    assert error(got, want) < 1e-4
+    assert ours <= 0.6 * theirs
 
 
 @pytest.mark.parametrize("options", [[], ["--full"]], ids=["lora", "full"])

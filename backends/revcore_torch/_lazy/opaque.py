@@ -160,7 +160,8 @@ def _trial(product: Opaque, fn: Function, like: Tensor) -> torch.dtype | None:
             y = fn(x)
         if any(leaf is not x for leaf in leaves_of(graph_behind([y]))):
             raise _Unfit
-        (g,) = gradients([y], [x], [change(rows(after)).to(y.dtype)])
+        with torch.no_grad():
+            (g,) = gradients([y], [x], [change(rows(after)).to(y.dtype)])
         assert g is not None
         return y.detach(), g
 

@@ -13,7 +13,7 @@ from revcore._base.callables import name_of
 from revcore._base.errors import Label, warn
 from revcore._base.types import Function
 from revcore._strategies import tiling
-from revcore._strategies.keeping import Keeping
+from revcore._strategies.keeping import Keeping, Latest
 from revcore._strategies.strategies import Store
 
 from .. import _private
@@ -156,6 +156,9 @@ class _Forward:
         self._table = 0  # The gradient of the largest embedding, and so of a head.
         # The model's head and loss come between its last layer and the backward.
         self._keeping = open_keeping(self._memory, ends_kept=False)
+        # A reentrant checkpoint of the model's own is recomputing these layers already.
+        if type(self._keeping) is Keeping and _private.backward_id() is not None:
+            self._keeping = Latest()
         self._budget = (
             self._keeping if isinstance(self._keeping, StorageBudget) else None
         )

@@ -93,7 +93,7 @@ class Logits(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         for x in tree_leaves(result):
             if type(x) is torch.Tensor and self.words in x.shape and not x.is_meta:
-                rows = x.numel() // self.words
+                rows = x.numel() // self.words * (0 not in x.stride())
                 self.were_made |= self.rows <= rows <= self.rows * 3 // 2
         return result
 

@@ -124,9 +124,20 @@ OPERATIONS = {
     "index": lambda x, y, n: x[at(x, n, indices([2], x.shape[axis(x, n)], n))],
     "mask": lambda x, y, n: x[pattern(x.shape[:-1], n) > -0.5],
     "product": lambda x, y, n: x @ pattern((x.shape[-1], 2 + n % 30), n) / 4,
-    "dropout": lambda x, y, n: F.dropout(x, n % 2 / 4),
+    "einsum": lambda x, y, n: torch.einsum(
+        "...d,vd->...v", x, pattern((2 + n % 30, x.shape[-1]), n) / 4
+    ),
+    "batch": lambda x, y, n: (
+        x @ pattern((*x.shape[:-2], x.shape[-1], 1 + n % 9), n) / 4
+    ),
+    "dropout": lambda x, y, n: F.dropout(x, n % 3 / 4),
+    "logsigmoid": lambda x, y, n: F.logsigmoid(x),
+    "like": lambda x, y, n: torch.full_like(x, 0.5) * y,
+    "cat": lambda x, y, n: torch.cat([x, y], axis(x, n)),
+    "stack": lambda x, y, n: torch.stack(
+        [x, y, pattern(x.shape, n)][n % 3 // 2 :], n % 2
+    ),
     "cumsum": lambda x, y, n: x.cumsum(axis(x, n)) / 4,
-    "cat": lambda x, y, n: torch.cat([x, y]),
     "Function": lambda x, y, n: (Cube, Reversed)[n % 2].apply(x),
     "checkpoint": lambda x, y, n: checkpoint(torch.sin, x, use_reentrant=False),
     "no_grad": unseen(lambda x, y, n: x * 2),
@@ -143,6 +154,11 @@ REDUCTIONS = {
     "entropy": lambda x, y, n: F.cross_entropy(z := as_rows(x), labels(z, n)),
     "each entropy": lambda x, y, n: F.cross_entropy(x, labels(x, n), reduction="none"),
     "soft": lambda x, y, n: F.cross_entropy(as_rows(x), as_rows(y).softmax(-1)),
+    "columns": lambda x, y, n: F.cross_entropy(z := as_rows(x).T, labels(z, n)),
+    "reverse KL": lambda x, y, n: F.kl_div(
+        y.detach().sin(), x.log_softmax(-1), reduction="batchmean", log_target=True
+    ),
+    "categorical": lambda x, y, n: torch.distributions.Categorical(logits=x).entropy(),
     "mse": lambda x, y, n: F.mse_loss(
         x, y.view(x.shape), reduction=("sum", "none")[n % 2]
     ),
@@ -153,6 +169,10 @@ WRITES = {
     "relu_": lambda x, y, n: F.relu(x, inplace=True),
     "fill_": lambda x, y, n: x.masked_fill_(pattern(x.shape[-1:], n) > 1, -1),
     "assign": lambda x, y, n: x.__setitem__(at(x, n, 0), 0.25),
+    "ban": lambda x, y, n: x.__setitem__((..., ([0, -1], slice(1, 3))[n % 2]), -2.0),
+    "scale some": lambda x, y, n: x[at(x, n, slice(1, None))].div_(2),
+    "copy_": lambda x, y, n: x[at(x, n, slice(1))].copy_(pattern(x.shape[-1:], n)[:1]),
+    "dropout_": lambda x, y, n: F.dropout(x, 0.25, inplace=True),
     "through data": lambda x, y, n: written_through_data(x),
     "unseen write": unseen(lambda x, y, n: x.add_(1)),
     "dirty": lambda x, y, n: Doubled.apply(x),
@@ -290,19 +310,64 @@ class Machine:
         self.tensors.insert(n % 2 * len(self.tensors), self.forward())
 
 
-class Layer(nn.Module):
-    """An MLP, which runs a program on its activation, and one on its result."""
+class Scores(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
 
-    def __init__(self, programs):
+    def forward(self, y, x):
+        queries, keys = super().forward(y).chunk(2, -1)
+        return queries @ keys.mT
+
+
+class Mixed(Scores):
+    def forward(self, y, x):
+        return y @ F.linear(x, self.weight, self.bias)
+
+
+class Product(nn.Linear):
+    def forward(self, y, x):
+        return super().forward(y)
+
+
+class Quantised(nn.Module):
+    def __init__(self, *sizes):
         super().__init__()
-        self.up, self.down = nn.Linear(WIDTH, WIDE), nn.Linear(WIDE, WIDTH)
+        self.in_features, self.out_features = sizes
+        self.register_buffer("codes", indices(sizes, 9, 0).to(torch.int8) - 4)
+
+    def forward(self, y):
+        return Cube.apply(y) @ (self.codes.to(y) / 8)
+
+
+class Adapted(Product):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.base = Quantised(*sizes)
+
+    def forward(self, y, x):
+        return self.base(y) + super().forward(y, x)
+
+
+PARTS = {
+    "MLP": lambda: (Product(WIDTH, WIDE), Product(WIDE, WIDTH)),
+    "attention": lambda: (Scores(), Mixed()),
+    "quantised": lambda: (Adapted(WIDTH, WIDE), Adapted(WIDE, WIDTH)),
+}
+
+
+class Layer(nn.Module):
+    """A part, which runs a program on its wide tensor, and one on its result."""
+
+    def __init__(self, programs, part):
+        super().__init__()
+        self.up, self.down = PARTS[part]()
         self.programs, self.machines = programs, []
 
     def forward(self, x):
         held = [(p, p.data, p.data.clone()) for p in self.parameters()]
         y, sides = x.sin(), []
         for module, program in zip((self.up, self.down), self.programs, strict=True):
-            machine = Machine(module(y), module)
+            machine = Machine(module(y, x), module)
             self.machines.append(machine)
             machine.run(program)
             like = machine.tensors[0].shape[-2:]
@@ -318,11 +383,11 @@ class Layer(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, programs):
+    def __init__(self, programs, part):
         super().__init__()
         torch.manual_seed(0)
         self.embed, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
-        self.layers = nn.ModuleList([Layer(programs), Layer([[], []])])
+        self.layers = nn.ModuleList([Layer(programs, part), Layer([[], []], part)])
 
     def forward(self, ids):
         x = self.embed(ids)
@@ -331,9 +396,9 @@ class Model(nn.Module):
         return self.head(x)
 
 
-def outcome(programs, prepare, frozen=False):
-    """All that can be seen of `programs` on an MLP's two ends and on the logits."""
-    model, ids = Model(programs[:2]).double(), torch.arange(21).view(SHAPE)
+def outcome(programs, prepare, frozen=False, part="MLP", graph=True):
+    """All that can be seen of `programs` on a part's two ends and on the logits."""
+    model, ids = Model(programs[:2], part).double(), torch.arange(21).view(SHAPE)
     if frozen:
         for module in model.head, model.layers[0].up:
             module.weight.requires_grad_(False)
@@ -342,7 +407,8 @@ def outcome(programs, prepare, frozen=False):
 
     def forward():
         model.layers[0].machines.clear()
-        logits = model(ids)
+        with torch.set_grad_enabled(graph):
+            logits = model(ids)
         inner.extend(model.layers[0].machines)  # Those that follow are the replays'.
         return logits
 

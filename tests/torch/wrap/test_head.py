@@ -67,6 +67,44 @@ def distilled(z, y):
     return F.kl_div((z / 2).log_softmax(-1), teacher, reduction="batchmean")
 
 
+def jensen_shannon(z, y):
+    own, other = z.log_softmax(-1), (z.detach() * weights(z)).log_softmax(-1)
+    mixture = torch.stack([own, other]).logsumexp(0)
+    return sum(
+        F.kl_div(mixture, x, reduction="batchmean", log_target=True)
+        for x in (own, other)
+    )
+
+
+def reverse_kl(z, y):
+    teacher = (z.detach() * weights(z)).log_softmax(-1)
+    return F.kl_div(teacher, z.log_softmax(-1), reduction="sum", log_target=True)
+
+
+def some_scores_written(z, y):
+    z[..., 99:] = -1e4
+    z[..., [3, 5]] = 0.5
+    z[:, :-1] /= 0.7
+    z[..., 7] += 1
+    return flat(F.cross_entropy)(z, y % 99)
+
+
+def stacked_heads(z, y):
+    heads = torch.stack([z, z.tanh(), z / 2], 1)
+    return F.cross_entropy(heads[:, 1:].flatten(0, 2), y.repeat(1, 2).flatten())
+
+
+def categorical(z, y):
+    policy = torch.distributions.Categorical(logits=z)
+    return policy.log_prob(y).mean() + policy.entropy().mean()
+
+
+def contrastive(z, y):
+    scores = z.flatten(0, 1)
+    by_column = F.cross_entropy(scores.T, torch.arange(WORDS) % len(scores))
+    return F.cross_entropy(scores, y.flatten()) + by_column
+
+
 def accuracy(z, y):
     with torch.no_grad():
         right = (z.argmax(-1) == y).sum() + z.topk(3).indices.sum() + z.isnan().any()
@@ -125,6 +163,12 @@ TILED = {
             in_place,
             written_under_a_view,
             distilled,
+            jensen_shannon,
+            reverse_kl,
+            some_scores_written,
+            stacked_heads,
+            categorical,
+            contrastive,
             accuracy,
         )
     },
@@ -154,7 +198,7 @@ WHOLE = {
     "cumsum": lambda z, y: z.cumsum(1).sin().sum(),
     "across rows": lambda z, y: z.softmax(1).square().sum() + z.sum(0).sin().sum(),
     "Function": lambda z, y: Cube.apply(z.mT / 2).sum(),
-    "dropout": lambda z, y: F.dropout(z).sum(),
+    "dropout": lambda z, y: F.dropout(z).sum(),  # Its mask is.
     "broadcast": lambda z, y: (
         (z[:, :1] * z).sum() + (z[:1] + z.new_ones(3, 1, 1)).sum()
     ),

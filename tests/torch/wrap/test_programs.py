@@ -24,7 +24,7 @@ STRATEGIES = [rc.Reverse(), rc.Reverse(), rc.Checkpoint(1), rc.Checkpoint()]
 def _tile_however_small(monkeypatch):
     monkeypatch.setattr(tiling, "LEAST_BYTES", 0)
     monkeypatch.setattr(tiling, "_FEWEST_ROWS", 2)
-    monkeypatch.setattr(tiling, "part_tiles", lambda rows, *_: min(rows, 3))
+    monkeypatch.setattr(tiling, "part_tiles", lambda rows, *_: min(rows, 5))
     monkeypatch.setattr(snapshot, "_SMALL", 0)
 
 
@@ -33,7 +33,7 @@ def program(names, most):
     names = [
         *programs.VIEWS,
         *programs.REDUCTIONS,
-        *list(programs.OPERATIONS)[:22],
+        *list(programs.OPERATIONS)[:29],
         *names,
     ]
     pick = st.sampled_from([0, 0, 0, 1, 1, 2, 3, 5])
@@ -41,13 +41,13 @@ def program(names, most):
     return st.lists(instruction, max_size=most)
 
 
-def valid(drawn, frozen):
+def valid(drawn, options):
     """The programs, less each instruction that the plain model refuses, and its outcome."""
     kept, want = [[], [], []], None
 
     def attempt(candidate):
         try:
-            return programs.outcome(candidate, lambda model: None, frozen)
+            return programs.outcome(candidate, lambda model: None, **options)
         except Exception:
             return None
 
@@ -58,38 +58,46 @@ def valid(drawn, frozen):
             kept[i].append(instruction)
             if attempt(kept) is None:
                 kept[i].pop()
-    return kept, programs.outcome(kept, lambda model: None, frozen)
+    return kept, programs.outcome(kept, lambda model: None, **options)
 
 
-def holds(drawn, frozen, memory):
+def holds(drawn, memory, **options):
     with warnings.catch_warnings(action="ignore"):
-        kept, want = valid(drawn, frozen)
-        got = programs.outcome(kept, lambda m: rc.torch.wrap(m, memory=memory), frozen)
+        kept, want = valid(drawn, options)
+        got = programs.outcome(
+            kept, lambda m: rc.torch.wrap(m, memory=memory), **options
+        )
     torch.testing.assert_close(
         got, want, rtol=1e-9, atol=1e-9, equal_nan=True, msg=lambda m: f"{m}\n{kept}"
     )
 
 
 @settings(max_examples=COUNT)
-@given(program(programs.ON_LOGITS, 12), st.booleans())
-def test_programs_on_the_logits(drawn, frozen):
-    holds([[], [], drawn], frozen, rc.Reverse())
+@given(program(programs.ON_LOGITS, 12), st.booleans(), st.integers(0, 3))
+def test_programs_on_the_logits(drawn, frozen, graph):
+    holds([[], [], drawn], rc.Reverse(), frozen=frozen, graph=graph < 3)
 
 
-@settings(max_examples=COUNT)
+@pytest.mark.parametrize("part", programs.PARTS)
+@settings(max_examples=COUNT // 2)
 @given(
     program(programs.IN_A_LAYER, 6),
     program(programs.IN_A_LAYER, 4),
     st.booleans(),
     st.sampled_from(STRATEGIES),
 )
-def test_programs_inside_a_layer(wide, narrow, frozen, memory):
-    holds([wide, narrow, [("entropy", 0, 0, 0)]], frozen, memory)
+def test_programs_inside_a_layer(part, wide, narrow, frozen, memory):
+    holds([wide, narrow, [("entropy", 0, 0, 0)]], memory, frozen=frozen, part=part)
 
 
-def test_these_programs_do_meet_lazy_tensors():
+@pytest.mark.parametrize("graph", [True, False])
+@pytest.mark.parametrize("part", programs.PARTS)
+def test_these_programs_do_meet_lazy_tensors(part, graph):
     handles = []
-    simple = [[("gelu", 0, 0, 0)], [], [("entropy", 0, 0, 0)]]
-    programs.outcome(simple, lambda model: handles.append(rc.torch.wrap(model)))
-    assert "token-wise parts tiled" in repr(handles[0])
+    simple = [[("gelu", 0, 0, 0), ("dropout", 0, 0, 1)], [], [("entropy", 0, 0, 0)]]
+    programs.outcome(
+        simple, lambda m: handles.append(rc.torch.wrap(m)), part=part, graph=graph
+    )
+    tiled = "attention tiled" if part == "attention" else "token-wise parts tiled"
+    assert (tiled in repr(handles[0])) == graph
     assert "never made whole" in repr(handles[0])
