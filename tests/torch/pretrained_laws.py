@@ -5,17 +5,13 @@ It downloads, so only `nox -s pretrained` runs it.
 
 import contextlib
 import runpy
+import warnings
 from functools import partial
 from pydoc_data.topics import topics
 
-import datasets
-import peft
 import pytest
-import sentence_transformers
 import torch
 import transformers
-import trl
-from trl.kernels import chunked_logprob
 
 import revcore as rc
 from revcore.torch import wrap
@@ -26,6 +22,13 @@ from tests.torch.wrap import test_settings
 from tests.torch.wrap.models import error, gradient
 
 # The libraries warn of their own deprecations. revcore's warnings stay errors.
+with warnings.catch_warnings(action="ignore"):
+    import datasets
+    import peft
+    import sentence_transformers
+    import trl
+    from sentence_transformers.sentence_transformer import losses as st_losses
+    from trl.kernels import chunked_logprob
 pytestmark = pytest.mark.filterwarnings("ignore", "error::RuntimeWarning")
 
 EXAMPLE = runpy.run_path(EXAMPLES / "finetune.py")
@@ -160,7 +163,7 @@ def passages(count, length):
 
 
 def preferences():
-    chosen, rejected = passages(16, 1000)[::2], passages(16, 1000)[1::2]
+    chosen, rejected = passages(16, 2000)[::2], passages(16, 2000)[1::2]
     return {"prompt": ["Explain: "] * 8, "chosen": chosen, "rejected": rejected}
 
 
@@ -182,7 +185,7 @@ TRL = {
 def first_step(name, folder, wrapped):
     """The peak of a TRL trainer's loss and backward, its gradient, and the handle."""
     data, options, arguments = TRL[name]
-    model, found = load(["q_proj", "v_proj"], layers=3), {}
+    model, found = load(["q_proj", "v_proj"], layers=2), {}
     handle = wrap(model) if wrapped else None
 
     class Measured(getattr(trl, f"{name}Trainer")):
@@ -239,7 +242,7 @@ def test_a_sentence_transformer(capsys):
         "sentence-transformers/all-MiniLM-L6-v2", device=str(torch.get_default_device())
     ).train()
     pairs = [model.preprocess(passages(16, 1200)[i::2]) for i in range(2)]
-    ranking = sentence_transformers.losses.MultipleNegativesRankingLoss(model)
+    ranking = st_losses.MultipleNegativesRankingLoss(model)
 
     def loss(_):
         return ranking([dict(features) for features in pairs], None)

@@ -102,7 +102,7 @@ def test_a_checkpoint_around_each_layer_adds_no_evaluation(is_reentrant):
             used = peak(model, ids, lambda *_, options=options: model(ids, options))
             found.append((used, len(calls), [p.grad for p in model.parameters()]))
     alone, both = found
-    assert both[0] <= 1.2 * alone[0]
+    assert both[0] <= 0.7 * peak(model, ids, lambda *_: model(ids, options))
     assert both[1] == alone[1] == 2 * 3
     assert_same(both[2], alone[2])
 
