@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,9 @@ from ._spill import Spill, differences, room, spills_of
 
 # So many elements of each operand, and their float64 copy, stay in a CPU's cache.
 _BLOCK = 2**15
-_EXPONENT = 0x7FF << 52
+# A shift is worked out this much smaller, where it leaves the exponent's highest bit free.
+# Dropping that bit with the mantissa then makes it finite, if it was not.
+_SCALE, _EXPONENT = 2.0**400, 0x3FF << 52
 
 
 def update_stream(
@@ -90,9 +93,9 @@ def _add(
 def _coarsened(plane: Tensor, x: Tensor, sign: int) -> Tensor:
     """That of `grid`, with two temporaries."""
     term = x.double()
-    shift = plane.add(term, alpha=0.5 * sign).mul_(SHIFT).nan_to_num_(0, 0, 0)
+    shift = plane.add(term, alpha=0.5 * sign).mul_(SHIFT / _SCALE)
     _private.local(shift).view(torch.int64).bitwise_and_(_EXPONENT)
-    return term.add_(shift).sub_(shift)
+    return term.add_(shift, alpha=_SCALE).sub_(shift, alpha=_SCALE)
 
 
 def _add_on_host(
@@ -107,7 +110,13 @@ def _add_on_host(
         term = _coarsened(plane, x, sign)
         if spills is not None:
             back = plane.add(term, alpha=sign).sub_(term, alpha=sign)
-            if not back.equal(plane):
+            # Torch compares one element at a time, so a block takes NumPy less time.
+            is_small = plane.numel() < 2**13
+            if not (
+                back.equal(plane)
+                if is_small
+                else np.array_equal(back.numpy(), plane.numpy())
+            ):
                 lost = differences([plane], [back])
                 count += int(lost.sum())
                 if count <= room(whole):
