@@ -98,6 +98,41 @@ def bits(x: Array) -> Array:
     return jax.lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
 
 
+def is_on_mesh(x: Array) -> bool:
+    """Whether XLA may spread it over devices, as far as its type tells."""
+    mesh = jax.typeof(x).sharding.mesh
+    return len(mesh.manual_axes) < len(mesh.axis_names)
+
+
+def sizes(reals: Array) -> Array:
+    return xp.where(xp.isfinite(reals), xp.abs(reals), 0)
+
+
+def reduced(summed: Sequence[Array], maxed: Sequence[Array] = ()) -> list[Array]:
+    """The sums of some arrays of 32-bit integers and the maxima of others, in one loop.
+
+    XLA's CPU backend writes out the operand of a reduction that has only one, and does
+    not vectorise one that has several floats. Across devices, XLA gathers the partial
+    results of such a loop, so there each array has its own.
+    """
+    if is_on_mesh(summed[0]):
+        sums = [xp.sum(x, dtype=xp.int32) for x in summed]
+        return sums + [xp.max(x, initial=0) for x in maxed]
+    operations = [jax.lax.add] * len(summed) + [jax.lax.max] * len(maxed)
+
+    def combined(these: list[Array], those: list[Array]) -> list[Array]:
+        return [f(a, b) for f, a, b in zip(operations, these, those, strict=True)]
+
+    zeros, axes = [np.int32(0)] * len(operations), range(summed[0].ndim)
+    return list(jax.lax.reduce([*summed, *maxed], zeros, combined, tuple(axes)))
+
+
+def count(mask: Array) -> Array:
+    ones = xp.asarray(mask, xp.int32)
+    total, largest = reduced([ones], [ones])
+    return total * largest  # XLA would drop a second result that nothing reads.
+
+
 def is_sharded(x: Array, axis: int) -> bool:
     return jax.typeof(x).sharding.spec[axis] is not None
 

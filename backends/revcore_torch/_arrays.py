@@ -44,6 +44,11 @@ def key_data(x: Tensor) -> Tensor:
 detach = Tensor.detach
 complex = torch.complex
 norm = torch.linalg.vector_norm
+count = torch.count_nonzero
+
+
+def sizes(reals: Tensor) -> Tensor:
+    return reals.abs().nan_to_num_(0, 0)
 
 
 def fuse(formula: Function) -> Function:

@@ -2,5 +2,5 @@
 
 `grid.py` has the accumulators, `sketch.py` what is kept of an array, `drift.py` a
 replay's error, and `guard.py` its tolerances. `fingerprint.py` and `kinks.py` judge an
-inverse.
+inverse, with the two operations of `counting.py`.
 """

@@ -1,72 +1,152 @@
 """Fingerprints: a few numbers by which to tell whether an inverse has rebuilt an array.
 
 A sketch cannot see a small element beside large ones. A fingerprint projects, in place of
-each element, a number that depends on how small it is among the others:
+each element, a **term** that depends on how small it is among the others:
 
 - An ordinary element counts by its square root. So one that has come near zero by
   cancellation, where the plain loop has few digits too, may be off by much of its size.
 - One that is smaller than chance explains must have its own digits right.
 - A zero must come back as a zero. In a large array cancellation makes a few, and so a few
   may not.
+
+Each backend projects the terms in the way that is fastest for it. The mean gap between two
+arrays' projections, over the square root of their count, is their **misfit**. That is about
+the relative error of each element.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._base.backend import Backend
 from .._base.types import Array
+from .counting import Counting
 from .guard import least_drift
-from .sketch import Sketch, as_reals, sketcher
 
 # An odd factor, so that the integers' wrapping is unrelated to powers of two.
 _TURNS = 363
 
 
-def fingerprint(backend: Backend, x: Array, eps: float) -> Sketch:
-    """Four projections, a count of the small elements, and for a norm the usual root.
+class Scale(NamedTuple):
+    """What the forward's array says about how to weigh each element.
+
+    Attributes:
+        usual: The mean of its roots.
+        small: How many of its elements are smaller than chance explains.
+    """
+
+    usual: Any
+    small: Any
+
+
+class Precision(NamedTuple):
+    """The `eps` of an array's dtype, and of the coarsest that its step computes in."""
+
+    own: float
+    step: float
+
+    @classmethod
+    def of(cls, backend: Counting, x: Array, step: float) -> "Precision":
+        is_inexact = backend.is_inexact(x)
+        return cls(float(backend.xp.finfo(x.dtype).eps) if is_inexact else 0.0, step)
+
+    @property
+    def limit(self) -> float:
+        return least_drift(max(self))
+
+
+def signed_roots(backend: Counting, reals: Array) -> Array:
+    """Square roots to within 6%, with the elements' signs. Halving the bits makes them."""
+    width, digits = (64, 52) if reals.dtype == backend.xp.float64 else (32, 23)
+    second = 1 << (width - 2)
+    bits = backend.bits(reals) >> 1
+    bits &= ~second  # The shift has copied the sign there.
+    bits += (second - (1 << digits)) >> 1
+    return bits.view(reals.dtype)
+
+
+def usual_root(backend: Counting, reals: Array) -> Array:
+    xp, roots = backend.xp, _roots(backend, reals)
+    return xp.sum(roots) / _count(reals) + xp.finfo(roots.dtype).smallest_normal
+
+
+def scale_of(backend: Counting, reals: Array, usual: Array) -> Scale:
+    roots = _roots(backend, reals)
+    small = backend.count((roots > 0) & (roots < _edge(reals, usual)))
+    return Scale(usual, backend.xp.astype(small, reals.dtype))
+
+
+def terms(backend: Counting, reals: Array, scale: Scale, precision: Precision) -> Array:
+    """What is projected in place of each element."""
+    xp, count, roots = backend.xp, _count(reals), _roots(backend, reals)
+    limit, edge = precision.limit, _edge(reals, scale.usual)
+    octaves = backend.bits(edge) - backend.bits(xp.minimum(roots, edge))
+    # A triangle wave of the logarithm, which keeps all its digits and stays bounded.
+    wave = xp.abs(xp.astype(octaves * _TURNS, reals.dtype))
+    height = 2.0 ** (-63 if reals.dtype == xp.float64 else -31) * max(limit / 1e-5, 1)
+    # However few they are, the small elements count for as much as all the others.
+    weight = height * (count / (scale.small + 1)) ** 0.5
+    found = xp.copysign(roots * (2 / scale.usual) + wave * weight, reals)
+    chance = count * precision.own / 2
+    zero = limit * math.sqrt(count) * (8 if chance < 2e-3 else (4 + 4 * chance) ** -0.5)
+    others = xp.where(reals == 0, xp.full_like(scale.usual, zero), -1.0)
+    return xp.where(roots > 0, found, others)
+
+
+def is_ordinary(reals: Array, least: Any, most: Any, usual: Any) -> Any:
+    """Whether all `terms` are twice the `signed_roots` over the usual one.
+
+    Most arrays are so, and those terms take a third of the time.
 
     Args:
-        eps: Of the coarsest precision that its step computes in.
+        least: The least magnitude among the `signed_roots`.
+        most: No less than the largest.
     """
-    xp = backend.xp
-    reals = as_reals(backend, x)
-    roots = _roots(xp, reals)
-    usual = xp.sum(roots) / _count(reals) + xp.finfo(roots.dtype).smallest_normal
-    is_small = (roots > 0) & (roots < _edge(reals, usual))
-    small = xp.sum(xp.astype(is_small, roots.dtype))
-    projected = _projected(backend, x, reals, roots, (usual, small), eps)
-    return Sketch(xp.concat([projected, small[None]]), usual)
+    infinite = 2.0 ** (512 if reals.dtype.itemsize == 8 else 64)  # As a root.
+    return (least > _edge(reals, usual)) & (least > 2 / infinite) & (most < infinite)
 
 
-def misfit(backend: Backend, x: Array, kept: Sketch, eps: float) -> Array:
-    """About the relative error of each element of `x`. It may be NaN."""
-    xp = backend.xp
-    reals = as_reals(backend, x)
-    sizes = [xp.astype(y, reals.dtype, copy=False) for y in (kept.norm, kept.holes)]
-    seen = _projected(backend, x, reals, _roots(xp, reals), sizes, eps)
-    gaps = xp.abs(seen - kept.projections[: seen.shape[0]])
-    return xp.sum(gaps) / (seen.shape[0] * math.sqrt(_count(reals)))
+def strictness(
+    backend: Counting, before: Array, after: Array, usual: Any, share: float
+) -> Array:
+    """By how much to multiply the misfit of what an inverse of the user's has made.
+
+    The tolerance is some eighty roundings. A step that changes its state little rounds it
+    only once, and an error of eighty would show wherever the state is far from zero.
+
+    Args:
+        usual: The usual root of the state `before` the step.
+        share: The part of the tolerance that one rounding in each step explains.
+    """
+    xp, sizes = backend.xp, backend.sizes(before)
+    # The elements near zero magnify any rounding in a misfit.
+    spread = usual * (xp.sum(xp.where(sizes > 0, 1 / sizes, 0)) / _count(sizes)) ** 0.5
+    change = xp.max(backend.sizes(after - before)) / usual**2
+    explained = share * spread * (1 + 8 * change)
+    return xp.where((explained > 0) & (explained < 1), 1 / explained, 1)
 
 
-def mismatch(backend: Backend, streams: Sequence[Sequence[Array]], eps: float) -> Array:
-    """The same, from what a step makes of the input that was rebuilt.
+def mismatch(
+    backend: Counting, streams: Sequence[Sequence[Array]], eps: float
+) -> Array:
+    """About the worst relative error in what a step makes of the input that was rebuilt.
 
     This sees one element for which an inverse is mistaken, however many others there are.
     It forgives the rounding of the step's largest change, except in an element that stays
     smaller than chance explains.
 
     Args:
-        streams: For each, the rebuilt input, the output, and the output of that input.
+        streams: For each, the reals of the rebuilt input, of the output, and of the output
+            of that input.
     """
     xp = backend.xp
     reals = [
-        [as_reals(backend, x) for x in own] for own in streams if 0 not in own[1].shape
+        [b if b.shape == a.shape else 0 * a, a, again]
+        for b, a, again in streams
+        if 0 not in a.shape
     ]
     if not reals:
         return xp.zeros(())
-    reals = [[b if b.shape == a.shape else 0 * a, a, again] for b, a, again in reals]
-    changes = [_single(xp, xp.max(_sizes(xp, a - b))) for b, a, _ in reals]
+    changes = [_single(xp, xp.max(backend.sizes(a - b))) for b, a, _ in reals]
     largest, errors = xp.max(xp.stack(changes)), []
     for (before, after, again), change in zip(reals, changes, strict=True):
         size = xp.abs(after) + xp.abs(before)
@@ -80,42 +160,37 @@ def mismatch(backend: Backend, streams: Sequence[Sequence[Array]], eps: float) -
     return xp.max(xp.stack(errors))
 
 
-def absorption(
-    backend: Backend, before: Array, after: Array, eps: float
-) -> list[Array]:
-    """The error of an element that a step has raised far above all others, if that counts.
+def dilutes(shape: Sequence[int], precision: Precision) -> bool:
+    """Whether an array is so large or coarse that a misfit hides one element's error."""
+    return precision.limit * math.sqrt(math.prod(shape)) > 1e-3
+
+
+def absorption(backend: Counting, before: Array, after: Array, own: float) -> Array:
+    """The error of an element that a step has raised far above all others.
 
     Its rounding is all that is left of its old value. A fingerprint sees that by itself
-    unless the array is large or coarse.
+    unless the array `dilutes` it.
     """
-    xp = backend.xp
-    if not backend.is_inexact(before) or before.shape != after.shape:
-        return []
-    own = float(xp.finfo(before.dtype).eps)
-    if least_drift(max(eps, own)) * math.sqrt(math.prod(before.shape)) <= 1e-3:
-        return []
-    peaks = []
-    for x in before, after:
-        sizes = _sizes(xp, as_reals(backend, x))
-        top = xp.max(sizes)
-        peaks.append(xp.where(top > 0, top / xp.mean(sizes), 1))
-    return [_single(xp, own * peaks[1] / (10 * peaks[0]))]
+    xp, peaks = backend.xp, []
+    for reals in before, after:
+        top = xp.max(sizes := backend.sizes(reals))
+        peaks.append(xp.where(top > 0, top * _count(sizes) / xp.sum(sizes), 1))
+    return _single(xp, own * peaks[1] / (10 * peaks[0]))
 
 
-def largest_root(backend: Backend, x: Array) -> Array:
-    return backend.xp.max(_roots(backend.xp, as_reals(backend, x)), initial=0)
-
-
-def is_outgrown(backend: Backend, kept: Sketch, largest: Array, bits: int) -> Array:
+def is_outgrown(xp: Any, usual: Array, largest: Array, bits: int) -> Array:
     """Whether an accumulator of so many `bits` may have lost an ordinary element's digits.
 
     Args:
-        kept: The fingerprint of a stream at one time.
-        largest: Its `largest_root` at any time.
+        usual: The usual root of a stream at one time.
+        largest: Its largest root at any time.
     """
-    usual = kept.norm
-    is_zero = usual <= backend.xp.finfo(usual.dtype).smallest_normal
+    is_zero = usual <= xp.finfo(usual.dtype).smallest_normal
     return ~is_zero & (largest > usual * 2.0 ** ((bits - 18) / 2))
+
+
+def largest_root(backend: Counting, reals: Array) -> Array:
+    return backend.xp.max(_roots(backend, reals), initial=0)
 
 
 def _single(xp: Any, x: Array) -> Array:
@@ -126,41 +201,12 @@ def _count(x: Array) -> int:
     return max(math.prod(x.shape), 1)
 
 
-def _sizes(xp: Any, reals: Array) -> Array:
-    sizes = xp.abs(reals)
-    return xp.where(sizes < math.inf, sizes, 0)
+def _roots(backend: Counting, reals: Array) -> Array:
+    """Their magnitudes, or zero for a zero and for what is not finite."""
+    sizes = backend.sizes(reals)
+    return backend.xp.where(sizes > 0, signed_roots(backend, sizes), 0)
 
 
-def _roots(xp: Any, reals: Array) -> Array:
-    return xp.sqrt(_sizes(xp, reals))
-
-
-def _edge(reals: Array, usual: Array) -> Array:
+def _edge(reals: Array, usual: Any) -> Any:
     """By chance, one in `count / 16` arrays has an element with so small a root."""
     return usual * min(4 / _count(reals), 1.0)
-
-
-def _projected(
-    backend: Backend,
-    x: Array,
-    reals: Array,
-    roots: Array,
-    sizes: Sequence[Array],
-    eps: float,
-) -> Array:
-    xp, count = backend.xp, _count(reals)
-    usual, small = sizes
-    own = float(xp.finfo(x.dtype).eps) if backend.is_inexact(x) else 0.0
-    limit = least_drift(max(eps, own))
-    edge = _edge(reals, usual)
-    octaves = backend.bits(edge) - backend.bits(xp.minimum(roots, edge))
-    # A triangle wave of the logarithm, which keeps all its digits and stays bounded.
-    wave = xp.abs(xp.astype(octaves * _TURNS, reals.dtype))
-    height = 2.0 ** (-63 if reals.dtype == xp.float64 else -31) * max(limit / 1e-5, 1)
-    # However few they are, the small elements count for as much as all the others.
-    weight = height * xp.sqrt(count / (small + 1))
-    terms = xp.copysign(roots * (2 / usual) + wave * weight, reals)
-    chance = count * own / 2
-    zero = limit * math.sqrt(count) * (8 if chance < 2e-3 else (4 + 4 * chance) ** -0.5)
-    others = xp.where(reals == 0, xp.full_like(usual, zero), -1.0)
-    return sketcher(backend, reals)(xp.where(roots > 0, terms, others))

@@ -70,6 +70,12 @@ class Guard:
         walk = noise.eps * 0.42 * math.sqrt(min(noise.depth, 100))
         return max(least_drift(noise.eps), min(walk, 0.25))
 
+    def share(self, noise: Noise) -> float:
+        """The part of the `repair_limit` that one rounding in each step explains."""
+        if self.tolerance is not None or noise.eps > _SINGLE:
+            return 1.0
+        return min(_SINGLE / 2 * math.sqrt(noise.depth) / least_drift(_SINGLE), 1.0)
+
     def judge(self, label: Label, error: float, limit: float) -> None:
         """Raise if a replay's error is too large."""
         if self.observer is not None:

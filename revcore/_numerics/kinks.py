@@ -10,22 +10,23 @@ from typing import Any, TypeAlias
 
 from .._base.backend import Backend
 from .._base.types import Array
+from .counting import Counting
 
 Kink: TypeAlias = tuple[Array, Any]
 """What is compared, and with what."""
 
 
-def tally(backend: Backend, kinks: Sequence[Kink]) -> Array:
+def tally(backend: Counting, kinks: Sequence[Kink]) -> Array:
     """How many elements lie above, how many below, and how many there are."""
     xp = backend.xp
-    above = sum(xp.count_nonzero(x > y) for x, y in kinks)
-    below = sum(xp.count_nonzero(x < y) for x, y in kinks)
+    above = sum(backend.count(x > y) for x, y in kinks)
+    below = sum(backend.count(x < y) for x, y in kinks)
     count = sum(max(math.prod(getattr(x, "shape", ())) for x in kink) for kink in kinks)
     counts = xp.astype(xp.stack([above, below]), xp.float32)
     return xp.concat([counts, xp.full_like(counts[:1], count)])
 
 
-def level_tallies(backend: Backend, streams: Sequence[Array]) -> list[Array]:
+def level_tallies(backend: Counting, streams: Sequence[Array]) -> list[Array]:
     """For each stream, one that counts the elements that equal their neighbours.
 
     Where a field is level, it may rest on a kink that no table of operations knows, such as
@@ -34,8 +35,8 @@ def level_tallies(backend: Backend, streams: Sequence[Array]) -> list[Array]:
     xp, tallies = backend.xp, []
     for x in streams:
         if backend.number(x) == "real" and x.ndim and not backend.is_sharded(x, -1):
-            level = xp.count_nonzero(x[..., 1:] == x[..., :-1])
-            counts = xp.astype(level, xp.float32)[None]
+            level = backend.count(x[..., 1:] == x[..., :-1])
+            counts = xp.astype(xp.stack([level]), xp.float32)
             size = xp.full_like(counts, math.prod(x.shape))
             tallies.append(xp.concat([counts, -counts, size]))
     return tallies

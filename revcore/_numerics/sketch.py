@@ -117,7 +117,7 @@ def as_reals(backend: Backend, x: Array) -> Array:
         case "key":
             x = backend.key_data(x)
     # An integer that is off by one is wrong, however large it is.
-    bits = _scrambled(xp.astype(x, xp.int32) + 1) >> 16
+    bits = scrambled(xp.astype(x, xp.int32) + 1) >> 16
     return xp.astype(bits, xp.asarray(0.0).dtype)
 
 
@@ -157,7 +157,8 @@ def _projector(
     return project
 
 
-def _scrambled(bits: Array) -> Array:
+def scrambled(bits: Array) -> Array:
+    """A hash of each of some 32-bit integers."""
     for factor in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B):
         bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * factor
     return bits
@@ -166,6 +167,6 @@ def _scrambled(bits: Array) -> Array:
 def _probes(xp: Any, count: int, side: int, dtype: Any, device: Any) -> Array:
     """Weights of random sign and a size from 0.5 to 1.5, which use no generator."""
     indices = xp.arange(_PROJECTIONS * count, dtype=xp.int32, device=device)
-    bits = _scrambled(indices + (2 - side) * 0x1234567)
+    bits = scrambled(indices + (2 - side) * 0x1234567)
     size = xp.astype((bits >> 12) & 0xFFFF, dtype) * 2.0**-16 + 0.5
     return xp.reshape(xp.where(bits < 0, -size, size), (_PROJECTIONS, count))

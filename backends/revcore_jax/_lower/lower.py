@@ -119,20 +119,16 @@ class SpanTracer:
         guard, to = self.program.guard, self.program.memory.destination
         if guard.on_drift == "ignore":
             return Inverted(traced, to, guard)
-        slots, limit = span.slots or RESERVED_SLOTS, guard.repair_limit(noise)
+        slots = span.slots or RESERVED_SLOTS
+        how: dict[str, Any] = {
+            "tolerance": guard.repair_limit(noise),
+            "share": guard.share(noise),
+            "enters": enters,
+        }
         if len(traced) == 1 and isinstance(loop := traced[0], Scan):
-            return RepairedLoop(
-                traced,
-                to,
-                guard,
-                loop,
-                1,
-                slots,
-                span.within or RESERVED_SLOTS,
-                tolerance=limit,
-                enters=enters,
-            )
-        return RepairedSteps(traced, to, guard, slots, tolerance=limit, enters=enters)
+            within = span.within or RESERVED_SLOTS
+            return RepairedLoop(traced, to, guard, loop, 1, slots, within, **how)
+        return RepairedSteps(traced, to, guard, slots, **how)
 
     def _with_ends(self, node: Node, span: Span) -> list[ReversibleNode]:
         return [*self.enter(node), *self._each([node], span), *self.leave(node)]

@@ -15,16 +15,16 @@ from revcore._base.errors import Label
 from revcore._base.state import Streams
 from revcore._base.types import Array, Tree
 from revcore._numerics.fingerprint import (
+    Precision,
     absorption,
-    fingerprint,
+    dilutes,
     is_outgrown,
-    largest_root,
-    misfit,
-    mismatch,
+    strictness,
 )
 from revcore._numerics.grid import Accumulator, is_exact, read
 from revcore._numerics.guard import Guard
 from revcore._numerics.kinks import crossings, level_tallies
+from revcore._numerics.sketch import as_reals
 
 from .. import _arrays, _private
 from .._arrays import is_inexact
@@ -34,15 +34,10 @@ from .._trace.kinks import tallies_of
 from .._trace.survey import is_fragile, may_differ
 from .._trace.variables import Env, Var, pick, vars_in
 from .._views import narrowed, views, with_views
-from .guard import (
-    Drift,
-    drift_of,
-    nan_factor,
-    packed,
-    record_of,
-    report_drifts,
-    unpacked,
-)
+from .fingerprints import Fingerprint, fingerprint, largest_root, misfit, mismatch
+from .guard import Drift, drift_of, nan_factor, record_of, report_drifts
+
+_LARGE = 2**14  # From so many elements on, a kernel costs less than its work.
 
 
 class RunningSum(NamedTuple):
@@ -54,16 +49,11 @@ class RunningSum(NamedTuple):
 
 
 class _Saved(NamedTuple):
-    """What a step's forward leaves for the guard.
+    """What a step's forward leaves for the guard. Its fingerprints are by stream."""
 
-    Attributes:
-        largest: In an exact segment, the `largest_root` of each stream that it reads.
-    """
-
-    fingerprints: list[Array]
+    fingerprints: dict[int, Fingerprint]
     witness: Array | None
     tally: Array | None
-    largest: dict[int, Array]
 
 
 class Backward(NamedTuple):
@@ -81,6 +71,7 @@ class Backward(NamedTuple):
         may_differ: Whether a step may not repeat itself, so that `redo` gets a wrong input.
         largest: The `largest_roots` of the span.
         passes: Of the loops around the node.
+        share: As for `strictness`.
     """
 
     env: Env
@@ -94,6 +85,7 @@ class Backward(NamedTuple):
     may_differ: bool = False
     largest: Mapping[int, Array] = MappingProxyType({})
     passes: tuple[Array, ...] = ()
+    share: float = 1.0
 
 
 class TracedNode(abc.ABC):
@@ -119,7 +111,10 @@ class ReversibleNode(TracedNode):
 
     @abc.abstractmethod
     def record(self, env: Env, state: Streams, guard: Guard) -> tuple[Streams, Tree]:
-        """`forward`, and the little that `undo` needs besides `env`."""
+        """`forward`, and the little that `undo` needs besides `env`.
+
+        A `guard` that does not ignore drift has the tolerance of that backward.
+        """
 
     @abc.abstractmethod
     def mark_active(self, active: set[Var]) -> None:
@@ -256,14 +251,10 @@ class TracedStep(ReversibleNode):
         after, value = self._apply(env, state, replayed=True)
         saved = None
         if guard.on_drift != "ignore":
-            prints = [_fingerprint(read(state[i]), self.eps) for i in self.used]
+            tolerance = cast(float, guard.tolerance)
+            prints = {i: fingerprint(state[i], self.eps, tolerance) for i in self.used}
             witness = env[self.witness] if self.witness else None
-            saved = _Saved(
-                prints,
-                witness,
-                self._tally(env, state, value),
-                _largest_in(state, self.used),
-            )
+            saved = _Saved(prints, witness, self._tally(env, state, value))
         # Tying them to the state keeps XLA from putting them off.
         total = pick(env, [self.running_sum.after] if self.running_sum else [])
         after, saved, total = self._fenced_off(after, saved, total)
@@ -322,7 +313,7 @@ class TracedStep(ReversibleNode):
                 crossed = crossings(
                     _arrays, saved.tally, self._tally(env, given, value)
                 )
-                error = jnp.maximum(error, jnp.nan_to_num(crossed, nan=jnp.inf))
+                error = _worst([error, crossed])
         like = cotangent if backward.masks else None
 
         def update(call: Any, streams: Streams, value: Tree) -> Streams:
@@ -335,7 +326,7 @@ class TracedStep(ReversibleNode):
             earlier = before if len(before) == len(state) else state
             rows = zip(earlier.map(read), state.map(read), after, strict=True)
             moved = [row for row in rows if row[2] is not None and row[2] is not row[1]]
-            error = jnp.maximum(error, _mismatch(moved, self.eps))
+            error = _worst([error, mismatch(moved, self.eps)])
         drifts, factor = [], None
         if saved and self.witness:
             again = self.testify(value, after, written | sides)
@@ -343,8 +334,7 @@ class TracedStep(ReversibleNode):
         if revert is None:
             faults = list(drifts)
             if backward.may_differ and backward.guard.on_drift == "nan":
-                used = [read(before[i]) for i in self.used]
-                off = _misfit(used, saved.fingerprints, self.eps)
+                off = _worst(self._misfits(backward, before, saved).values())
                 faults.append(Drift(off, (), self.label, 30 * backward.tolerance, True))
             factor = nan_factor(backward.guard, faults)
         if saved and (revert is not None or backward.guard.observer):
@@ -354,7 +344,8 @@ class TracedStep(ReversibleNode):
             cotangent, _ = pull(scaled(cotangent, factor), factor)
         else:
             cotangent, of_value = pull(cotangent, factor)
-            (of_inputs,) = pull_branch(scaled(of_value, factor), factor)
+            of_value = scaled(scaled(of_value, factor), _one_after(value))
+            (of_inputs,) = pull_branch(of_value, factor)
             for i, term in zip(self.reads, of_inputs, strict=True):
                 if cotangent[i] is not None:
                     cotangent = cotangent.put([i], [cotangent[i] + term])
@@ -376,17 +367,32 @@ class TracedStep(ReversibleNode):
         self, backward: Backward, before: Streams, after: Streams, saved: _Saved
     ) -> Array:
         """That of the input which its inverse has made."""
-        used = [read(before[i]) for i in self.used]
-        errors = [_misfit(used, saved.fingerprints, self.eps)]
-        for i in saved.largest:
-            kept = unpacked(saved.fingerprints[self.used.index(i)])
-            bits = 106 if before[i].grid.double else 48
-            is_lost = is_outgrown(_arrays, kept, backward.largest[i], bits)
-            errors.append(jnp.where(is_lost, jnp.float32(jnp.inf), 0))
-        for i in () if is_exact(before) else range(min(len(before), len(after))):
-            if before[i] is not after[i]:
-                errors += absorption(_arrays, before[i], after[i], self.eps)
-        return jnp.nan_to_num(functools.reduce(jnp.maximum, errors), nan=jnp.inf)
+        misfits, errors = self._misfits(backward, before, saved), []
+        for i, kept in saved.fingerprints.items():
+            if kept.largest is not None:
+                bits = 106 if before[i].grid.double else 48
+                is_lost = is_outgrown(jnp, kept.usual, backward.largest[i], bits)
+                errors.append(jnp.where(is_lost, jnp.float32(jnp.inf), 0))
+        for i, (old, new) in enumerate(zip(before, after, strict=False)):
+            if is_exact(before) or old is new or not is_inexact(old):
+                continue
+            if old.shape == new.shape and old.size:
+                precision = Precision.of(_arrays, old, self.eps)
+                pair = as_reals(_arrays, old), as_reals(_arrays, new)
+                if dilutes(old.shape, precision):
+                    errors.append(absorption(_arrays, *pair, precision.own))
+                if backward.share < 1 and self.used != self.reads and i in misfits:
+                    usual = saved.fingerprints[i].usual
+                    misfits[i] *= strictness(_arrays, *pair, usual, backward.share)
+        return _worst([*misfits.values(), *errors])
+
+    def _misfits(
+        self, backward: Backward, state: Streams, saved: _Saved
+    ) -> dict[int, Array]:
+        return {
+            i: misfit(state[i], kept, self.eps, backward.tolerance)
+            for i, kept in saved.fingerprints.items()
+        }
 
     def _fenced_off(self, *parts: Tree) -> Any:
         return fence(parts) if self.fence else barrier(parts)
@@ -428,25 +434,23 @@ class TracedStep(ReversibleNode):
         return jnp.stack([record_of(x).astype(jnp.float32) for x in given])
 
 
-@partial(jax.jit, static_argnums=1)
-def _fingerprint(x: Array, eps: float) -> Array:
-    return packed(fingerprint(_arrays, x, eps))
+def _one_after(value: Tree) -> Array | None:
+    """A factor of 1 that XLA cannot know before it has made a large `value`.
+
+    It holds a branch's backward until its replay has ended. XLA's CPU backend would
+    interleave the two, whatever barriers say, and so hold the temporaries of both.
+    """
+    for x in filter(is_inexact, jax.tree.leaves(value)):
+        if x.size >= _LARGE and not _arrays.is_on_mesh(x):
+            first = jax.lax.stop_gradient(x)[(0,) * x.ndim]
+            return jnp.where(jnp.isnan(first) & jnp.isfinite(first), 0.0, 1.0)
+    return None
 
 
-@partial(jax.jit, static_argnums=2)
-def _misfit(arrays: list[Array], kept: list[Array], eps: float) -> Array:
-    """The worst of those of some arrays, and infinite in place of NaN."""
-    worst = jnp.float32(0)
-    for x, own in zip(arrays, kept, strict=True):
-        error = misfit(_arrays, x, unpacked(own), eps)
-        worst = jnp.maximum(worst, error.astype(jnp.float32))
+def _worst(errors: Iterable[Array]) -> Array:
+    """The largest, and infinite in place of NaN."""
+    worst = functools.reduce(jnp.maximum, errors, jnp.float32(0)).astype(jnp.float32)
     return jnp.where(jnp.isnan(worst), jnp.inf, worst)
-
-
-@partial(jax.jit, static_argnums=1)
-def _mismatch(streams: list[tuple[Array, ...]], eps: float) -> Array:
-    error = mismatch(_arrays, streams, eps).astype(jnp.float32)
-    return jnp.where(jnp.isnan(error), jnp.inf, error)
 
 
 def share_sums(nodes: Sequence[TracedNode], cotangents: Env) -> None:
@@ -458,18 +462,15 @@ def share_sums(nodes: Sequence[TracedNode], cotangents: Env) -> None:
             add_cotangents(cotangents, [(sums.before, of_sum), (sums.term, of_sum)])
 
 
-def _largest_in(state: Streams, indices: Iterable[int]) -> dict[int, Array]:
-    sums = [i for i in indices if type(state[i]) is Accumulator]
-    return {i: largest_root(_arrays, read(state[i])) for i in sums}
-
-
 def largest_roots(saved: Tree, last: Streams) -> dict[int, Array]:
     """Of each accumulator of a span, at any time at which that bears on a step."""
-    found = _largest_in(last, range(len(last)))
+    found = {
+        i: [largest_root(read(stream))]
+        for i, stream in enumerate(last)
+        if type(stream) is Accumulator
+    }
     for own in jax.tree.leaves(saved, is_leaf=lambda x: isinstance(x, _Saved)):
-        for i, roots in own.largest.items() if isinstance(own, _Saved) else ():
-            top = jnp.max(roots)
-            found[i] = (
-                jnp.maximum(found[i].astype(top.dtype), top) if i in found else top
-            )
-    return found
+        for i, kept in own.fingerprints.items() if isinstance(own, _Saved) else ():
+            if kept.largest is not None:
+                found.setdefault(i, []).append(jnp.max(kept.largest))
+    return {i: functools.reduce(jnp.maximum, roots) for i, roots in found.items()}

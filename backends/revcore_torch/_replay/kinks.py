@@ -11,6 +11,7 @@ from revcore._numerics.kinks import Kink, tally
 
 from .. import _arrays, _private
 from .frame import Residual
+from .host import quietly, tensor, viewed
 
 # By node: the saved tensor that it compares, and with what, if that is not zero.
 _COMPARED: dict[str, tuple[Any, ...]] = {
@@ -36,13 +37,17 @@ _COMPARED: dict[str, tuple[Any, ...]] = {
 }
 
 
+@quietly
 def tally_of(outputs: Tree, start: int) -> Tensor | None:
     """Of the graph behind `outputs` from node `start` on, which must have its residuals."""
     tensors = [x for x in _arrays.flatten(outputs)[0] if isinstance(x, Tensor)]
     with torch.no_grad():
         nodes = _arrays.nodes_since(start, tensors)
         kinks = [kink for node in nodes for kink in _kinks_in(node)]
-        return tally(_arrays, kinks) if kinks else None
+        if not kinks:
+            return None
+        backend, sides = viewed([side for kink in kinks for side in kink])
+        return tensor(tally(backend, list(zip(sides[::2], sides[1::2], strict=True))))
 
 
 def _kinks_in(node: torch.autograd.graph.Node) -> Iterator[Kink]:

@@ -8,44 +8,45 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, final
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from revcore._base.errors import MisshapenError
 from revcore._base.state import Streams
 from revcore._base.types import Tree
-from revcore._numerics.fingerprint import absorption, fingerprint, misfit, mismatch
 from revcore._numerics.grid import is_exact, read
-from revcore._numerics.kinks import crossings, level_tallies
-from revcore._numerics.sketch import Sketch
 from revcore._program.spans import Kind, Span
 from revcore._program.steps import BoundStep
 from revcore._strategies.binomial import Snapshots
 from revcore._strategies.keeping import Keeping
 from revcore._strategies.repair import DRIFT_SLOTS, Streak
 
-from .. import _arrays, _private
+from .. import _arrays
 from .._arrays import can_read, is_captured
 from .._spill import differences, total_loss
 from .checkpoint import SavedState, detached
+from .fingerprints import (
+    as_row,
+    crossed,
+    fingerprints,
+    misfits,
+    mismatch,
+    pieces_of,
+    worst,
+)
 from .frame import Frame
 from .guard import PendingChecks
 from .kinks import tally_of
 from .modes import Inverted
 from .options import CallOptions
 from .ranks import Ranks
-from .sketches import Entry, unpacked
+from .sketches import Entry
 from .slices import Slice
 from .snapshot import snapshot
-
-# A larger array is fingerprinted in pieces, whose temporaries are then a part of its size.
-_WHOLE, _PIECES = 2**16, 8
 
 
 @final
@@ -85,9 +86,7 @@ class Repaired(Inverted):
     ) -> None:
         if self.drifts and index:
             eps = self._frames[index].pattern.eps
-            pieces = list(_pieces(step, before))
-            own = [fingerprint(_arrays, x, eps) for x in pieces]
-            own += map(_as_row, _levels(pieces))
+            own = fingerprints(pieces_of(step, before), eps)
             self._fingerprints[index] = self.options.table.add(own, [])
             self.options.table = self._fingerprints[index][0]
         elif step.kind is Kind.MOVES and not self.drifts:
@@ -101,7 +100,7 @@ class Repaired(Inverted):
             self._seen = counts
         elif counts is not None:
             entry = self._tallies[len(self._frames)] = self.options.table.add(
-                [_as_row(counts)], []
+                [as_row(counts)], []
             )
             self.options.table = entry[0]
 
@@ -246,7 +245,7 @@ class Repaired(Inverted):
     def _guess(self, pending: PendingChecks, frame: Frame) -> tuple[Streams, Tensor]:
         """What the inverse gives, and its worst error."""
         step = frame.step.whole if type(frame.step) is Slice else frame.step
-        later = list(_pieces(step, self._cursor))
+        later = pieces_of(step, self._cursor)
         self._trial = errors = []
         self._seen = None
         try:
@@ -254,22 +253,13 @@ class Repaired(Inverted):
         finally:
             self._trial = None
         if (entry := self._fingerprints.get(frame.index)) is not None:
-            rows = entry[0].rows(entry[1])
-            pieces = list(_pieces(step, before))
-            for seen in _levels(pieces):
-                errors.append(crossings(_arrays, rows[-1].to(seen), seen))
-            for x, row in zip(pieces, rows, strict=False):
-                kept = unpacked(row.to(x.device))
-                errors.append(misfit(_arrays, x, kept, frame.pattern.eps))
-            for pair in zip(pieces, later, strict=False):
-                errors += absorption(_arrays, *pair, frame.pattern.eps)
+            rows, span = entry[0].rows(entry[1]), self._guard
+            share = 1.0 if step.kind is Kind.ADDS else span.guard.share(span.noise)
+            pieces = pieces_of(step, before)
+            errors += misfits(pieces, later, rows, frame.pattern.eps, share)
         if (entry := self._tallies.get(frame.index)) and self._seen is not None:
-            kept = entry[0].rows(entry[1])[0].to(self._seen)
-            errors.append(crossings(_arrays, kept, self._seen))
-        anchor = self.options.anchor
-        return before, torch.stack(
-            [x.to(anchor) for x in errors or [anchor.sum()]]
-        ).max()
+            errors.append(crossed(entry[0].rows(entry[1])[0], self._seen))
+        return before, worst(errors, self.options.anchor)
 
     def _undo_or_spoil(self, pending: PendingChecks, frame: Frame) -> Streams:
         """With no wait there can be no repair, so what would be wrong becomes NaN."""
@@ -286,30 +276,7 @@ class Repaired(Inverted):
 
     def _compare(self, frame: Frame, *states: Streams) -> None:
         if self._trial is not None:
-            before, after, again = (
-                list(_pieces(frame.step, state)) for state in states
-            )
+            before, after, again = (pieces_of(frame.step, state) for state in states)
             before = before if len(before) == len(after) else after
             streams = list(zip(before, after, again, strict=True))
-            self._trial.append(mismatch(_arrays, streams, self._guard.noise.eps))
-
-
-def _pieces(step: BoundStep, state: Streams) -> Iterator[Tensor]:
-    """The streams that a step changes, as they are compared."""
-    for i in step.targets(state):
-        x = _private.local(state[i].detach())
-        if x.numel() <= _WHOLE:
-            yield x
-        else:
-            yield from x.chunk(_PIECES, x.shape.index(max(x.shape)))
-
-
-def _levels(pieces: list[Tensor]) -> list[Tensor]:
-    """The sum of their `level_tallies`, if they have any."""
-    tallies: list[Tensor] = level_tallies(_arrays, pieces)
-    return [functools.reduce(torch.add, tallies)] if tallies else []
-
-
-def _as_row(counts: Tensor) -> Sketch:
-    """A tally, in the form that a table holds."""
-    return Sketch(pad(counts, (0, 2)), counts[2])
+            self._trial.append(mismatch(streams, self._guard.noise.eps))

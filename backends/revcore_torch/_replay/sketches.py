@@ -29,6 +29,7 @@ from revcore._numerics.sketch import (
 
 from .. import _arrays, _private
 from .._fused import as_sketch, kernels_for
+from .host import quietly, tensor, viewed
 
 # A small tensor takes 500 bytes of the host's memory, and an operation on it is all
 # overhead. So steps wait in a batch, until their samples have about this many elements.
@@ -86,6 +87,7 @@ Entry: TypeAlias = tuple[SketchTable, int]
 """Where the forward's sketches of one step are."""
 
 
+@quietly
 def _with_samples(
     steps: Sequence[tuple[list[Any], list[Tensor]]], rows: Any, rows_of: Function
 ) -> tuple[Tensor, list[int]]:
@@ -95,9 +97,8 @@ def _with_samples(
         return rows, counts
     widest = functools.reduce(torch.promote_types, {x.dtype for x in found})
     device = found[0].device
-    sampled = rows_of(
-        sketch_rows(_arrays, _padded([x.to(device, widest) for x in found]))
-    )
+    backend, (matrix,) = viewed([_padded([x.to(device, widest) for x in found])])
+    sampled = rows_of(Sketch(*map(tensor, sketch_rows(backend, matrix))))
     if not isinstance(rows, Tensor):
         return sampled, counts
     sources = (
@@ -220,6 +221,7 @@ class Comparison(NamedTuple):
     samples: list[Tensor]
 
 
+@quietly
 def errors(
     comparisons: Sequence[Comparison], *, strict: bool = False
 ) -> tuple[Tensor, list[int]]:
@@ -237,6 +239,11 @@ def errors(
         rows.append(table.rows(index))
         if rows[-1].shape[0] != count:
             raise diverged(label, "gave another number of arrays")
-        scales.append(span.largest.expand(count))
-    kept, each = (torch.cat(_together(x)).to(replayed.device) for x in (rows, scales))
-    return drift(_arrays, unpacked(kept), replayed, None if strict else each), counts
+        if not strict:
+            scales.append(span.largest.expand(count))
+    kept, each = (
+        torch.cat(_together(x)).to(replayed.device) if x else None
+        for x in (rows, scales)
+    )
+    backend, (kept, seen, each) = viewed([kept, replayed, each])
+    return tensor(drift(backend, unpacked(kept), seen, each)), counts

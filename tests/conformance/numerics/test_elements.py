@@ -248,6 +248,35 @@ def test_a_wave_that_rests_on_a_kink_away_from_zero(backend, kink):
     assert_close(backend.gradients(partial(loss, inverse=undo), level), want, 1e-4)
 
 
+@pytest.mark.parametrize("signs", [[1], [-1], [1, -1]], ids=str)
+def test_an_inverse_that_is_a_little_off_in_a_large_state(backend, signs):
+    """Its error is a millionth of the state, but the sine sees all of it."""
+    xp, length = backend.xp, 20
+    angles = np.linspace(200, 400, 256) * np.resize(signs, 256)
+    angles = angles.astype("float32").astype("float64")
+    want, x = np.ones(256), angles
+    for _ in range(length):
+        want, x = want * (1 + np.cos(x) / length), x + np.sin(x) / length
+
+    def step(x, _):
+        return x + xp.sin(x) / length, None
+
+    def undo(y, *_):
+        x = y
+        for _ in range(6):
+            x = y - xp.sin(x) / length
+        return x + 3e-4
+
+    def error(**options):
+        def loss(x):
+            return xp.sum(rc.scan(step, x, length=length, **options)[0])
+
+        (got,) = backend.gradients(loss, backend.arrays(angles, "float32"))
+        return np.linalg.norm(got - want)
+
+    assert error(inverse=undo) < 6 * error(memory=rc.Store())
+
+
 def test_one_mistaken_element_among_many(backend):
     xp, count = backend.xp, 100_000
     slip = np.where(np.arange(count) == 7, 1.001, 1)

@@ -5,6 +5,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import revcore as rc
+from revcore._numerics import fingerprint
+from revcore_torch._replay import host
+from revcore_torch._replay.fingerprints import fingerprints, misfits
+from revcore_torch._replay.sketches import packed, stacked
 
 
 def calls_in_training(branch_around, depth, x, **options):
@@ -58,3 +62,24 @@ def test_the_caller_may_write_its_input_after_the_forward(dtype):
     a, _ = rc.forward(steps, (x * 1e-60 + 1e-30, x))
     x.zero_()
     assert torch.autograd.grad(a.sum(), w) == (2 * 2048,)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("first", [1, 0, 1e-20, torch.inf, torch.nan])
+@pytest.mark.parametrize("way", ["NumPy", "Torch", "with no shortcut"])
+def test_each_way_to_a_misfit_gives_the_relative_error(monkeypatch, dtype, first, way):
+    x, noise = torch.randn(2, 64, 32, dtype=dtype)
+    x = x.sign() + x / 4
+    x[0, 0], noise[0, 0] = first, 0
+    eps = torch.finfo(dtype).eps
+    rows = packed(stacked(fingerprints([x], eps)))
+    if way != "NumPy":
+        monkeypatch.setattr(host, "_LARGEST", 0)
+    if way == "with no shortcut":
+        monkeypatch.setattr(fingerprint, "is_ordinary", lambda *_: False)
+    same, off = (
+        float(misfits([guess], [], rows, eps, 1.0)[-1])
+        for guess in (x, x * (1 + 1e3 * eps * noise))
+    )
+    assert same < 20 * eps
+    assert 200 * eps < off < 4000 * eps

@@ -42,18 +42,19 @@ class _Repaired(SpanRunner):
     """Keeps its first state and its last.
 
     Attributes:
+        share: As for `Backward`.
         enters: Whether an exact segment starts with it, so that views are all of a state.
         inverts: Whether it tries its inverses.
     """
 
     tolerance: float
+    share: float
     enters: bool
     inverts: bool = True
 
     def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
-        last, saved = record(
-            self.nodes, env, state, self.guard if keep else Guard("ignore")
-        )
+        guard = replace(self.guard, tolerance=self.tolerance)
+        last, saved = record(self.nodes, env, state, guard if keep else Guard("ignore"))
         if not keep:
             return last, None
         first = self.hold(narrowed(state) if self.enters else state)
@@ -136,7 +137,9 @@ class RepairedSteps(_Repaired):
         nodes, saved, given = self.nodes, kept[2], dict(given)
         share_sums(nodes, given)
         back = Backward(env, active, self.guard, self.tolerance, self.slots, {}, [])
-        back = back._replace(may_differ=bool(witnesses(nodes)), largest=kept[3])
+        back = back._replace(
+            may_differ=bool(witnesses(nodes)), largest=kept[3], share=self.share
+        )
 
         @jax.named_scope(_SCOPE)
         def recompute(first: Streams, totals: Env) -> tuple[Streams, Env]:
@@ -291,7 +294,7 @@ class RepairedLoop(_Repaired, Rewinding):
 
         def through(part: Scan, own: Backward, *args: Tree) -> Streams:
             state, of_state = part.undo(
-                own._replace(largest=largest), walk.state, *args
+                own._replace(largest=largest, share=self.share), walk.state, *args
             )
             states.append(state)
             return of_state
