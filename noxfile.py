@@ -45,7 +45,15 @@ TESTING = [
     "scipy",
 ]
 TORCH = ["torch", "transformers"]
-FINE_TUNING = ["accelerate", "datasets", "peft", "trl"]
+FINE_TUNING = [
+    "accelerate",
+    "bitsandbytes",
+    "datasets",
+    "peft",
+    "sentence-transformers",
+    "torchao",
+    "trl",
+]
 JAX = ["jax", "diffrax", "equinox", "flax", "optax"]
 
 # Installing the frameworks takes minutes, so sessions share these environments.
@@ -146,11 +154,10 @@ def jax(session):
 
 
 @nox.session
-def exhaustive(session):
-    """The combinations of options that `torch` and `jax` leave out, to save time."""
-    for name in ("torch", "jax"):
-        options = "--backend", name, "--exhaustive", "-m", "exhaustive"
-        suite(session, environment(session, name), *options)
+@nox.parametrize("name", ["torch", "jax"], ids=["torch", "jax"])
+def exhaustive(session, name):
+    """The suite with every case, and with none of the short cuts that save time."""
+    suite(session, environment(session, name), "--backend", name, "--exhaustive")
 
 
 @nox.session
@@ -202,7 +209,7 @@ def demo(session):
 
 @nox.session
 def pretrained(session):
-    """`wrap` with Trainer, PEFT and TRL, on SmolLM2. It downloads 270 MB."""
+    """`wrap` with the libraries of fine-tuning, on SmolLM2. It downloads 270 MB."""
     python = environment(session, "pretrained", [*TESTING, *TORCH, *FINE_TUNING])
     laws = "tests/torch/pretrained_laws.py"
     python("-m", "pytest", "-q", "--backend", "torch", laws, *session.posargs)
@@ -235,7 +242,7 @@ def breadth(session):
 @nox.session
 def bench(session):
     """Memory and time beside the peers. Arguments follow `--`, such as `--device cuda`."""
-    python = environment(session, "bench", [*TESTING, *TORCH, *JAX, "peft"])
+    python = environment(session, "bench", [*TESTING, *TORCH, *JAX, *FINE_TUNING])
     python(
         "-m",
         "pip",
@@ -290,7 +297,7 @@ def oldest(session):
 
 
 @nox.session
-@nox.parametrize("extra", [nox.param(x, id=x) for x in ("torch", "jax", "flax")])
+@nox.parametrize("extra", ["torch", "jax", "flax"], ids=["torch", "jax", "flax"])
 def newest(session, extra):
     """The suite on the newest versions that an extra resolves to."""
     framework = "torch" if extra == "torch" else "jax"
@@ -300,11 +307,12 @@ def newest(session, extra):
             f"The newest JAX needs `{NEWEST_PYTHON}`, and there is none on the PATH. "
             "Install Python 3.13, with `uv python install 3.13` or from conda-forge."
         )
-    declared = PROJECT["dependencies"], EXTRAS[extra], EXTRAS["plot"], EXTRAS["scipy"]
-    packages = [*itertools.chain(*declared), *ENVIRONMENTS[framework]]
+    packages = [*PROJECT["dependencies"], *EXTRAS[extra], *ENVIRONMENTS[framework]]
     upgrade = ["--upgrade", "--upgrade-strategy=eager"]
     python = environment(session, f"newest-{extra}", packages, upgrade, base)
     python("-m", "pip", "list")
+    if extra == "flax":  # The suite would mend this import, which a user cannot.
+        python("-c", "import revcore.flax as own; own.Sequential, own.LinenSequential")
     suite(session, python, "--backend", framework)
 
 

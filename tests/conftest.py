@@ -11,18 +11,21 @@ import itertools
 import json
 import os
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.harness.cases import spared
+
 FRAMEWORKS = ("torch", "jax")
 DURATIONS = Path(__file__).with_name("durations.json")
-# How XLA rounds depends on its optimiser, so a test whose path or name matches this runs
-# the code that users get. Others get code that is four times quicker to compile.
-ABOUT_ROUNDING = re.compile(
+# How XLA rounds, and what a large scatter holds, depend on its optimiser. So a test whose
+# path or name matches this runs the code that users get, and others get quick compilations.
+UNHURRIED = re.compile(
     "numerics/|examples/|gpu/|test_docs|repair|rounding|precision|_bit|xla|exact|kink"
+    "|wrap/test_memory"
 )
 
 settings.register_profile(
@@ -41,7 +44,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--exhaustive",
         action="store_true",
-        help="run each costly test on every combination of its options",
+        help="run every case of each costly test, with JAX's checks and its optimiser",
     )
     parser.addoption(
         "--record-durations",
@@ -91,27 +94,6 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", requested(metafunc.config), indirect=True)
 
 
-def _is_a_black_square(item, ranks):
-    """True for every other combination of the options of a costly test.
-
-    The other combinations still have each value of each option.
-
-    Args:
-        ranks: For each option of each test, the order of the values seen so far.
-    """
-    axes = [mark.args[0] for mark in item.iter_markers("parametrize")]
-    if len(axes) < 2:
-        return False
-    params, test = item.callspec.params, item.nodeid.partition("[")[0]
-    on_jax = params.get("backend") == "jax" or test.startswith("tests/jax/")
-    total = 0
-    for axis in axes:
-        names = axis.replace(",", " ").split() if isinstance(axis, str) else axis
-        seen = ranks[test, *names]
-        total += seen.setdefault(tuple(id(params[name]) for name in names), len(seen))
-    return total % 2 and (on_jax or item.get_closest_marker("slow"))
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Leave out what is marked for a backend or a device that this run is not about."""
@@ -120,7 +102,6 @@ def pytest_collection_modifyitems(config, items):
         absent.add("compilers")
     if not config.getoption("--exhaustive"):
         absent.add("exhaustive")
-    ranks = defaultdict(dict)
     for item in items:
         if item.nodeid.startswith("tests/examples/"):
             item.add_marker("slow")
@@ -129,8 +110,8 @@ def pytest_collection_modifyitems(config, items):
         for name in FRAMEWORKS:
             if f"on_{name}" in item.fixturenames:
                 item.add_marker(name)
-        if _is_a_black_square(item, ranks):
-            item.add_marker("exhaustive")
+    for item in list(spared(items)):
+        item.add_marker("exhaustive")
     left_out = [item for item in items if any(map(item.get_closest_marker, absent))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if not any(map(item.get_closest_marker, absent))]
@@ -178,7 +159,7 @@ def _laws_seen():
 
 @pytest.fixture(autouse=True)
 def _hurry_jax(request, _laws_seen):
-    """JAX checks its own jaxprs in one case of each law. `--exhaustive` saves no time."""
+    """JAX checks its own jaxprs in one case of each law, or in all if `--exhaustive`."""
     if "jax" not in requested(request.config):
         yield
         return
@@ -188,7 +169,7 @@ def _hurry_jax(request, _laws_seen):
     if "jax" in request.node.nodeid or "backend" not in request.fixturenames:
         _laws_seen.add(law)
     with pytest.MonkeyPatch.context() as monkeypatch:
-        if not (is_exhaustive or ABOUT_ROUNDING.search(law)):
+        if not (is_exhaustive or UNHURRIED.search(law)):
             harness("jax").hurried(monkeypatch)
         yield
 

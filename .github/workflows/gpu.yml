@@ -19,7 +19,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        job: [torch, jax, cross-backend]
+        job: [first, torch, jax, cross-backend]
     steps:
       - uses: actions/checkout@v4
         with:

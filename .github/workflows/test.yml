@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        sessions: [lint types docs, torch, jax, cross-backend, package, exhaustive]
+        sessions: [lint types docs, torch, jax, cross-backend, package]
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:

@@ -110,20 +110,9 @@ def share_compilations():
 def hurried(monkeypatch):
     """Compile quickly in this test, unless a program names its own options.
 
-    A program that is compiled ahead of time keeps the buffers that users get, since the
-    planner and the tests of memory read their sizes.
+    The buffers are those that users get, but for the few bytes of a scatter's loop.
     """
-    if jax.default_backend() != "cpu":
-        return
-    ahead_of_time = jax.stages.Lowered.compile
-
-    def same_buffers(lowered, *args, **kwargs):
-        with monkeypatch.context() as inside:
-            inside.setitem(globals(), "_unless_named", UNOPTIMISED)
-            return ahead_of_time(lowered, *args, **kwargs)
-
     monkeypatch.setitem(globals(), "_unless_named", quick_compile())
-    monkeypatch.setattr(jax.stages.Lowered, "compile", same_buffers)
 
 
 def _is_plain(x):
@@ -188,7 +177,9 @@ class Harness:
         return jax.grad(fn)
 
     def peak(self, loss, weights, state):
-        options = UNOPTIMISED if jax.default_backend() == "cpu" else {}
+        options = _unless_named or (
+            UNOPTIMISED if jax.default_backend() == "cpu" else {}
+        )
         compiled = jax.jit(jax.grad(loss)).lower(weights, state).compile(options)
         return compiled.memory_analysis().temp_size_in_bytes
 
