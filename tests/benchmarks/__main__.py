@@ -19,10 +19,17 @@ PARTS = [
     "llama",
     "finetune",
     "lengths",
+    "settings",
+    "counted",
     "wrap",
 ]
 # The others measure the host, or need a download.
 DEVICE_PARTS = ["workloads", "simulation", "llama", "wrap"]
+
+
+def part(name):
+    """A module of benchmarks. Each imports its own framework and libraries."""
+    return importlib.import_module(f"tests.benchmarks.{name}")
 
 
 def plot(curves, path):
@@ -64,7 +71,9 @@ def main():
     )
     parser.add_argument("--plot", type=Path, help="where to draw memory against depth")
     parser.add_argument("--plot-lengths", type=Path, help="and against sequence length")
-    parser.add_argument("--rounds", type=int, default=3, help="of timing a fine-tuning")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="of timing `finetune` and `settings`"
+    )
     args = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Keep Torch's profiler quiet.
     device = args.device.replace("cuda", "gpu")
@@ -75,22 +84,18 @@ def main():
     curves = {}
     for name in args.backend:
         importlib.import_module(f"tests.harness.on_{name}").select_device(device)
-        suite = importlib.import_module(f"tests.benchmarks.on_{name}")
+        suite = part(f"on_{name}")
         if "workloads" in args.only:
             for title, sizes in suite.WORKLOADS[size].items():
                 suite.compare(title, *sizes, args.seconds)
         if name == "jax" and "simulation" in args.only:
             simulation.report(size, args.seconds / 3)
-            importlib.import_module("tests.benchmarks.jax_loops").report(
-                args.seconds / 6
-            )
+            part("jax_loops").report(args.seconds / 6)
         if name == "jax" and "wrap" in args.only:
-            importlib.import_module("tests.benchmarks.jax_wrap").report(
-                args.seconds / 6
-            )
+            part("jax_wrap").report(args.seconds / 6)
         if name == "torch" and "simulation" in args.only:
             side, length = simulation.SIZES[size]
-            loops = importlib.import_module("tests.benchmarks.torch_loops")
+            loops = part("torch_loops")
             loops.report(side, length // 4, args.seconds / 3)
         if name == "torch" and "compiled" in args.only:
             suite.compiled(args.seconds)
@@ -106,15 +111,20 @@ def main():
         if name == "torch" and "residual" in args.only:
             suite.residual_net()
         if name == "torch" and {"finetune", "lengths"} & set(args.only):
-            finetune = importlib.import_module("tests.benchmarks.finetune")
+            finetune = part("finetune")
             for lora in (True, False) if "finetune" in args.only else ():
                 finetune.compare(lora, args.rounds)
             if "lengths" in args.only:
                 finetune.lengths(args.plot_lengths)
+        if name == "torch" and "settings" in args.only:
+            part("settings").report(args.rounds)
+        if name == "torch" and "counted" in args.only:
+            part("counted").report()
         if name == "torch" and "llama" in args.only:
-            importlib.import_module("tests.benchmarks.llama").compare(
-                size, args.seconds
-            )
+            for is_padded in False, True:
+                part("llama").compare(size, args.seconds, is_padded)
+        if name == "jax" and "llama" in args.only:
+            part("jax_llama").compare(size, args.seconds)
         suite.release()
     if args.plot and curves:
         plot(curves, args.plot)
