@@ -20,11 +20,15 @@ from tests.harness.on_torch import peak_bytes
 
 
 class Setting(NamedTuple):
-    """`build(large)` gives a model and its loss. `needs` are the libraries it imports."""
+    """`build(large)` gives a model and its loss.
+
+    It imports the libraries that it `needs`, and its gradients may differ by `rounding`.
+    """
 
     build: Callable
     target: float
     needs: tuple[str, ...] = ()
+    rounding: float = 1e-5
 
 
 def language_model(kind="Llama", width=64, words=128, **options):
@@ -155,6 +159,11 @@ def padded(large):
     return model, own_loss(ids, attention_mask=mask)
 
 
+def autocast(large):
+    model, loss = padded(large)
+    return model, torch.autocast(model.device.type, torch.bfloat16)(loss)
+
+
 def packed(large):
     length = 4096 if large else 2048
     positions = (torch.arange(length) % 700)[None]
@@ -265,6 +274,7 @@ SETTINGS = {
         partial(lora, base=torchao_nf4), 0.7, ("torchao",)
     ),
     "Padded sequences": Setting(padded, 0.4),
+    "Padded sequences, under autocast": Setting(autocast, 0.4, rounding=2**-7),
     "Packed sequences": Setting(packed, 0.4),
     "Attention by hand": Setting(by_hand, 0.35),
     "Attention by hand, with a cap and a window": Setting(
@@ -332,7 +342,7 @@ def report(rounds):
     for name, setting in SETTINGS.items():
         both = steps(setting, large=True)
         theirs, ours, error = compared(both)
-        assert error < 1e-4, (name, error)
+        assert error < setting.rounding, (name, error)
         times = {way: [] for way in both}
         for turn in range(rounds):
             for way in list(both)[:: -1 if turn % 2 else 1]:

@@ -41,6 +41,9 @@ def attend(
     **options: Any,
 ) -> Tensor | None:
     """`None` leaves the call to Torch."""
+    if dtype := Autocast([query]).dtypes.get(query.device.type):
+        query, key, value = (_cast(x, dtype) for x in (query, key, value))
+        attn_mask = attn_mask if attn_mask is None else _cast(attn_mask, dtype)
     tensors = query, key, value
     if not _private.attention_is_fused(
         *tensors, attn_mask, dropout_p, is_causal, **options
@@ -60,6 +63,11 @@ def attend(
             tiles = list(_tiles(attn_mask, rows))
             call = partial(_InSlices.apply, own, tiles, attn_mask, *tensors)
     return source.attend(call, tensors)
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """As autocast will cast it. Which kernel runs depends on that."""
+    return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
 
 
 class _Tile(NamedTuple):

@@ -340,7 +340,11 @@ def _with_copies(
     if any(x is None for x in copies.values()):
         return NotImplemented
     own, named = substitute((args, kwargs), Hollow, lambda x: copies.get(id(x), x))
-    result = func(*own, **named)
+    with contextlib.ExitStack() as stack:
+        given = find((own, named), Tensor)
+        if not torch.is_grad_enabled() and any(x.is_inference() for x in given):
+            stack.enter_context(torch.inference_mode())  # It may write one of those.
+        result = func(*own, **named)
     written = [x for x in lazies if _private.version(copies[id(x)])]
     for x in written:  # By an operator whose name does not say so.
         x.copy_(copies[id(x)])

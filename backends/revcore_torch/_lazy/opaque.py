@@ -1,23 +1,22 @@
 """Products that we can call but not look into, such as a quantised layer's.
 
-One joins a recipe only once a trial has shown that it treats its rows independently, draws
-no random number, writes nothing that it holds, and has no weight to train.
+One joins a recipe only once it has passed a trial.
 """
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, final
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from revcore._base.callables import find
 from revcore._base.errors import ReconstructionError
 from revcore._base.types import Function
+from revcore._strategies import tiling
 
 from .. import _private
-from .._arrays import can_read, graph_behind, leaves_of, without_autocast
+from .._arrays import can_read, without_autocast
 from .._context.settings import Autocast
 from .._replay.snapshot import snapshot
 from .arguments import is_affordable, rows_of
@@ -29,26 +28,9 @@ from .recording import Recording
 from .source import Source
 from .tensor import Contents, Hollow, is_plain, make_real
 from .tiles import gradients
+from .trial import Opaque, Verdicts, verdict
 
-Verdicts: TypeAlias = dict[Any, torch.dtype | None]
-"""For each kind of input, the dtype of the result, or `None` if the trial failed."""
-
-_ROWS = 8
-
-
-class Opaque(NamedTuple):
-    """A function from rows of `shape[1]` elements to rows of `shape[0]`.
-
-    Attributes:
-        held: The tensors that it reads besides.
-        state: Gives its other state, which a call must leave as it is.
-    """
-
-    fn: Function
-    shape: tuple[int, int]
-    held: Sequence[Tensor]
-    verdicts: Verdicts
-    state: Function = list
+_OF_SUBCLASSES: Verdicts = {}
 
 
 def by_a_subclass(
@@ -60,14 +42,12 @@ def by_a_subclass(
     if type(weight).__module__.startswith("torch."):  # Sharded, sparse or traced.
         return None
     held = [x for x in (weight, bias) if x is not None]
-    verdicts = vars(weight).setdefault("_revcore_verdicts", {})
 
     def fn(rows: Tensor) -> Tensor:
         return linear(rows, weight, bias)
 
-    return by_rows(
-        source, input, Opaque(fn, (len(weight), weight.shape[1]), held, verdicts)
-    )
+    shape = len(weight), weight.shape[1]
+    return by_rows(source, input, Opaque(fn, shape, held, weight, _OF_SUBCLASSES))
 
 
 def by_rows(source: Source, x: Tensor, product: Opaque) -> Tensor | None:
@@ -88,16 +68,13 @@ def by_rows(source: Source, x: Tensor, product: Opaque) -> Tensor | None:
         return None
     with Recording():
         device = x.device
-    if (rows := _rows(source, x, product.shape)) is None:
-        return None
-    autocast = Autocast([torch.empty(0, device=device)])
-    fn = partial(_call, autocast.around(product.fn), x.ndim)
-    key = x.dtype, x.ndim, device, tuple(autocast.dtypes.items())
-    if key not in product.verdicts:
-        product.verdicts[key] = _trial(
-            product, fn, torch.empty(0, dtype=x.dtype, device=device)
-        )
-    if (dtype := product.verdicts[key]) is None:
+    empty = torch.empty(0, dtype=x.dtype, device=device)
+    fn = partial(_call, Autocast([empty]).around(product.fn), x.ndim)
+    may_start = tiling.widens(before, after) and can_read(empty)
+    dtype = source.settled(
+        lambda: verdict(product, fn, empty, x.ndim) if is_lazy or may_start else None
+    )
+    if dtype is None or (rows := _rows(source, x, product.shape)) is None:
         return None
     example = torch.empty((0, after), dtype=dtype, device=device)
     fn = partial(_checked, fn, product.held, _private.versions(product.held), example)
@@ -119,7 +96,7 @@ def _rows(source: Source, x: Tensor, shape: tuple[int, int]) -> Rows | None:
         window = x.window()
         is_ours = x.contents.source is source and window and window.axis == -1
         return rows_of(x, window) if window and is_ours else None
-    if not (can_read(x) and source.picks_rows(x, shape)):
+    if not source.picks_rows(x, shape):
         return None
     source.started(operand := Operand(x, -1, source.sharing, source.edge_to(x)))
     return Rows(operand)
@@ -144,78 +121,6 @@ def _checked(
             "evaluated. Write it between steps, or wrap only the layers."
         )
     return fn(rows) if len(rows) else none
-
-
-def _trial(product: Opaque, fn: Function, like: Tensor) -> torch.dtype | None:
-    """Loud neighbours must change no bit of a row. Their order or number may round it."""
-    after, before = product.shape
-    half = _ROWS // 2
-
-    def rows(width: int) -> Tensor:
-        return torch.arange(_ROWS * width, device=like.device).sin().view(_ROWS, width)
-
-    def both(change: Function) -> tuple[Tensor, Tensor]:
-        x = change(rows(before)).to(like.dtype).requires_grad_()
-        with torch.enable_grad():
-            y = fn(x)
-        if any(leaf is not x for leaf in leaves_of(graph_behind([y]))):
-            raise _Unfit
-        with torch.no_grad():
-            (g,) = gradients([y], [x], [change(rows(after)).to(y.dtype)])
-        assert g is not None
-        return y.detach(), g
-
-    with (
-        _private.no_saved_tensor_hooks(),
-        without_autocast(like.device),
-        _Refusing(product.held),
-    ):
-        try:
-            quiet = both(torch.clone)
-            state = product.state()
-            loud = both(lambda x: torch.cat([x[:half], 1000 * x[half:]]))
-            turned = both(lambda x: x.flip(0))
-            few = both(lambda x: x[:half])
-        except (
-            Exception
-        ):  # It may refuse our input, and must then get the user's as it is.
-            return None
-    is_fit = list(map(id, state)) == list(map(id, product.state())) and all(
-        one[:half].equal(two[:half])
-        and _is_near(three.flip(0), one, torch.finfo(one.dtype).eps ** 0.5)
-        and _is_near(four, one[:half], 0.02)
-        for one, two, three, four in zip(quiet, loud, turned, few, strict=True)
-    )
-    return quiet[0].dtype if is_fit else None
-
-
-def _is_near(x: Tensor, y: Tensor, tolerance: float) -> bool:
-    return bool((x - y).float().norm() <= tolerance * y.float().norm())
-
-
-class _Unfit(Exception):
-    pass
-
-
-@final
-class _Refusing(_private.LightDispatchMode):
-    """Raises before an operation draws, or writes what is `held`."""
-
-    def __init__(self, held: Sequence[Tensor]) -> None:
-        super().__init__()
-        self._held = held
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        written = [args[i] for i, _ in _private.written_by(func) if i < len(args)]
-        targets = find([written, kwargs.get("out")], Tensor)
-        if torch.Tag.nondeterministic_seeded in func.tags or any(
-            _private.share_storage(x, y) for x in targets for y in self._held
-        ):
-            raise _Unfit
-        return func(*args, **kwargs)
 
 
 class _Called(torch.autograd.Function):

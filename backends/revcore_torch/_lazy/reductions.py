@@ -67,7 +67,7 @@ def _reduce(
         wanted: Wanted = "rows" if keepdim else "column"
         return _by_row(lambda rows: func(rows, -1, True, **kwargs), [input], wanted)
     if dim is not None and not kwargs:
-        return _across_rows(name, input, dim, keepdim)
+        return _across_rows(func, input, dim, keepdim)
     is_total = dim is None and not keepdim and name in _OF_ROWS_THEN_OF_ALL
     if not (is_total and _axis(input) and input.numel()):
         return NotImplemented
@@ -82,21 +82,24 @@ def _reduce(
     return rows if rows is NotImplemented else func(rows)
 
 
-def _across_rows(name: str, x: Any, dim: Any, keepdim: bool) -> Any:
+def _across_rows(func: Function, x: Any, dim: Any, keepdim: bool) -> Any:
     """A reduction of a few stacked tensors, or of the columns of a matrix."""
+    name = func.__name__
     dim = dim[0] if isinstance(dim, tuple | list) and len(dim) == 1 else dim
     if not (_axis(x) and type(dim) is int and -x.ndim <= dim < x.ndim):
         return NotImplemented
     if name not in _FOLDS or not x.is_floating_point():
         return NotImplemented
+    # Autocast may widen it.
+    dtype = func(torch.ones(1, dtype=x.dtype, device=x.contents.device), 0).dtype
     if 1 < x.shape[dim] <= _MOST_FOLDED:
         with _private.with_subclasses():
-            result = functools.reduce(_FOLDS[name], x.unbind(dim))
-            result = result / x.shape[dim] if name == "mean" else result
+            result = functools.reduce(_FOLDS[name], x.to(wide(x)).unbind(dim))
+            result = (result / x.shape[dim] if name == "mean" else result).to(dtype)
             return result.unsqueeze(dim) if keepdim else result
     if name != "logsumexp" or x.ndim != 2 or (found := _of_columns(x)) is None:
         return NotImplemented
-    result = (found[0] + found[1].log()).to(x.dtype)
+    result = (found[0] + found[1].log()).to(dtype)
     return result.unsqueeze(dim) if keepdim else result
 
 

@@ -54,6 +54,10 @@ class Source:
         """`picks`, for a product that we can call but not look into."""
         return False
 
+    def settled(self, choose: Function) -> Any:
+        """`choose()`; or in a replay, what it gave at this point of the forward."""
+        return choose()
+
     def after_mask(self, nbytes: int) -> None:
         """Attention will run in slices, which spares a copy of its mask of this size."""
 

@@ -79,7 +79,8 @@ def _as_function(
     if func is aten.index_put_.default and window.axis == -1 and not any(rest[2:]):
         (*leading, index), value = rest[:2]
         is_of_columns = len(leading) == x.ndim - 1 and all(i is None for i in leading)
-        if is_of_columns and is_plain(index) and index.ndim == 1 and not value.ndim:
+        is_constant = not (value.ndim or value.requires_grad)
+        if is_of_columns and is_plain(index) and index.ndim == 1 and is_constant:
             every = torch.arange(x.shape[-1], device=x.contents.device)
             return partial(_put, torch.isin(every, every[index])), [value]
     if not _is_plain_op(plain := _private.without_write(func)):

@@ -30,7 +30,8 @@ def must_keep_own(layer: Any) -> bool:
 
 
 def _is_torchs(own: Function) -> bool:
-    return getattr(own, "func", own) is checkpoint
+    has_context = "context_fn" in getattr(own, "keywords", ())
+    return getattr(own, "func", own) is checkpoint and not has_context
 
 
 @final

@@ -189,7 +189,7 @@ def _take(
             return _private.compiled_by(callback, inner, *args, **kwargs)
         if isinstance(role, ProductRole | None) or compiled:
             return (compiled or inner)(*args, **kwargs)
-        return call_without_graph(role, inner, args, kwargs)
+        return call_without_graph(role, module, inner, args, kwargs)
     if isinstance(role, ModelRole):
         callback = callback or (compiled and _private.callback_of(compiled))
         return call_model(role, module, inner, args, kwargs, callback)

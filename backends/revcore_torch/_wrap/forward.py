@@ -45,7 +45,8 @@ def call_model(
     if local.is_in_layer or not can_replay(role.setup.strategy):
         return inner(*args, **kwargs)
     if local.forward is not None and local.forward.is_bounded:
-        return inner(*args, **kwargs)
+        with _private.lifted(local.head if _minds_modes(model) else None):
+            return inner(*args, **kwargs)
     local.forward = forward = _Forward(role.setup, callback, is_bounded=True)
     try:
         with forward.around(role, model):
@@ -54,14 +55,26 @@ def call_model(
         local.forward = None
 
 
+def _minds_modes(model: nn.Module) -> bool:
+    """Under any function mode, Torch's encoder gives other values for padding."""
+    return isinstance(model, nn.TransformerEncoder)
+
+
 def call_without_graph(
-    role: LayerRole | ModelRole, inner: Function, args: Any, kwargs: Any
+    role: LayerRole | ModelRole,
+    module: nn.Module,
+    inner: Function,
+    args: Any,
+    kwargs: Any,
 ) -> Any:
     """`inner(*args, **kwargs)` under `no_grad`, where only the head has work to save."""
     setup, local = role.setup, role.setup.local
     if isinstance(role, LayerRole):
         with _private.lifted(local.head):
             return _inside(setup, inner, *args, **kwargs)
+    if _minds_modes(module):
+        with _private.lifted(local.head):
+            return inner(*args, **kwargs)
     is_nested = local.is_in_layer or local.head is not None
     if is_nested or isinstance(setup.strategy, Store) or _private.is_recorded():
         return inner(*args, **kwargs)
@@ -172,7 +185,8 @@ class _Forward:
         """The model's own code, in which a head is lazy and a budget counts."""
         head = Head(role.tables, self._setup, self._budget)
         self._heads = role.heads
-        self._modes.append(LazyProducts(head))
+        mode = None if _minds_modes(model) else LazyProducts(head)
+        self._modes += [mode] if mode else []
         self._setup.notes["head"] = ""
         if self._budget is not None:
             tables = [t for t in role.tables if t.weight.requires_grad and not t.sparse]
@@ -182,7 +196,7 @@ class _Forward:
             head.counter = BetweenLayers(self._budget)
             self._modes.append(head.counter)
         local, outer = self._setup.local, self._setup.local.head
-        local.head = self._modes[0]
+        local.head = mode
         try:
             with _private.lifted(outer), contextlib.ExitStack() as stack:
                 for mode in self._modes:

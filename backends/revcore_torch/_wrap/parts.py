@@ -48,12 +48,14 @@ class Choices(NamedTuple):
         tiled: For each tiled part, the latest product before its end.
         inside: The products in the tiled parts.
         aside: Which tensors of its result stay lazy.
+        settled: Its other choices, in order.
     """
 
     lazy: list[int]
     tiled: list[int]
     inside: set[int]
     aside: set[int]
+    settled: list[Any]
 
 
 @final
@@ -98,7 +100,8 @@ class Parts(Source):
         self._products = self.spared = self.work = self.attention_cost = 0
         self.kinds: set[str] = set()
         self.attended: list[Tensor] = []
-        self.choices = Choices([], [], set(), set(before.aside if before else ()))
+        self.choices = Choices([], [], set(), set(before.aside if before else ()), [])
+        self._settled = iter(before.settled if before else ())
         self._numbers = weakref.WeakKeyDictionary[Operand, int]()
         self.last: Tiled | None = None
         self.obstacle: str | None = None
@@ -146,6 +149,12 @@ class Parts(Source):
             *self._futile,
             *((n, self._shapes[n]) for n in own if n in self._shapes),
         }
+
+    def settled(self, choose: Function) -> Any:
+        if self._before is not None:
+            return next(self._settled, None)
+        self.choices.settled.append(choice := choose())
+        return choice
 
     def after_mask(self, nbytes: int) -> None:
         self.spared += nbytes

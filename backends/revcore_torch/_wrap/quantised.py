@@ -1,6 +1,7 @@
 """Modules that multiply by a quantised weight in a way of their own."""
 
 import copy
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,8 +10,9 @@ from revcore._base.types import Function
 
 from .. import _private
 from .._lazy.mode import current_source
-from .._lazy.opaque import Opaque, by_rows
+from .._lazy.opaque import by_rows
 from .._lazy.tensor import is_plain
+from .._lazy.trial import Opaque
 from .setup import ProductRole
 
 
@@ -34,17 +36,11 @@ def call_product(role: ProductRole, module: Any, own: Function, x: Any) -> Any:
     if source is None or not is_alone or not isinstance(x, Tensor):
         return own(module, x)
     twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
     for name, value in vars(module).items():
-        if any(value is table for table in _private.tables(module)):
-            vars(twin)[name] = copy.copy(value)
-    product = Opaque(
-        lambda rows: own(twin, rows),
-        (module.out_features, module.in_features),
-        _tensors(module),
-        role.verdicts.setdefault(module.training, {}),
-        lambda: [*vars(twin).values(), *_tensors(twin)],
-    )
+        is_container = isinstance(value, dict | list | set)
+        vars(twin)[name] = copy.copy(value) if is_container else value
+    shape = module.out_features, module.in_features
+    product = Opaque(partial(own, twin), shape, _tensors(module), twin, role.verdicts)
     with _private.without_overrides():
         result = by_rows(source, x, product)
     return own(module, x) if result is None else result

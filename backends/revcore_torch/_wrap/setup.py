@@ -102,11 +102,11 @@ class ProductRole:
     """The role of a quantised product in a layer.
 
     Attributes:
-        verdicts: What its trials have found, in training mode and out of it.
+        verdicts: What its trials have found.
     """
 
     setup: Setup
-    verdicts: dict[bool, Any] = field(default_factory=dict)
+    verdicts: dict[Any, Any] = field(default_factory=dict)
 
 
 Role: TypeAlias = LayerRole | ModelRole | ProductRole

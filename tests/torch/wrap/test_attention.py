@@ -12,7 +12,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import revcore as rc
 from revcore.torch import wrap
 from revcore_torch import _private
-from tests.torch.wrap.models import Model, assert_same, gradients, peak, tokens
+from tests.torch.wrap.models import (
+    Model,
+    assert_same,
+    error,
+    gradient,
+    gradients,
+    peak,
+    tokens,
+)
 
 LENGTH = 600
 PLACES = torch.arange(LENGTH)
@@ -88,6 +96,30 @@ def test_it_is_right_and_the_handle_says_if_it_was_tiled(name):
         assert ("attention tiled" in repr(handle)) == (name in TILED), handle
 
 
+def test_the_dropout_kernel_that_accelerators_take(monkeypatch):
+    monkeypatch.setattr(
+        F, "dropout", lambda x, p, *_: torch.native_dropout(x, p, True)[0]
+    )
+    model, ids = model_with(TILED["dropout"]), tokens(2, LENGTH)
+    want = gradients(model, lambda: model(ids, ids))
+    with wrap(model) as handle:
+        assert_same(gradients(model, lambda: model(ids, ids)), want)
+        assert "attention tiled" in repr(handle)
+
+
+def test_autocast_decides_the_kernel():
+    def mixed(self, q, k, v):  # As after a rotation by angles in float32.
+        return sdpa(q.float(), k.float(), v, GAPS >= 0)
+
+    model, ids = model_with(mixed).float(), tokens(2, LENGTH)
+    model.layers[0].mlp.attend = lambda self, q, k, v: sdpa(q.float(), k, v)
+    loss = torch.autocast(ids.device.type, torch.bfloat16)(lambda: model(ids, ids))
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        want = gradient(model, loss)
+        with wrap(model):
+            assert error(gradient(model, loss), want) < 2**-7
+
+
 class Telling(nn.Module):
     """Its layers return their attention's weights, of which a loss may use some."""
 
@@ -152,9 +184,10 @@ def test_a_kept_result_serves_two_backwards():
     with wrap(model, memory=rc.Budget(int(0.45 * peak(model, ids)))):
         torch.manual_seed(1)
         loss = model(ids, ids)
-        for _ in range(2):
-            got = gradients(model, lambda: loss, retain_graph=True)[1]
-            assert_same(got, want)
+        with Kernels() as kernels:
+            for _ in range(2):
+                assert_same(gradients(model, lambda: loss, retain_graph=True)[1], want)
+    assert not kernels.count
 
 
 def test_torch_says_which_kernel_it_will_take():

@@ -222,6 +222,33 @@ def test_losses_and_gradients(name):
     assert logits.were_made == (name in WHOLE)
 
 
+def test_a_mean_of_stacked_scores_in_16_bits_does_not_overflow():
+    model, ids = Model().half(), tokens()
+
+    def least():
+        z = model(ids).masked_fill(
+            torch.arange(WORDS) > 90, torch.finfo(torch.half).min
+        )
+        return torch.stack([z, z]).mean(0).amin(-1)
+
+    want = least()
+    with wrap(model):
+        assert_same(least(), want, 0)
+
+
+def test_a_trained_value_may_be_written_to_one_word_twice():
+    model, ids = Model().double(), tokens()
+
+    def loss():
+        z = model(ids)
+        z[..., [3, 3, 5]] = model.norm.bias[0]
+        return z.logsumexp(-1).sum()
+
+    want = gradients(model, loss)
+    with wrap(model):
+        assert_same(gradients(model, loss), want)
+
+
 def test_every_label_ignored():
     model, ids = Model(), tokens()
     want = gradients(model, lambda: model(ids, ids * 0 - 100))

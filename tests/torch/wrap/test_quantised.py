@@ -47,6 +47,32 @@ class Counting(Int8):
         return super().forward(x)
 
 
+class Calibrating(Int8):
+    limit = None
+
+    def forward(self, x):
+        if self.limit is None:
+            self.limit = x.detach().abs().max() / 2
+        return super().forward(x.clamp(-self.limit, self.limit))
+
+
+class Observing(Int8):
+    def __init__(self, linear):
+        super().__init__(linear)
+        self.seen = []
+
+    def forward(self, x):
+        self.seen.append(x.detach().abs().max())
+        return super().forward(x + 0 * self.seen[-1])
+
+
+class Switched(Int8):
+    rate = 0.0
+
+    def forward(self, x):
+        return super().forward(F.dropout(x, self.rate))
+
+
 class TrainedScale(Int8):
     def __init__(self, linear):
         super().__init__(linear)
@@ -75,7 +101,7 @@ def coded(linear):
 
 
 TILED = [Int8, ScaledByToken, coded]
-WHOLE = [ScaledByBatch, Outliers, Noisy, Counting, TrainedScale]
+WHOLE = [ScaledByBatch, Outliers, Noisy, Counting, Calibrating, Observing, TrainedScale]
 
 
 def model_with(kind):
@@ -94,3 +120,26 @@ def test_only_those_that_treat_tokens_apart_are_tiled_and_all_are_right(kind):
         assert ("parts tiled" in repr(handle)) == (kind in TILED), handle
     assert_same(list(model.buffers()), list(plain.buffers()))
     assert type(model.layers[0].mlp.up) is type(plain.layers[0].mlp.up)
+
+
+def test_a_trial_leaves_no_trace():
+    plain, model, ids = model_with(Observing), model_with(Observing), tokens(3, 333)
+    with wrap(model):
+        for each in plain, model:
+            torch.manual_seed(1)
+            each(ids, ids)
+    assert_same(*(each.layers[0].mlp.up.seen for each in (model, plain)))
+    with wrap(model := model_with(coded)):
+        model(ids, ids).backward()
+    assert not vars(model.layers[0].mlp.up.weight)
+
+
+def test_a_product_is_tried_again_when_its_attributes_change():
+    plain, model, ids = model_with(Switched), model_with(Switched), tokens(3, 333)
+    with wrap(model) as handle:
+        model(ids, ids).backward()
+        assert "parts tiled" in repr(handle)
+        for each in plain, model:
+            each.layers[1].mlp.up.rate = each.layers[2].mlp.down.rate = 0.5
+        want = gradients(plain, lambda: plain(ids, ids))
+        assert_same(gradients(model, lambda: model(ids, ids)), want)

@@ -10,7 +10,7 @@ WITHOUT_LIBRARIES = [name for name, own in settings.SETTINGS.items() if not own.
 def holds(name):
     setting = settings.SETTINGS[name]
     theirs, ours, error = settings.compared(settings.steps(setting, large=False))
-    assert error < 1e-5
+    assert error < setting.rounding
     assert ours <= setting.target * theirs
 
 

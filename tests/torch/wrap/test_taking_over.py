@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import revcore as rc
 from revcore.torch import wrap
@@ -68,15 +68,23 @@ def test_hugging_faces_checkpointing_changes_nothing(is_before, is_reentrant):
     )
 
 
-def test_checkpointing_that_offloads_is_left_to_do_so():
+def offloading(fn, *args):
+    with torch.autograd.graph.save_on_cpu():
+        return checkpoint(fn, *args, use_reentrant=False)
+
+
+SELECTIVE = partial(
+    checkpoint,
+    use_reentrant=False,
+    context_fn=partial(create_selective_checkpoint_contexts, []),
+)
+
+
+@pytest.mark.parametrize("own", [offloading, SELECTIVE], ids=["offload", "selective"])
+def test_checkpointing_that_does_more_is_left_to_do_so(own):
     model, ids = llama(), tokens(2, 256)
     want = gradients(model, lambda: model(ids).logits.sin().sum())
-
-    def offloading(fn, *args):
-        with torch.autograd.graph.save_on_cpu():
-            return checkpoint(fn, *args, use_reentrant=False)
-
-    model._set_gradient_checkpointing(gradient_checkpointing_func=offloading)
+    model._set_gradient_checkpointing(gradient_checkpointing_func=own)
     with wrap(model) as handle, Products() as products:
         assert_same(gradients(model, lambda: model(ids).logits.sin().sum()), want)
         assert "the model's own checkpointing" in repr(handle)
@@ -152,6 +160,42 @@ def test_the_head_is_lazy_in_evaluation_with_or_without_a_graph(mode):
             assert_same((model(ids, ids), model(ids).argmax(-1)), want[:2], 1e-5)
             if not torch.is_grad_enabled():  # Making them whole is then no news.
                 assert_same(model(ids).numpy(), want[2], 1e-5)
+
+
+def test_slices_of_the_logits_go_into_buffers_in_inference_mode():
+    def program():
+        logits, buffer = model(ids), torch.zeros(2, 4096)
+        buffer[:] = logits[:, -1]
+        buffer[:, :256] += logits[..., 3]
+        buffer[0].copy_(logits[1, 0])
+        return buffer
+
+    model, ids = Model(16, 4096).eval(), tokens(2, 256, 4096)
+    with torch.inference_mode():
+        want = program()
+        with wrap(model):
+            assert_same(program(), want, 1e-5)
+
+
+class Pooling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        self.embed, self.encoder = nn.Embedding(101, 8), nn.TransformerEncoder(layer, 2)
+
+    def forward(self, ids):
+        padding = torch.arange(11) > torch.arange(3)[:, None] + 5
+        return self.encoder(self.embed(ids), src_key_padding_mask=padding).mean(1)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("part", ["", "encoder"])
+def test_torchs_encoder_still_drops_padding_in_evaluation(part):
+    model = Pooling().eval()
+    with torch.no_grad():
+        want = model(tokens())
+        with wrap(model.get_submodule(part)):
+            assert_same(model(tokens()), want, 0)
 
 
 def test_a_teacher_that_is_updated_keeps_its_old_scores():
