@@ -136,6 +136,6 @@ def _projected(
 
 def _levels(pieces: list[Tensor]) -> list[Any]:
     """The sum of their `level_tallies`, if they have any."""
-    backend, arrays = viewed(pieces)
+    backend, arrays = viewed(pieces, counts=True)
     tallies = level_tallies(backend, [x.reshape(-1) for x in arrays])
     return [functools.reduce(operator.add, tallies)] if tallies else []

@@ -23,19 +23,26 @@ from .. import _arrays, _private
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LARGEST = 2**18  # Beyond this, Torch's threads win.
+# In elements. Beyond these Torch is as fast, and its profiler sees what it allocates.
+_LARGEST, _LARGEST_COUNTED = 2**13, 2**18
 _DTYPES = {torch.bool, torch.int32, torch.int64, torch.float32, torch.float64}
 
 
-def viewed(values: Sequence[Any]) -> tuple[Counting, Sequence[Any]]:
-    """A backend, and the `values` as its arrays. Numbers stay as they are."""
+def viewed(
+    values: Sequence[Any], *, counts: bool = False
+) -> tuple[Counting, Sequence[Any]]:
+    """A backend, and the `values` as its arrays. Numbers stay as they are.
+
+    Args:
+        counts: Whether their elements will only be compared and counted.
+    """
     if _private.in_func_transform():
         return _arrays, values
     arrays = []
     for x in values:
         if isinstance(x, Tensor):
             is_plain = type(x) is Tensor and x.is_cpu and x.dtype in _DTYPES
-            if not is_plain or x.numel() > _LARGEST:
+            if not is_plain or x.numel() > (_LARGEST_COUNTED if counts else _LARGEST):
                 return _arrays, values
             x = x.numpy(force=True)
         arrays.append(x)

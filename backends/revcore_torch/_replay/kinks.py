@@ -46,7 +46,7 @@ def tally_of(outputs: Tree, start: int) -> Tensor | None:
         kinks = [kink for node in nodes for kink in _kinks_in(node)]
         if not kinks:
             return None
-        backend, sides = viewed([side for kink in kinks for side in kink])
+        backend, sides = viewed([side for kink in kinks for side in kink], counts=True)
         return tensor(tally(backend, list(zip(sides[::2], sides[1::2], strict=True))))
 
 

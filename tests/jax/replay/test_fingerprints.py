@@ -107,7 +107,7 @@ def test_a_transformer_holds_three_matrices_of_scores(monkeypatch):
 @pytest.mark.parametrize("lost", [0, 1], ids=["healthy", "a seed is lost"])
 def test_a_small_exact_stream_is_repaired_only_if_it_has_lost_digits(lost):
     seed = jnp.asarray(X[:4] * (1e-30 if lost else 1))
-    steps = rc.alternate([jnp.sin, jnp.abs, jnp.cos, jnp.sin])
+    steps = rc.alternate([jnp.sin, jnp.zeros_like, jnp.sin, jnp.abs, jnp.cos, jnp.sin])
     report = rc.check(steps, (jnp.asarray(X[4:8]), seed))
     assert report.ok
     assert bool(report.repairs) == lost
