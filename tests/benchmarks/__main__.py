@@ -19,6 +19,7 @@ PARTS = [
     "llama",
     "finetune",
     "lengths",
+    "faster",
     "settings",
     "counted",
     "wrap",
@@ -116,6 +117,8 @@ def main():
                 finetune.compare(lora, args.rounds)
             if "lengths" in args.only:
                 finetune.lengths(args.plot_lengths)
+        if name == "torch" and "faster" in args.only:
+            part("finetune").faster(args.rounds)
         if name == "torch" and "settings" in args.only:
             part("settings").report(args.rounds)
         if name == "torch" and "counted" in args.only:

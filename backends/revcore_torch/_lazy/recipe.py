@@ -233,7 +233,7 @@ class Operation:
     @property
     def working(self) -> int:
         """The bytes of one row in a backward: what is read again, and three more arrays."""
-        own = {
+        own: dict[Any, int] = {
             x: x.example.shape[-1] * x.example.element_size() for x in self.operations
         }
         read = {recipe_of(x) for one in own if not one.is_linear for x in one.arguments}

@@ -67,7 +67,8 @@ def _state(x: Any, mark: Function, depth: int = _DEPTH) -> Hashable:
     else:
         return x if isinstance(x, Hashable) else id(x)
     inner = [_state(part, mark, depth - 1) for part in parts] if depth else [len(parts)]
-    return type(x), isinstance(x, Tensor) and mark(x), *inner
+    state: tuple[Any, ...] = (type(x), isinstance(x, Tensor) and mark(x), *inner)
+    return state
 
 
 def _trial(product: Opaque, fn: Function, like: Tensor) -> torch.dtype | None:
@@ -100,9 +101,8 @@ def _trial(product: Opaque, fn: Function, like: Tensor) -> torch.dtype | None:
             loud = both(lambda x: torch.cat([x[:half], 1000 * x[half:]]))
             turned = both(lambda x: x.flip(0))
             few = both(lambda x: x[:half])
-        except (
-            Exception
-        ):  # It may refuse our input, and must then get the user's as it is.
+        except Exception:
+            # It may refuse our input, and must then get the user's as it is.
             return None
     is_fit = state == _state(product.owner, id) and all(
         one[:half].equal(two[:half])

@@ -150,14 +150,13 @@ def _taking_own(module: nn.Module, forward: Any) -> Function:
 
 def _given_back(forward: Any) -> Any:
     """The `forward` that this one stands in for, if it is one of `_taking_own`'s."""
-    method, own = getattr(forward, _TAKEN, (None, None))
+    if not hasattr(forward, _TAKEN):
+        return None
+    method, own = getattr(forward, _TAKEN)
     if isinstance(forward, types.MethodType) and forward.__func__ is method:
         return types.MethodType(own, forward.__self__)
-    return (
-        own
-        if isinstance(forward, functools.partial) and forward.func is method
-        else None
-    )
+    is_ours = isinstance(forward, functools.partial) and forward.func is method
+    return own if is_ours else None
 
 
 def _by_rows(own: Function) -> Function:

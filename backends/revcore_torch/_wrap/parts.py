@@ -227,8 +227,9 @@ class Parts(Source):
         """Many layers return the weights of their attention, and few models read them."""
         for i, x in enumerate(results if self._before is None else ()):
             recipe = x.contents.recipe if isinstance(x, Hollow) else None
-            is_scores = isinstance(recipe, Operation) and recipe.is_batched
-            if is_scores and self._products_in(recipe) & self.choices.inside:
+            if not (isinstance(recipe, Operation) and recipe.is_batched):
+                continue
+            if self._products_in(recipe) & self.choices.inside:
                 self.choices.aside.add(i)
         return self.choices.aside
 
