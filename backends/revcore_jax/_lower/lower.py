@@ -227,6 +227,7 @@ class SpanTracer:
             used=reads if adds else reads + step.targets(before),
             backwards=step.backwards,
             fence=not (is_exact(before) or scope.passes),
+            in_loop=bool(scope.passes),
             running_sum=running,
             recalled=recalled,
         )

@@ -34,7 +34,7 @@ class Fingerprint(NamedTuple):
     """What the forward keeps of a stream.
 
     Attributes:
-        scale: Its `Scale`, and for an accumulator also its largest root.
+        scale: Its `Scale`, or only its usual root if its terms are its bits.
     """
 
     projections: Array
@@ -44,9 +44,13 @@ class Fingerprint(NamedTuple):
     def usual(self) -> Array:
         return self.scale[..., 0]
 
+
+class ExactFingerprint(Fingerprint):
+    """That of an accumulator, whose `scale` ends with its largest root."""
+
     @property
-    def largest(self) -> Array | None:
-        return self.scale[..., 2] if self.scale.shape[-1] > 2 else None
+    def largest(self) -> Array:
+        return self.scale[..., -1]
 
 
 class _Gauge(NamedTuple):
@@ -56,19 +60,25 @@ class _Gauge(NamedTuple):
         is_literal: Whether its terms are its bits, so that each element must have its own
             digits right. An exact stream can meet that, and if it is small, then finding
             its scale first would take longer than its step.
+        in_loop: Whether its step is the body of a loop. In a list each step has its own
+            code, and a shortcut would add more to the compiler's time than it saves.
     """
 
     precision: Precision
     tolerance: float
     is_exact: bool
     is_literal: bool
+    in_loop: bool
 
     @classmethod
-    def of(cls, stream: Accumulator | Array, eps: float, tolerance: float) -> "_Gauge":
+    def of(
+        cls, stream: Accumulator | Array, eps: float, tolerance: float, in_loop: bool
+    ) -> "_Gauge":
         x, is_exact = read(stream), type(stream) is Accumulator
         is_small = 0 < max(tolerance, 1e-5) * math.sqrt(x.size) <= 1e-3
         is_literal = is_exact and x.dtype == jnp.float32 and is_small
-        return cls(Precision.of(_arrays, x, eps), tolerance, is_exact, is_literal)
+        precision = Precision.of(_arrays, x, eps)
+        return cls(precision, tolerance, is_exact, is_literal, in_loop)
 
     def unit(self, reals: Array) -> float:
         """The error that moves an element's integer by one."""
@@ -77,17 +87,22 @@ class _Gauge(NamedTuple):
 
 
 def fingerprint(
-    stream: Accumulator | Array, eps: float, tolerance: float
+    stream: Accumulator | Array, eps: float, tolerance: float, in_loop: bool = True
 ) -> Fingerprint:
     """Of a stream that a step reads, which computes with this `eps`."""
-    gauge = _Gauge.of(stream, eps, tolerance)
-    return Fingerprint(*_fingerprint(lax.stop_gradient(read(stream)), gauge))
+    gauge = _Gauge.of(stream, eps, tolerance, in_loop)
+    kind = ExactFingerprint if gauge.is_exact else Fingerprint
+    return kind(*_fingerprint(lax.stop_gradient(read(stream)), gauge))
 
 
 def misfit(
-    stream: Accumulator | Array, kept: Fingerprint, eps: float, tolerance: float
+    stream: Accumulator | Array,
+    kept: Fingerprint,
+    eps: float,
+    tolerance: float,
+    in_loop: bool = True,
 ) -> Array:
-    gauge = _Gauge.of(stream, eps, tolerance)
+    gauge = _Gauge.of(stream, eps, tolerance, in_loop)
     return _misfit(lax.stop_gradient(read(stream)), kept, gauge)
 
 
@@ -120,7 +135,7 @@ def _literal_fingerprint(reals: Array) -> tuple[Array, Array]:
         [*_weighted(_literally(reals), 0), sizes >> 23, jnp.sign(sizes)], [sizes]
     )
     usual = exponents // jnp.maximum(count, 1) << 23
-    ends = jnp.stack([usual, 0 * usual, largest]).view(jnp.float32)
+    ends = jnp.stack([usual, largest]).view(jnp.float32)
     return jnp.stack(projected), jnp.sqrt(ends)
 
 
@@ -164,7 +179,8 @@ def _projected(
         fits = formulas.is_ordinary(reals, least, most, usual) & (most * gain < _MOST)
         return lax.cond(fits, lambda: (jnp.stack(projected), own), weighing_each)
 
-    if reals.dtype != jnp.float32 or reals.size < _FEWEST or _arrays.is_on_mesh(reals):
+    pays = gauge.in_loop and reals.dtype == jnp.float32 and reals.size >= _FEWEST
+    if not pays or _arrays.is_on_mesh(reals):
         return weighing_each()
     # An accelerator would wait for the condition.
     return cast(

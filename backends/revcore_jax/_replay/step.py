@@ -34,7 +34,14 @@ from .._trace.kinks import tallies_of
 from .._trace.survey import is_fragile, may_differ
 from .._trace.variables import Env, Var, pick, vars_in
 from .._views import narrowed, views, with_views
-from .fingerprints import Fingerprint, fingerprint, largest_root, misfit, mismatch
+from .fingerprints import (
+    ExactFingerprint,
+    Fingerprint,
+    fingerprint,
+    largest_root,
+    misfit,
+    mismatch,
+)
 from .guard import Drift, drift_of, nan_factor, record_of, report_drifts
 
 _LARGE = 2**14  # From so many elements on, a kernel costs less than its work.
@@ -204,6 +211,7 @@ class TracedStep(ReversibleNode):
         revert: `None` unless it is to be undone.
         fence: Whether to keep XLA from fusing it with its neighbours. Outside a scan,
             it would chain their elementwise work, and keep every link's operands.
+        in_loop: Whether it is in the body of a scan.
         running_sum: How to add its log-determinant to the span's, if it does so itself.
         witness: For sketches of all that it gives, if it may not repeat itself.
         recalled: The vars of the side output, if `revert` takes that, and the types of
@@ -218,6 +226,7 @@ class TracedStep(ReversibleNode):
     used: tuple[int, ...] = ()
     backwards: bool = False
     fence: bool = False
+    in_loop: bool = False
     running_sum: RunningSum | None = None
     witness: Var | None = None
     recalled: tuple[Any, ...] | None = None
@@ -252,7 +261,10 @@ class TracedStep(ReversibleNode):
         saved = None
         if guard.on_drift != "ignore":
             tolerance = cast(float, guard.tolerance)
-            prints = {i: fingerprint(state[i], self.eps, tolerance) for i in self.used}
+            prints = {
+                i: fingerprint(state[i], self.eps, tolerance, self.in_loop)
+                for i in self.used
+            }
             witness = env[self.witness] if self.witness else None
             saved = _Saved(prints, witness, self._tally(env, state, value))
         # Tying them to the state keeps XLA from putting them off.
@@ -369,7 +381,7 @@ class TracedStep(ReversibleNode):
         """That of the input which its inverse has made."""
         misfits, errors = self._misfits(backward, before, saved), []
         for i, kept in saved.fingerprints.items():
-            if kept.largest is not None:
+            if isinstance(kept, ExactFingerprint):
                 bits = 106 if before[i].grid.double else 48
                 is_lost = is_outgrown(jnp, kept.usual, backward.largest[i], bits)
                 errors.append(jnp.where(is_lost, jnp.float32(jnp.inf), 0))
@@ -390,7 +402,7 @@ class TracedStep(ReversibleNode):
         self, backward: Backward, state: Streams, saved: _Saved
     ) -> dict[int, Array]:
         return {
-            i: misfit(state[i], kept, self.eps, backward.tolerance)
+            i: misfit(state[i], kept, self.eps, backward.tolerance, self.in_loop)
             for i, kept in saved.fingerprints.items()
         }
 
@@ -471,6 +483,6 @@ def largest_roots(saved: Tree, last: Streams) -> dict[int, Array]:
     }
     for own in jax.tree.leaves(saved, is_leaf=lambda x: isinstance(x, _Saved)):
         for i, kept in own.fingerprints.items() if isinstance(own, _Saved) else ():
-            if kept.largest is not None:
+            if isinstance(kept, ExactFingerprint):
                 found.setdefault(i, []).append(jnp.max(kept.largest))
     return {i: functools.reduce(jnp.maximum, roots) for i, roots in found.items()}
