@@ -102,9 +102,12 @@ class Framework:
         def read(name: str) -> Any:
             if name.startswith("__"):
                 raise AttributeError(name)
-            with self.explained():
+            try:
                 source = import_module(module) if isinstance(module, str) else module
                 x = getattr(source, name)
+            except (AttributeError, ImportError):
+                with self.explained():
+                    raise
             if type(x) is ModuleType:
                 x = self.view(x)
             if not isinstance(x, int):

@@ -9,7 +9,7 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, final
+from typing import Any, NamedTuple, Protocol, final
 
 from .._base.errors import warn
 from .._base.sizes import format_size
@@ -95,6 +95,9 @@ class Keeping:
 
     def note(self, *arrays: object) -> None:
         """These have been allocated."""
+
+    def note_shared(self, holders: Sequence[Any]) -> None:
+        """These share one allocation, which lasts as long as any of them."""
 
     def make_room(self, need: Callable[[], int]) -> bool:
         """Drop what it takes for so many more bytes to fit, if they can."""

@@ -29,13 +29,14 @@ def storages(*trees: Any) -> Iterator[torch.UntypedStorage]:
             yield x.untyped_storage()
 
 
-def by_address(*trees: Any) -> dict[Any, torch.UntypedStorage]:
-    """`storages`, with one for all those that share memory until they are written."""
-    return {
-        (x.device, _private.address(x) or id(storage)): storage
-        for x in flatten(trees)[0]
-        for storage in storages(x)
-    }
+def by_address(*trees: Any) -> dict[Any, list[torch.UntypedStorage]]:
+    """`storages`, in groups that share memory until they are written."""
+    groups: dict[Any, list[torch.UntypedStorage]] = {}
+    for x in flatten(trees)[0]:
+        for storage in storages(x):
+            key = x.device, _private.address(x) or id(storage)
+            groups.setdefault(key, []).append(storage)
+    return groups
 
 
 def _has_memory(x: Tensor) -> bool:

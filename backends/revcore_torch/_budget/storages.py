@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any, final
 
 import torch
@@ -41,27 +42,31 @@ class StorageBudget(ByteBudget):
     def __init__(self, strategy: Budget) -> None:
         super().__init__(strategy.nbytes)
         self._strategy = strategy  # So that its id stays its own.
-        self._storages: dict[int, Any] = {}
+        self._blocks = weakref.WeakKeyDictionary[torch.UntypedStorage, _Block]()
 
     def note(self, *tensors: Any) -> None:
         for item in tensors:
             is_storage = isinstance(item, torch.UntypedStorage)
             for storage in [item] if is_storage else storages(*item):
-                if id(storage) not in self._storages:
-                    self._follow(storage)
+                self.note_shared([storage])
 
-    def _follow(self, storage: torch.UntypedStorage) -> None:
-        key = id(storage)
-        size = storage.nbytes()
-        budget = weakref.ref(self)
+    def note_shared(self, holders: Sequence[torch.UntypedStorage]) -> None:
+        known = (self._blocks[x] for x in holders if x in self._blocks)
+        block = next(known, None) or _Block(self, holders[0].nbytes())
+        self._blocks.update(dict.fromkeys(holders, block))
 
-        def freed(_: object) -> None:
-            if (own := budget()) is not None:
-                del own._storages[key]
-                own.alive -= size
 
-        self._storages[key] = weakref.ref(storage, freed)
-        self.alive += size
+@final
+class _Block:
+    """Memory that counts against a budget while a storage refers to it."""
+
+    def __init__(self, budget: StorageBudget, nbytes: int) -> None:
+        self._budget, self._nbytes = weakref.ref(budget), nbytes
+        budget.alive += nbytes
+
+    def __del__(self) -> None:
+        if (budget := self._budget()) is not None:
+            budget.alive -= self._nbytes
 
 
 @final

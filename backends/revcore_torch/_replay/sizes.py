@@ -123,9 +123,8 @@ def count_residuals(
     inputs = by_address(given)
     older = by_address(frame.context.modules.watched, frame.outside())
     found = by_address([held_by(residual.tensor) for residual in frame.residuals()])
-    own = {
-        k: inputs.get(k, s) for k, s in found.items() if k in inputs or k not in older
-    }
-    keeping.note(*own.values())
-    sizes = {key: s.nbytes() for key, s in own.items()}
+    own = {k: group for k, group in found.items() if k in inputs or k not in older}
+    for key, group in own.items():
+        keeping.note_shared([*inputs.get(key, ()), *group])
+    sizes = {key: group[0].nbytes() for key, group in own.items()}
     return sum(n for key, n in sizes.items() if key not in inputs), sum(sizes.values())

@@ -243,7 +243,7 @@ class _Forward:
             call.tiles = self._tiles(role, run, call, seen)
             call.futile = seen.futile if seen else ()
             call.results = [] if self._budget is not None else None
-        if self._setup.notes[role.stack] == UNSEEN:
+        if self._setup.notes.get(role.stack, UNSEEN) == UNSEEN:
             self._setup.notes[role.stack] = "not tiled: no part would gain"
         if (budget := self._budget) is not None:
             budget.note([x for x in (*state, *call.others) if x.grad_fn is not None])

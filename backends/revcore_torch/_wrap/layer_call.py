@@ -237,8 +237,10 @@ def _outputs(
     pairs = zip(given, versions, strict=True)
     passed = {id(x) for x, version in pairs if _private.version(x) == version}
     aside = parts.choices.aside if parts else ()
-    own = [x for i, x in enumerate(tensors_in(result)) if i not in aside]
-    return [x for x in own if is_stream(x) and id(x) not in passed]
+    own = enumerate(tensors_in(result))
+    return [
+        x for i, x in own if i not in aside and is_stream(x) and id(x) not in passed
+    ]
 
 
 def _ends_with(part: Tiled, outputs: list[Tensor], start: int) -> bool:

@@ -120,7 +120,8 @@ class LayerRun(Run):
         update: Update,
     ) -> list[Any]:
         call = cast(BoundCall, step).call
-        return super()._sketches(sketch, step, call.vouching or None, update)
+        vouching = call.parts and call.vouching
+        return super()._sketches(sketch, step, vouching or None, update)
 
     def _fill(self, pending: PendingChecks, index: int) -> None:
         self.keep_input()
@@ -141,7 +142,7 @@ class LayerRun(Run):
             super()._reach(pending, index, state)
         finally:
             self._call(index).end_replay()
-        if not _private.graph_is_retained():
+        if self._attention_costs and not _private.graph_is_retained():
             self.drop_result(index)
 
     def _call(self, index: int) -> LayerCall:

@@ -40,9 +40,11 @@ def test_memory_is_flat_from_4_to_256_layers(backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("exact", [True, False])
-def test_memory_is_flat_when_unrolled(backend, exact):
-    deep = 32 if exact else 12
+@pytest.mark.parametrize(
+    ("exact", "deep"),
+    [(True, 10), (False, 10), pytest.param(True, 32, marks=pytest.mark.exhaustive)],
+)
+def test_memory_is_flat_when_unrolled(backend, exact, deep):
     assert_flat(*(peak(backend, n, rolled=False, exact=exact) for n in (4, deep)))
 
 

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import revcore as rc
+from revcore_torch._replay import host
 from tests.harness.on_torch import peak_bytes
 from tests.torch.models import WIDTH, couple, data, every_run, score, stack
 
@@ -228,6 +229,7 @@ def test_no_tensor_strays_from_the_meta_device(exact, on_drift):
     ("on_drift", "waits"), [("raise", 1), ("nan", 0), ("ignore", 0)]
 )
 def test_the_backward_waits_for_the_device_at_most_once(monkeypatch, on_drift, waits):
+    monkeypatch.setattr(host, "_DTYPES", set())  # As on a device, NumPy gets no view.
     fs, reads = stack(6), []
     steps = [rc.alternate(fs[:3]), rc.Layer(lambda s: s[::-1]), rc.alternate(fs[3:])]
     state = data()

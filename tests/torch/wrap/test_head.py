@@ -438,12 +438,14 @@ def test_making_large_logits_whole_is_said():
     assert "made whole for `cumsum`" in repr(handle)
 
 
-def test_evaluation_is_left_alone():
-    handle = wrap(model := Model())
+def test_small_logits_are_lazy_in_evaluation_only_if_they_have_a_backward():
+    want = (model := Model().eval())(tokens())
+    handle = wrap(model)
     with torch.no_grad():
         assert type(model(tokens())) is torch.Tensor
-    assert type(model.eval()(tokens())) is torch.Tensor
-    assert "evaluation mode" in repr(handle)
+    got = model(tokens()).logsumexp(-1)
+    assert "never made whole" in repr(handle)
+    torch.testing.assert_close(got, want.logsumexp(-1))
 
 
 @pytest.mark.parametrize("tied", [False, True])
