@@ -148,7 +148,7 @@ def _check_model(model: WrappedModel) -> Report:
 
 
 def _check_steps(program: Program, streams: Streams) -> Report:
-    memory, exact = program.memory, program.exact
+    memory = program.memory
     backend, measure = program.backend, engine_of(program.backend).measure_gradients
     worst = _Errors()
     storing = replace(program, memory=Store(), guard=Store().guard)
@@ -158,13 +158,12 @@ def _check_steps(program: Program, streams: Streams) -> Report:
     tried = measure(replace(program, guard=guard), streams)
     tolerance = plain_tolerance = _tolerance(coarsest(backend, streams))
     # With no accumulators, `Store()` is the plain loop, and there is nothing to compare.
-    plain = measure(replace(storing, exact=False), streams) if exact else None
+    rounding = replace(storing, exact=False)
+    plain = measure(rounding, streams) if stored.has_exact_sums else None
     plain_error = plain and _distance(backend, stored, plain)
     if plain and plain_error and plain_error > tolerance:
         # Chaos, or 16 bits, can make the plain loop itself that uncertain.
-        nudged = measure(
-            replace(storing, exact=False), streams.map(partial(_nudged, backend))
-        )
+        nudged = measure(rounding, streams.map(partial(_nudged, backend)))
         plain_tolerance = max(tolerance, _MARGIN * _distance(backend, nudged, plain))
     return Report(
         worst.in_order(),

@@ -38,12 +38,14 @@ class Measurement(NamedTuple):
         peak: The most bytes alive at once, the weights and these gradients apart.
         outputs: The floating streams of the last state, and the floating side outputs.
         eps: The epsilon of any precision that it used and that its arrays do not show.
+        has_exact_sums: Whether any segment was exact.
     """
 
     gradients: list[Array]
     peak: int
     outputs: Sequence[Array]
     eps: float = 0.0
+    has_exact_sums: bool = False
 
 
 class Site(NamedTuple):

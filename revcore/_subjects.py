@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ._base import parts
+from ._base.backend import describe
 from ._base.state import Streams
 from ._base.types import Exact, State
 from ._engine import WrappedModel
@@ -40,6 +41,13 @@ def examine(
         return on_program(*loop)
     elif (model := _wrapped(subject, state, memory)) is not None:
         return on_model(model)
+    elif callable(subject):
+        raise TypeError(
+            f"The first argument is {describe(subject)}, which is not a step. "
+            "Pass a model or a loss that `rc.torch.wrap` or `rc.jax.wrap` has "
+            "wrapped, with no `jit` around it; a loop as `partial(rc.scan, step)`; one "
+            "of revcore's containers; or a list of steps, such as `[rc.Layer(f)]`."
+        )
     else:
         entry(subject, state, memory=REVERSE, exact=True)
     return found[0]

@@ -43,4 +43,5 @@ def measure_gradients(program: Program, state: Streams) -> Measurement:
     analysis = compiled.memory_analysis()
     assert analysis is not None
     peak = analysis.temp_size_in_bytes + sum(x.nbytes for x in last)
-    return Measurement(gradients, peak, last)
+    is_exact = any(node.enters for node in bound)
+    return Measurement(gradients, peak, last, has_exact_sums=is_exact)

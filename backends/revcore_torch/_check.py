@@ -1,5 +1,6 @@
 """One measured forward and backward, for `revcore.check`."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -20,13 +21,21 @@ from ._execute import execute
 def measure_gradients(program: Program, state: Streams) -> Measurement:
     state = state.map(trainable)
     with trial(program.steps, state), Meter() as meter:
-        gradients, outputs = _differentiate(program, state)
-    return Measurement(gradients, meter.peak_of_what_was_freed(), outputs)
+        found, outputs, is_exact = _differentiate(program, state)
+    # Each strategy's graph has its own order, and leaves that the steps made have gone.
+    places = {id(x): i for i, x in enumerate(state)}
+    kept = {id(leaf()): gradient for leaf, gradient in found if leaf() is not None}
+    order = sorted(kept, key=lambda key: (places.get(key, len(places)), key))
+    peak = meter.peak_of_what_was_freed()
+    return Measurement(
+        [kept[key] for key in order], peak, outputs, has_exact_sums=is_exact
+    )
 
 
 def _differentiate(
     program: Program, state: Streams
-) -> tuple[list[Tensor], list[Tensor]]:
+) -> tuple[list[tuple[weakref.ref[Tensor], Tensor]], list[Tensor], bool]:
+    """Each leaf with its gradient, the outputs, and whether any sum was exact."""
     start = _private.next_node_number()
     outcome = execute(program, state)
     found = [*outcome.state, *flatten(outcome.stacked_aux(_arrays))[0]]
@@ -36,7 +45,7 @@ def _differentiate(
     nodes = graph_behind([total])
     # What the steps close over may have a graph, which is not ours to free.
     older = any(_private.node_number(node) < start for node in nodes)
-    gradients = torch.autograd.grad(
-        total, leaves_of(nodes), None, older, materialize_grads=True
-    )
-    return list(gradients), outputs
+    leaves = leaves_of(nodes)
+    gradients = torch.autograd.grad(total, leaves, None, older, materialize_grads=True)
+    pairs = zip(map(weakref.ref, leaves), gradients, strict=True)
+    return list(pairs), outputs, outcome.has_exact_sums

@@ -39,7 +39,7 @@ class Scale(NamedTuple):
 
 
 class Precision(NamedTuple):
-    """The `eps` of an array's dtype, and of the coarsest that its step computes in."""
+    """The `eps` of an array's dtype, and the one that its step is held to."""
 
     own: float
     step: float
@@ -52,6 +52,11 @@ class Precision(NamedTuple):
     @property
     def limit(self) -> float:
         return least_drift(max(self))
+
+    @property
+    def weight(self) -> float:
+        """What its errors count for. One that is coarser than its step has more room."""
+        return least_drift(self.step) / self.limit
 
 
 def signed_roots(backend: Counting, reals: Array) -> Array:
@@ -118,15 +123,18 @@ def strictness(
         share: The part of the tolerance that one rounding in each step explains.
     """
     xp, sizes = backend.xp, backend.sizes(before)
-    # The elements near zero magnify any rounding in a misfit.
-    spread = usual * (xp.sum(xp.where(sizes > 0, 1 / sizes, 0)) / _count(sizes)) ** 0.5
+    # The ordinary elements near zero magnify any rounding in a misfit.
+    inverses = xp.where(sizes > _edge(before, usual) ** 2, 1 / sizes, 0)
+    spread = usual * (xp.sum(inverses) / _count(sizes)) ** 0.5
     change = xp.max(backend.sizes(after - before)) / usual**2
     explained = share * spread * (1 + 8 * change)
     return xp.where((explained > 0) & (explained < 1), 1 / explained, 1)
 
 
 def mismatch(
-    backend: Counting, streams: Sequence[Sequence[Array]], eps: float
+    backend: Counting,
+    streams: Sequence[Sequence[Array]],
+    precisions: Sequence[Precision],
 ) -> Array:
     """About the worst relative error in what a step makes of the input that was rebuilt.
 
@@ -140,23 +148,24 @@ def mismatch(
     """
     xp = backend.xp
     reals = [
-        [b if b.shape == a.shape else 0 * a, a, again]
-        for b, a, again in streams
+        [b if b.shape == a.shape else 0 * a, a, again, precision]
+        for (b, a, again), precision in zip(streams, precisions, strict=True)
         if 0 not in a.shape
     ]
     if not reals:
         return xp.zeros(())
-    changes = [_single(xp, xp.max(backend.sizes(a - b))) for b, a, _ in reals]
+    changes = [_single(xp, xp.max(backend.sizes(a - b))) for b, a, *_ in reals]
     largest, errors = xp.max(xp.stack(changes)), []
-    for (before, after, again), change in zip(reals, changes, strict=True):
+    for (before, after, again, precision), change in zip(reals, changes, strict=True):
         size = xp.abs(after) + xp.abs(before)
         is_faint = size < xp.astype(change, size.dtype) * (
             0.01 / math.sqrt(_count(size))
         )
-        noise = xp.astype(largest, size.dtype) * (16 * (eps or 2.0**-23))
+        noise = xp.astype(largest, size.dtype) * (16 * (max(precision) or 2.0**-23))
         excess = xp.abs(again - after) - xp.where(is_faint, 0, noise)
         is_fine = (excess <= 0) | ~(xp.abs(after) < math.inf)
-        errors.append(_single(xp, xp.max(xp.where(is_fine, 0, excess / (5 * size)))))
+        error = xp.max(xp.where(is_fine, 0, excess / (5 * size)))
+        errors.append(_single(xp, error) * precision.weight)
     return xp.max(xp.stack(errors))
 
 
@@ -165,7 +174,9 @@ def dilutes(shape: Sequence[int], precision: Precision) -> bool:
     return precision.limit * math.sqrt(math.prod(shape)) > 1e-3
 
 
-def absorption(backend: Counting, before: Array, after: Array, own: float) -> Array:
+def absorption(
+    backend: Counting, before: Array, after: Array, precision: Precision
+) -> Array:
     """The error of an element that a step has raised far above all others.
 
     Its rounding is all that is left of its old value. A fingerprint sees that by itself
@@ -175,7 +186,7 @@ def absorption(backend: Counting, before: Array, after: Array, own: float) -> Ar
     for reals in before, after:
         top = xp.max(sizes := backend.sizes(reals))
         peaks.append(xp.where(top > 0, top * _count(sizes) / xp.sum(sizes), 1))
-    return _single(xp, own * peaks[1] / (10 * peaks[0]))
+    return _single(xp, precision.own * precision.weight * peaks[1] / (10 * peaks[0]))
 
 
 def is_outgrown(xp: Any, usual: Array, largest: Array, bits: int) -> Array:

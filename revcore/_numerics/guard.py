@@ -27,11 +27,13 @@ class Noise:
         depth: How many steps it has.
         branches: Whether it has any. A layer's output is mostly its input, which dilutes
             noise and faults alike.
+        finest: If not zero, the `eps` that its inverses are held to instead.
     """
 
     eps: float = 0.0
     depth: int = 0
     branches: bool = True
+    finest: float = 0.0
 
 
 @final
@@ -67,12 +69,26 @@ class Guard:
         """From what error on a rebuilt state is recomputed: a plain loop's rounding."""
         if self.tolerance is not None:
             return self.tolerance
-        walk = noise.eps * 0.42 * math.sqrt(min(noise.depth, 100))
-        return max(least_drift(noise.eps), min(walk, 0.25))
+        eps = noise.finest or noise.eps
+        walk = eps * 0.42 * math.sqrt(min(noise.depth, 100))
+        return max(least_drift(eps), min(walk, 0.25))
+
+    def finest(
+        self, backend: Backend, eps: float, state: Iterable[Any], aux: Iterable[Any]
+    ) -> float:
+        """The `Noise.finest` of a step that computes with this `eps`.
+
+        If a coarse stream or side output explains that `eps`, then the finer streams may
+        never have met it. So each stream is held to its own precision.
+        """
+        own = {coarsest(backend, [x]) for x in state} - {0.0}
+        given = max([*own, coarsest(backend, aux)])
+        is_mixed = own and min(own) < given >= eps and self.tolerance is None
+        return min(own) if is_mixed else 0.0
 
     def share(self, noise: Noise) -> float:
         """The part of the `repair_limit` that one rounding in each step explains."""
-        if self.tolerance is not None or noise.eps > _SINGLE:
+        if self.tolerance is not None or (noise.finest or noise.eps) > _SINGLE:
             return 1.0
         return min(_SINGLE / 2 * math.sqrt(noise.depth) / least_drift(_SINGLE), 1.0)
 

@@ -59,7 +59,7 @@ def sketcher(backend: Backend, x: Array) -> Function:
     """The first four `projections`, given `as_reals` of a finite array like `x`."""
     xp, number = backend.xp, backend.number(x)
     shape = (*x.shape, 2) if number == "complex" else tuple(x.shape)
-    dtype = wide(xp, x.dtype) if backend.is_inexact(x) else xp.asarray(0.0).dtype
+    dtype = wide(xp, x.dtype) if backend.is_inexact(x) else xp.float32
     return _projector(backend, shape, dtype, backend.device_of(x))
 
 
@@ -118,7 +118,7 @@ def as_reals(backend: Backend, x: Array) -> Array:
             x = backend.key_data(x)
     # An integer that is off by one is wrong, however large it is.
     bits = scrambled(xp.astype(x, xp.int32) + 1) >> 16
-    return xp.astype(bits, xp.asarray(0.0).dtype)
+    return xp.astype(bits, xp.float32)
 
 
 @functools.lru_cache(maxsize=64)

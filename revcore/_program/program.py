@@ -195,6 +195,7 @@ class Outcome:
         has_log_det: Whether every step's is known.
         aux: The side outputs, by path and then by pass.
         checks: The checks still to be made.
+        has_exact_sums: Whether any segment was exact.
     """
 
     state: Streams
@@ -204,6 +205,7 @@ class Outcome:
         default_factory=dict
     )
     checks: list[DeferredCheck] = field(default_factory=list)
+    has_exact_sums: bool = False
 
     def take(self, step: BoundStep, update: Update, aux: Tree) -> None:
         """Account for one step."""
@@ -218,6 +220,7 @@ class Outcome:
     def enter(self, node: Node) -> None:
         """Start an exact segment, if one starts with `node`."""
         if node.enters:
+            self.has_exact_sums = True
             self._follow(node.enter(self.state))
 
     def leave(self, node: Node) -> None:

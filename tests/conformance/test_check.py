@@ -56,3 +56,15 @@ def test_the_peaks_are_those_of_the_suites_own_meter(backend):
     # The two losses differ by a few arrays of a stream's size.
     assert report.peak == pytest.approx(peak(rc.Reverse()), rel=0.25)
     assert report.stored_peak == pytest.approx(peak(rc.Store()), rel=0.25)
+
+
+def test_only_exact_sums_are_compared_with_the_plain_loop(backend):
+    x = backend.arrays(1.5, "float32")
+    halving = rc.Bijection(lambda x: x / 2, lambda y: y * 2)
+    assert rc.check([halving] * 2, x).plain_error is None
+    assert rc.check(rc.alternate([backend.xp.sin] * 2), (x, x)).plain_error < 1e-6
+
+
+def test_a_plain_function_is_told_what_to_pass(backend):
+    with pytest.raises(TypeError, match=r"not a step.*rc\.jax\.wrap.*rc\.scan"):
+        rc.check(lambda x: x, backend.arrays(1.0))

@@ -30,6 +30,8 @@ def _options(item):
 def _is_costly(item):
     if not (options := _options(item)) or item.get_closest_marker("exhaustive"):
         return False
+    if item.get_closest_marker("gpu"):  # A card is too seldom at hand to spare it any.
+        return False
     backend = item.callspec.params.get("backend")
     is_jax = backend == "jax" or item.nodeid.startswith("tests/jax/")
     is_slow = item.get_closest_marker("slow") is not None

@@ -504,3 +504,9 @@ def test_a_scan_of_no_steps_has_no_effect(is_valid):
     assert (total, norm.num_batches_tracked, carry.sum()) == (0, 0, 32)
     assert torch.get_rng_state().equal(state)
     assert ys.shape == (0, 4) if is_valid else ys is None
+
+
+def test_check_pairs_the_gradients_of_a_loop_that_closes_over_weights():
+    k, c = (torch.tensor(value, requires_grad=True) for value in (2.0, 0.5))
+    loop = partial(rc.scan, lambda x, _: (x + k * (c * x).sin() / 100, None), length=20)
+    assert rc.check(loop, torch.linspace(0, 1, 1000)).ok

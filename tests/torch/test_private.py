@@ -946,6 +946,23 @@ def test_a_node_shows_what_it_has_saved():
     ]
 
 
+def test_a_reductions_node_shows_its_axes():
+    node = torch.ones(2, 3, 4, requires_grad=True).amax((0, -1)).grad_fn
+    assert _private.reduced_axes(node, 3) == {0, 2}
+
+
+def test_a_call_can_be_made_outside_the_running_transforms():
+    seen = []
+
+    def look(x):
+        _private.untransformed(lambda: seen.append(_private.in_func_transform()))
+        seen.append(_private.in_func_transform())
+        return x
+
+    torch.vmap(look)(torch.ones(2))
+    assert seen == [False, True]
+
+
 def test_attention_says_whether_it_will_make_its_scores():
     q = torch.ones(1, 2, 16, 16)
     assert _private.attention_is_fused(q, q, q)

@@ -103,7 +103,8 @@ class SpanTracer:
                     self._noises[start:],
                     sum(node.outline.size for node in nodes),
                 )
-                noise = Noise(max(n.eps for n in own), depth)
+                finest = min((n.finest for n in own if n.finest), default=0.0)
+                noise = Noise(max(n.eps for n in own), depth, finest=finest)
                 body = [self._inverted(traced, span, noise, bool(entry))]
             return [*entry, *before, *body, *after, *self.leave(nodes[-1])]
         units = [self._with_ends(node, span) for node in nodes]
@@ -237,8 +238,12 @@ class SpanTracer:
         # The grid's own arithmetic is exact.
         noise = noise_of(branch, None if adds else update)
         noise.eps = max(noise.eps, coarsest(_arrays, [before[i] for i in traced.used]))
+        sides = vars_in(aux if branch is None else branch.side) if step.has_aux else []
+        noise.finest = self.program.guard.finest(
+            _arrays, noise.eps, before, [var.aval for var in sides]
+        )
         self._noises.append(noise)
-        traced = replace(traced, eps=noise.eps)
+        traced = replace(traced, eps=noise.finest or noise.eps)
         return self._witnessed(traced, noise) if may_differ(branch, update) else traced
 
     def _witnessed(self, step: TracedStep, noise: Noise) -> TracedStep:

@@ -87,7 +87,7 @@ class _Gauge(NamedTuple):
 
 
 def fingerprint(
-    stream: Accumulator | Array, eps: float, tolerance: float, in_loop: bool = True
+    stream: Accumulator | Array, eps: float, tolerance: float, in_loop: bool
 ) -> Fingerprint:
     """Of a stream that a step reads, which computes with this `eps`."""
     gauge = _Gauge.of(stream, eps, tolerance, in_loop)
@@ -100,7 +100,7 @@ def misfit(
     kept: Fingerprint,
     eps: float,
     tolerance: float,
-    in_loop: bool = True,
+    in_loop: bool,
 ) -> Array:
     gauge = _Gauge.of(stream, eps, tolerance, in_loop)
     return _misfit(lax.stop_gradient(read(stream)), kept, gauge)
@@ -109,7 +109,8 @@ def misfit(
 @partial(jax.jit, static_argnums=1)
 def mismatch(streams: Sequence[Sequence[Array]], eps: float) -> Array:
     reals = [[as_reals(_arrays, x) for x in own] for own in streams]
-    return formulas.mismatch(_arrays, reals, eps).astype(jnp.float32)
+    precisions = [Precision.of(_arrays, own[1], eps) for own in streams]
+    return formulas.mismatch(_arrays, reals, precisions).astype(jnp.float32)
 
 
 @jax.jit
@@ -148,7 +149,7 @@ def _misfit(x: Array, kept: Fingerprint, gauge: _Gauge) -> Array:
         seen, _ = _projected(reals, kept.usual, kept.scale[1], gauge)
     gaps = jnp.abs((seen - kept.projections).astype(jnp.float32))
     count = _PROJECTIONS * _WEIGHT * math.sqrt(max(reals.size, 1))
-    return jnp.sum(gaps) * (gauge.unit(reals) / count)
+    return jnp.sum(gaps) * (gauge.unit(reals) * gauge.precision.weight / count)
 
 
 def _projected(

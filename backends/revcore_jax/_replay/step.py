@@ -207,7 +207,7 @@ class TracedStep(ReversibleNode):
     Attributes:
         reads: The streams that `branch` takes.
         used: The streams of its input on which its derivatives depend.
-        eps: Of the coarsest precision that it computes in.
+        eps: Of the precision that its inverse is held to.
         revert: `None` unless it is to be undone.
         fence: Whether to keep XLA from fusing it with its neighbours. Outside a scan,
             it would chain their elementwise work, and keep every link's operands.
@@ -235,6 +235,11 @@ class TracedStep(ReversibleNode):
     @property
     def _calls(self) -> list[TracedFunction]:
         return [call for call in (self.branch, self.update) if call is not None]
+
+    @property
+    def _has_own_inverse(self) -> bool:
+        """Whether it is more than an addition, whose slopes depend on what it reads."""
+        return self.used != self.reads
 
     @property
     def result(self) -> Streams:
@@ -325,7 +330,7 @@ class TracedStep(ReversibleNode):
                 crossed = crossings(
                     _arrays, saved.tally, self._tally(env, given, value)
                 )
-                error = _worst([error, crossed])
+                error = _worst([error, crossed / backward.share])
         like = cotangent if backward.masks else None
 
         def update(call: Any, streams: Streams, value: Tree) -> Streams:
@@ -334,7 +339,7 @@ class TracedStep(ReversibleNode):
         after, sides, pull = self.update.vjp(
             env, active, cotangents, update, masked(views(given), like), value
         )
-        if revert is not None and saved and self.used != self.reads:
+        if revert is not None and saved and self._has_own_inverse:
             earlier = before if len(before) == len(state) else state
             rows = zip(earlier.map(read), state.map(read), after, strict=True)
             moved = [row for row in rows if row[2] is not None and row[2] is not row[1]]
@@ -392,8 +397,9 @@ class TracedStep(ReversibleNode):
                 precision = Precision.of(_arrays, old, self.eps)
                 pair = as_reals(_arrays, old), as_reals(_arrays, new)
                 if dilutes(old.shape, precision):
-                    errors.append(absorption(_arrays, *pair, precision.own))
-                if backward.share < 1 and self.used != self.reads and i in misfits:
+                    errors.append(absorption(_arrays, *pair, precision))
+                is_strict = backward.share < 1 and precision.weight == 1
+                if is_strict and self._has_own_inverse and i in misfits:
                     usual = saved.fingerprints[i].usual
                     misfits[i] *= strictness(_arrays, *pair, usual, backward.share)
         return _worst([*misfits.values(), *errors])

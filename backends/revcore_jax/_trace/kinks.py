@@ -19,19 +19,24 @@ from .survey import may_differ
 from .variables import Env
 
 _ROUNDINGS = {"floor", "ceil"}
-_COMPARISONS = _ROUNDINGS | {
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-    "max",
-    "min",
-    "abs",
-    "sign",
-    "clamp",
-}
+_EXTREMES = {"reduce_max", "reduce_min"}
+_COMPARISONS = (
+    _ROUNDINGS
+    | _EXTREMES
+    | {
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "eq",
+        "ne",
+        "max",
+        "min",
+        "abs",
+        "sign",
+        "clamp",
+    }
+)
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 
 
@@ -66,9 +71,11 @@ def _follow(jaxpr: Any, *inputs: Sequence[Array]) -> tuple[list[Array], Array]:
     for equation, part in zip(jaxpr.eqns, parts, strict=True):
         operands = [analysis.value_of(v, values) for v in equation.invars]
         if _compares(equation):
-            is_whole = equation.primitive.name in _ROUNDINGS
-            level = jnp.round(operands[0]) if is_whole else 0
-            sides = operands if len(operands) > 1 else [*operands, level]
+            sides = (
+                operands
+                if len(operands) > 1
+                else [*operands, _level(equation, *operands)]
+            )
             counts += tally(_arrays, list(itertools.pairwise(sides)))
         if analysis.has(equation, _compares) and (found := _inside(equation, operands)):
             values.update(zip(equation.outvars, found[0], strict=True))
@@ -79,6 +86,14 @@ def _follow(jaxpr: Any, *inputs: Sequence[Array]) -> tuple[list[Array], Array]:
                 zip(part.outvars, _private.evaluate(part, [], own), strict=True)
             )
     return [analysis.value_of(v, values) for v in jaxpr.outvars], counts
+
+
+def _level(equation: Any, x: Array) -> Any:
+    """What an operation on one array compares its elements with."""
+    if (name := equation.primitive.name) in _EXTREMES:
+        extreme = equation.primitive.bind(x, **equation.params)
+        return jnp.expand_dims(extreme, equation.params["axes"])
+    return jnp.round(x) if name in _ROUNDINGS else 0
 
 
 def _inside(equation: Any, operands: list[Array]) -> Any:

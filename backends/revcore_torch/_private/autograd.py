@@ -1,6 +1,7 @@
 """The engine, the graph's nodes, and saved-tensor hooks."""
 
 import contextlib
+import ctypes
 import functools
 import operator
 import sys
@@ -166,6 +167,11 @@ def _least_references() -> int:
     ):
         torch.ones(1, device="cpu", requires_grad=True).max(0)
     return counts[0]
+
+
+def reduced_axes(node: Any, ndim: int) -> set[int]:
+    """Those of a reduction's node, which gives a negative one as an unsigned number."""
+    return {ctypes.c_int64(axis).value % ndim for axis in saved_by(node, "dim")}
 
 
 def saved_by(node: Any, name: str) -> Any:

@@ -118,6 +118,12 @@ outside_func_transforms = found(lambda: torch._C._DisableFuncTorch)
 """A block whose operations `torch.func` does not see."""
 
 
+def untransformed(fn: Callable[..., object], *args: Any) -> None:
+    """`fn(*args)`, as if no `torch.func` transform were running."""
+    with internals._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
+        fn(*args)
+
+
 def allowing_draws() -> AbstractContextManager[object]:
     """The `vmap` of `is_grads_batched` refuses them, though a replay is not batched."""
     keys: Any = internals._C

@@ -75,11 +75,11 @@ def misfits(
         backend, (row, reals, *after) = viewed([rows[k].to(sides[0]), *sides])
         projected, _ = _projected(backend, reals, precision, Scale(row[5], row[4]))
         error = abs(projected - row[:4]).mean() / math.sqrt(max(sides[0].numel(), 1))
-        if after and share < 1:
+        if after and share < 1 and precision.weight == 1:
             error = error * formulas.strictness(backend, reals, after[0], row[5], share)
         if after and dilutes:
-            errors.append(formulas.absorption(backend, reals, after[0], precision.own))
-        errors.append(error)
+            errors.append(formulas.absorption(backend, reals, after[0], precision))
+        errors.append(error * precision.weight)
     return errors
 
 
@@ -87,7 +87,8 @@ def misfits(
 def mismatch(streams: Sequence[Sequence[Tensor]], eps: float) -> Any:
     backend, reals = viewed([as_reals(_arrays, x) for own in streams for x in own])
     triples = [reals[i : i + 3] for i in range(0, len(reals), 3)]
-    return formulas.mismatch(backend, triples, eps)
+    precisions = [Precision.of(_arrays, own[1], eps) for own in streams]
+    return formulas.mismatch(backend, triples, precisions)
 
 
 def crossed(row: Tensor, seen: Any) -> Any:

@@ -24,6 +24,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.nn import Parameter
 
+from revcore._base.callables import find
 from revcore._base.errors import ReconstructionError
 from revcore._base.state import Spec, Streams
 from revcore._base.types import Function, Tree
@@ -137,12 +138,10 @@ def _unpack(residual: Residual) -> Tensor:
     return tensor
 
 
-def count_residuals() -> int:
-    """How many tensors the running step has saved so far."""
+def running_residuals() -> Sequence[Residual]:
+    """What the running step has saved so far."""
     hooks = _private.saved_tensor_hooks()
-    return (
-        len(getattr(hooks[0], "__self__", ())) if hooks and hooks[1] is _unpack else 0
-    )
+    return getattr(hooks[0], "__self__", ()) if hooks and hooks[1] is _unpack else ()
 
 
 _tensor_of = operator.attrgetter("tensor")
@@ -159,7 +158,9 @@ class Pattern(NamedTuple):
         like: The `Look` of each stream of the input.
         picks: Which residuals the guard samples, and `constants` how many of its samples
             are of those.
-        eps: Of the coarsest precision that the step computes in.
+        eps: Of the coarsest precision that the step computes in, and `coarsest` of its
+            coarsest stream.
+        finest: As for `Noise`.
         nbytes: About what its residuals take, the weights apart.
     """
 
@@ -168,6 +169,8 @@ class Pattern(NamedTuple):
     picks: Picks
     constants: int
     eps: float
+    coarsest: float
+    finest: float
     nbytes: int
 
 
@@ -228,9 +231,13 @@ class Frame:
             saved, context = list(map(_tensor_of, residuals)), self.context
             described = self._survey(residuals, own, value)
             key = id(state.structure), id(context.switches), *looks, *described
+            sides = find(aux, Tensor) if runner.drifts and aux is not None else ()
+            key += tuple(x.dtype for x in sides) if sides else ()
             if (pattern := options.kinds.get(key)) is None:
                 like = Streams.of(map(Look._make, looks), state.structure)
-                pattern = options.kinds[key] = _pattern(like, saved, described, context)
+                pattern = _pattern(like, saved, described, context)
+                finest = options.guard.finest(_arrays, pattern.eps, own, sides)
+                pattern = options.kinds[key] = pattern._replace(finest=finest)
             self.pattern, samples = (
                 pattern,
                 sample(pattern.picks, saved) if sketch else [],
@@ -420,7 +427,8 @@ def _pattern(
     nbytes = sum(
         {id(_private.base(x)): x.numel() * x.element_size() for x in made}.values()
     )
-    return Pattern(like, [one[:3] for one in described], picks, constants, eps, nbytes)
+    forms, own = [one[:3] for one in described], coarsest(_arrays, like)
+    return Pattern(like, forms, picks, constants, eps, own, 0.0, nbytes)
 
 
 def _hand_back_weights(outputs: Tree, context: ForwardContext) -> None:

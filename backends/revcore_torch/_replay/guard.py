@@ -45,7 +45,10 @@ class PendingChecks:
     def close(self) -> None:
         for runner in filter(None, map(operator.call, list(self.runners))):
             runner.release()
-        self.verify()
+        if _private.in_func_transform():
+            _private.untransformed(self.verify)
+        else:
+            self.verify()
 
     def verify(self) -> None:
         """Raise for the first replay that differs: it is the cause of the later ones."""
@@ -84,6 +87,9 @@ def checked_later(fn: Callable[..., object], *args: Any) -> None:
 
     Outside a backward, the checks are made at once.
     """
+    if _private.in_func_transform():  # As under a `vmap` of `autograd.grad`.
+        _private.untransformed(checked_later, fn, *args)
+        return
     task, grad_enabled = _private.backward_id(), torch.is_grad_enabled()
     if task is None:
         pending = PendingChecks()

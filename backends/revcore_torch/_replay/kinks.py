@@ -10,10 +10,11 @@ from revcore._base.types import Tree
 from revcore._numerics.kinks import Kink, tally
 
 from .. import _arrays, _private
-from .frame import Residual
+from .frame import Residual, running_residuals
 from .host import quietly, tensor, viewed
 
-# By node: the saved tensor that it compares, and with what, if that is not zero.
+# By node: the saved tensor that it compares, and with what, if that is not zero. Masks of
+# booleans count whichever node has saved them.
 _COMPARED: dict[str, tuple[Any, ...]] = {
     "Relu": ("result",),
     "LeakyRelu": ("self",),
@@ -31,8 +32,12 @@ _COMPARED: dict[str, tuple[Any, ...]] = {
     "Minimum": ("self", "other"),
     "Fmax": ("self", "other"),
     "Fmin": ("self", "other"),
-    "Where": ("condition",),
-    "MaskedFill": ("mask",),
+    "Softshrink": ("self", "lambd", "-lambd"),
+    "Hardshrink": ("self", "lambd", "-lambd"),
+    "LinalgVectorNorm": ("self",),
+    "Norm": ("self",),
+    "Amax": ("self", "result"),
+    "Amin": ("self", "result"),
     "Mul": (),
 }
 
@@ -44,6 +49,8 @@ def tally_of(outputs: Tree, start: int) -> Tensor | None:
     with torch.no_grad():
         nodes = _arrays.nodes_since(start, tensors)
         kinks = [kink for node in nodes for kink in _kinks_in(node)]
+        masks = (x.tensor for x in running_residuals() if x.form[1] == torch.bool)
+        kinks += [(_private.local(x), 0) for x in filter(_is_dense, masks)]
         if not kinks:
             return None
         backend, sides = viewed([side for kink in kinks for side in kink], counts=True)
@@ -54,29 +61,36 @@ def _kinks_in(node: torch.autograd.graph.Node) -> Iterator[Kink]:
     kind = type(node).__name__.rpartition("Backward")[0]
     if (names := _COMPARED.get(kind)) is None:
         return
-    if not names:  # A product has a kink if one factor is a mask.
-        factors = (_saved(node, name) for name in ("self", "other"))
-        masks = (
-            x
-            for x in factors
-            if isinstance(x, Tensor) and x.dtype == torch.bool and not x.is_nested
-        )
-        yield from ((_private.local(x), 0) for x in masks)
+    if not names:  # A factor with no gradient may be a mask that was cast.
+        for name in "self", "other":
+            found = _private.saved_by(node, name)
+            is_given = type(found) is Residual and found.role == "argument"
+            if is_given and _is_dense(x := _saved(node, name)) and x.ndim:
+                yield from [(_private.local(x), 0)] * x.is_floating_point()
         return
     x, *bounds = (_saved(node, k) if isinstance(k, str) else k for k in names)
     x = _saved(node, "result") if x is None else x  # It was in place.
-    if (
-        isinstance(x, Tensor)
-        and x.layout == torch.strided
-        and not (x.is_complex() or x.is_nested)
-    ):
-        for bound in bounds or [0]:
-            if bound is not None:
-                yield _private.local(x), _private.local(bound)
+    if not _is_dense(x):
+        return
+    for bound in bounds or [0]:
+        if kind in ("Amax", "Amin") and bound is not None and bound.ndim:
+            axes = _private.reduced_axes(node, x.ndim)
+            bound = bound.reshape(
+                [1 if i in axes else n for i, n in enumerate(x.shape)]
+            )
+        if bound is not None:
+            yield _private.local(x), _private.local(bound)
+
+
+def _is_dense(x: Any) -> bool:
+    is_strided = isinstance(x, Tensor) and x.layout == torch.strided
+    return is_strided and not (x.is_complex() or x.is_nested)
 
 
 def _saved(node: torch.autograd.graph.Node, name: str) -> Any:
     """A tensor counts only if this step packed it. Reading another would recompute it."""
+    if name.startswith("-"):
+        return -_saved(node, name[1:])
     found = _private.saved_by(node, name)
     if type(found) is Residual:
         return found.tensor if found.runner is None else None

@@ -85,8 +85,7 @@ class Repaired(Inverted):
         self, index: int, step: BoundStep, before: Streams, after: Streams
     ) -> None:
         if self.drifts and index:
-            eps = self._frames[index].pattern.eps
-            own = fingerprints(pieces_of(step, before), eps)
+            own = fingerprints(pieces_of(step, before), _held_to(self._frames[index]))
             self._fingerprints[index] = self.options.table.add(own, [])
             self.options.table = self._fingerprints[index][0]
         elif step.kind is Kind.MOVES and not self.drifts:
@@ -175,9 +174,8 @@ class Repaired(Inverted):
         ]
         device = self.options.anchor.device
         counts = [spill.lost.to(device) for _, spill in found]
-        known: Any = (counts and _arrays.known(torch.stack(counts))) or [0] * len(
-            counts
-        )
+        known: Any = counts and _arrays.known(torch.stack(counts))
+        known = known or [0] * len(counts)  # They are on the meta device.
         lossy = [False] * len(self._frames)
         for (i, spill), count in zip(found, known, strict=True):
             lossy[i] |= count > len(spill.places)
@@ -246,6 +244,7 @@ class Repaired(Inverted):
         """What the inverse gives, and its worst error."""
         step = frame.step.whole if type(frame.step) is Slice else frame.step
         later = pieces_of(step, self._cursor)
+        share = self._guard.guard.share(self._guard.noise)
         self._trial = errors = []
         self._seen = None
         try:
@@ -253,12 +252,15 @@ class Repaired(Inverted):
         finally:
             self._trial = None
         if (entry := self._fingerprints.get(frame.index)) is not None:
-            rows, span = entry[0].rows(entry[1]), self._guard
-            share = 1.0 if step.kind is Kind.ADDS else span.guard.share(span.noise)
-            pieces = pieces_of(step, before)
-            errors += misfits(pieces, later, rows, frame.pattern.eps, share)
+            rows, own = (
+                entry[0].rows(entry[1]),
+                1.0 if step.kind is Kind.ADDS else share,
+            )
+            errors += misfits(
+                pieces_of(step, before), later, rows, _held_to(frame), own
+            )
         if (entry := self._tallies.get(frame.index)) and self._seen is not None:
-            errors.append(crossed(entry[0].rows(entry[1])[0], self._seen))
+            errors.append(crossed(entry[0].rows(entry[1])[0], self._seen) / share)
         return before, worst(errors, self.options.anchor)
 
     def _undo_or_spoil(self, pending: PendingChecks, frame: Frame) -> Streams:
@@ -279,4 +281,10 @@ class Repaired(Inverted):
             before, after, again = (pieces_of(frame.step, state) for state in states)
             before = before if len(before) == len(after) else after
             streams = list(zip(before, after, again, strict=True))
-            self._trial.append(mismatch(streams, self._guard.noise.eps))
+            noise = self._guard.noise
+            self._trial.append(mismatch(streams, noise.finest or noise.eps))
+
+
+def _held_to(frame: Frame) -> float:
+    """The `eps` by which a step's input is fingerprinted."""
+    return frame.pattern.finest or max(frame.pattern.eps, frame.pattern.coarsest)

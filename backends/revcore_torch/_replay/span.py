@@ -20,6 +20,7 @@ from revcore._base.callables import reachable
 from revcore._base.state import Streams
 from revcore._base.types import Function, Tree
 from revcore._numerics.drift import evidence
+from revcore._numerics.fingerprint import Precision
 from revcore._numerics.grid import read
 from revcore._offload.queue import SLACK
 from revcore._program.spans import Span
@@ -158,6 +159,7 @@ class SpanRunner(abc.ABC):
         sketches = self._sketches(self._sketch, step, value, update)
         noise = span.noise
         noise.eps, noise.depth = max(noise.eps, frame.pattern.eps), len(self._frames)
+        noise.finest = noise.finest or frame.pattern.finest
         noise.branches = value is not None or (noise.depth > 1 and noise.branches)
         if sketches or samples:
             frame.sketches = self.options.table.add(sketches, samples)
@@ -294,7 +296,10 @@ class SpanRunner(abc.ABC):
 
     def _judge(self, pending: PendingChecks, comparison: Comparison) -> None:
         if self._trial is not None:
-            self._trial.append(self._error(comparison, strict=True))
+            error, span = self._error(comparison, strict=True), self._guard
+            if span.noise.finest:  # These arrays may be of any of the precisions.
+                error = error * Precision(span.noise.eps, span.noise.finest).weight
+            self._trial.append(error)
         elif self._on_drift == "raise":
             pending.add(comparison)
         else:

@@ -121,5 +121,17 @@ def _shapes(module: nn.Module) -> tuple[object, ...]:
     )
 
 
+def are_operations(layers: Sequence[nn.Module]) -> bool:
+    """Whether most are single operations, whose inputs are all that autograd keeps too."""
+    count = sum(
+        type(layer).__module__.startswith("torch.nn.")
+        and not (
+            list(layer.children()) or isinstance(layer, nn.RNNBase | nn.RNNCellBase)
+        )
+        for layer in layers
+    )
+    return 2 * count > len(layers)
+
+
 def count_weights(module: nn.Module) -> int:
     return sum(1 if nn.parameter.is_lazy(p) else p.numel() for p in module.parameters())

@@ -13,7 +13,7 @@ from revcore._base.callables import name_of
 from revcore._base.errors import Label, warn
 from revcore._base.types import Function
 from revcore._strategies import tiling
-from revcore._strategies.keeping import Keeping, Latest
+from revcore._strategies.keeping import Groups, Keeping, Latest
 from revcore._strategies.strategies import Store
 
 from .. import _private
@@ -172,6 +172,8 @@ class _Forward:
         # A reentrant checkpoint of the model's own is recomputing these layers already.
         if type(self._keeping) is Keeping and _private.backward_id() is not None:
             self._keeping = Latest()
+        elif type(self._keeping) is Keeping and setup.is_flat:
+            self._keeping = Groups(ends_kept=False)
         self._budget = (
             self._keeping if isinstance(self._keeping, StorageBudget) else None
         )

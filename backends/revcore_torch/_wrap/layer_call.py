@@ -26,7 +26,7 @@ from .._arrays import is_inexact
 from .._lazy.calls import as_plain, end_parts
 from .._lazy.mode import LazyProducts
 from .._lazy.tensor import Hollow, Real
-from .._replay.frame import count_residuals
+from .._replay.frame import running_residuals
 from .._replay.inputs import stand_in
 from .arguments import Template, tensors_in
 from .parts import Choices, Parts, Tiled
@@ -245,7 +245,7 @@ def _outputs(
 
 def _ends_with(part: Tiled, outputs: list[Tensor], start: int) -> bool:
     """Whether nothing is saved after `part`, and its inputs vouch for all before it."""
-    if part.node is None or part.residuals != count_residuals():
+    if part.node is None or part.residuals != len(running_residuals()):
         return False
     end = _private.node_number(part.node)
     nodes = _nodes([x.grad_fn for x in outputs], start)

@@ -21,7 +21,7 @@ from .._lazy.recipe import Operand, Operation, Recipe, Rows
 from .._lazy.source import Source
 from .._lazy.tensor import Hollow
 from .._lazy.tiles import cut, least_rows
-from .._replay.frame import count_residuals
+from .._replay.frame import running_residuals
 from .._replay.snapshot import is_costly
 
 TOKEN_WISE, ATTENTION = "token-wise parts tiled", "attention tiled"
@@ -220,7 +220,7 @@ class Parts(Source):
         self.kinds.add(ATTENTION if recipe.is_batched else TOKEN_WISE)
         self.choices.tiled.append(self._products)
         self.choices.inside.update(self._products_in(recipe))
-        self.last = Tiled(recipe.inputs(), node, count_residuals())
+        self.last = Tiled(recipe.inputs(), node, len(running_residuals()))
         self.is_coasting = len(self.choices.tiled) == self._stop
 
     def set_aside(self, results: Sequence[Tensor]) -> set[int]:

@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from revcore._base.callables import name_of
-from revcore._program.spans import Strategy
 from revcore._strategies.strategies import Reverse
 
 from .. import _private
 from .find import LayerStack, count_weights
 from .head import heads_in
-from .setup import Notes
+from .setup import Setup
 
 
 def title(model: nn.Module | None) -> str:
@@ -22,17 +21,22 @@ def title(model: nn.Module | None) -> str:
 def report(
     model: nn.Module | None,
     stacks: Sequence[LayerStack],
-    memory: Strategy,
-    notes: Notes,
+    setup: Setup,
 ) -> Iterator[str]:
     """The report's lines. `model` is `None` if only a list of layers was wrapped."""
-    how = "keeps each layer's input" if isinstance(memory, Reverse) else repr(memory)
+    memory, notes = setup.memory, setup.notes
+    kept = (
+        "an input for each group of layers" if setup.is_flat else "each layer's input"
+    )
+    how = f"keeps {kept}" if isinstance(memory, Reverse) else repr(memory)
     yield f"{title(model)}: {how}"
     for name, layers in stacks:
         kinds = ", ".join(
             f"{n} x {k}" for k, n in Counter(map(name_of, layers)).items()
         )
-        parts = "not tiled: only a whole model is" if model is None else notes[name]
+        parts = (
+            "not tiled, as it was wrapped as a list" if model is None else notes[name]
+        )
         yield f"  stack {name}: {kinds}; {parts}".replace("stack :", "stack:")
     if model is None:
         return

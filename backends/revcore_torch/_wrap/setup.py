@@ -33,6 +33,7 @@ class Setup:
 
     Attributes:
         is_whole: Whether a model was wrapped, and not only its layers.
+        is_flat: Whether its layers are single operations, so that the default groups them.
         sizes: Under a `Budget`, the sizes of each kind of call that has been seen.
         pending: The gradients that its losses have taken ahead of their backward.
         local: This thread's `forward`, and the mode of its `head`. For `check` and `plan`,
@@ -41,10 +42,11 @@ class Setup:
     """
 
     def __init__(
-        self, memory: Strategy, is_whole: bool, has_handle: bool = True
+        self, memory: Strategy, is_whole: bool, is_flat: bool, has_handle: bool = True
     ) -> None:
         self.memory = memory
         self.is_whole = is_whole
+        self.is_flat = is_flat
         self.has_handle = has_handle
         self.notes: Notes = {}
         self.sizes: dict[Any, Any] = {}
@@ -52,7 +54,7 @@ class Setup:
         self.local = _Local()
 
     def __deepcopy__(self, memo: Any) -> "Setup":
-        return Setup(self.memory, self.is_whole, has_handle=False)
+        return Setup(self.memory, self.is_whole, self.is_flat, has_handle=False)
 
     @property
     def strategy(self) -> Strategy:

@@ -14,7 +14,15 @@ from revcore._run import REVERSE, check_strategy
 from .. import _private
 from . import classes
 from .cache import positional_names
-from .find import LayerStack, count_weights, has_forward, is_model, layers_of, stacks_in
+from .find import (
+    LayerStack,
+    are_operations,
+    count_weights,
+    has_forward,
+    is_model,
+    layers_of,
+    stacks_in,
+)
 from .head import heads_in, tables_in
 from .quantised import is_quantised
 from .report import report, title
@@ -37,8 +45,9 @@ def wrap(
         layers: Any `nn.Module`; or a `ModuleList` or a list of modules, in the order in
             which they run. An `nn.Sequential` counts as such a list, unless it has an
             embedding and a head, or a module that holds the layers.
-        memory: By default each layer's input is kept. `Checkpoint()` and
-            `Checkpoint(slots)` keep fewer, and `Budget(size)` as much as fits.
+        memory: By default each layer's input is kept, unless the layers are single
+            operations. `Checkpoint()` and `Checkpoint(slots)` keep fewer, and
+            `Budget(size)` as much as fits.
 
     Returns:
         A handle, which prints what was found. Its `remove()` undoes this, as does leaving
@@ -78,7 +87,9 @@ class Wrapping:
         self._model = model
         self._stacks = stacks
         self.layers = [layer for stack in stacks for layer in stack.layers]
-        self._setup = setup = Setup(memory, is_whole=model is not None)
+        self._setup = setup = Setup(
+            memory, model is not None, are_operations(self.layers)
+        )
         setup.notes.update({stack.name: UNSEEN for stack in stacks})
         roles: dict[nn.Module, Role] = {}
         for name, layers in stacks:
@@ -122,9 +133,7 @@ class Wrapping:
     def __repr__(self) -> str:
         if not self._modules:
             return f"{title(self._model)}: no longer wrapped"
-        return "\n".join(
-            report(self._model, self._stacks, self.memory, self._setup.notes)
-        )
+        return "\n".join(report(self._model, self._stacks, self._setup))
 
     def _holders(self) -> list[nn.Module]:
         """The model, and each module in it through which a stack may be called."""

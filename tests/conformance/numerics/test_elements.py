@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from array_api_compat import array_namespace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -248,7 +249,76 @@ def test_a_wave_that_rests_on_a_kink_away_from_zero(backend, kink):
     assert_close(backend.gradients(partial(loss, inverse=undo), level), want, 1e-4)
 
 
-@pytest.mark.parametrize("signs", [[1], [-1], [1, -1]], ids=str)
+def cast(x, like):
+    return array_namespace(x).astype(x, like.dtype)
+
+
+RESTING = {
+    "one among many": (16384, 16384, lambda xp, u: xp.clip(u, 0, None)),
+    "a mask that is cast": (64, 7, lambda xp, u: u * cast(u > 0, u)),
+    "a tie": (64, 7, lambda xp, u: xp.amax(xp.stack([u, 0 * u], axis=-1), axis=-1)),
+}
+
+
+@pytest.mark.parametrize(("count", "every", "kink"), RESTING.values(), ids=RESTING)
+def test_elements_that_rest_on_a_kink_and_come_back_beside_it(
+    backend, count, every, kink
+):
+    xp, level = backend.xp, float(np.float32(0.37))
+    start = np.linspace(1, 2, count)
+    start[::every] = level
+    a, b = backend.arrays((start, start + 20), "float32")
+
+    def forward(state):
+        return state[0] * 1.1 + 2.3, state[1] + kink(xp, state[0] - level)
+
+    def undo(state):
+        a = (state[0] - 2.3) / 1.1
+        return a, state[1] - kink(xp, a - level)
+
+    assert backend.numpy(undo(forward((a, b)))[0])[0] != level
+    steps = [rc.Bijection(lambda s: s, lambda s: s), rc.Bijection(forward, undo)]
+    got = backend.gradients(lambda *s: xp.sum(rc.forward(steps, s)[1]), a, b)
+    assert_close(got, backend.gradients(lambda *s: xp.sum(forward(s)[1]), a, b), 1e-6)
+
+
+@pytest.mark.parametrize("where", ["stream", "aux"])
+@pytest.mark.parametrize(
+    ("fine", "coarse", "slip"),
+    [("float32", "bfloat16", 1e-3), ("float64", "float32", 1e-7)],
+)
+def test_a_coarse_array_loosens_no_other(backend, fine, coarse, slip, where):
+    xp, start = backend.xp, np.linspace(1, 2, 64)
+    x, other = backend.arrays(start, fine), backend.arrays(np.ones(4), coarse)
+
+    def squared(state):
+        new = state[0] * state[0], -state[1]
+        return (new, cast(state[0], other)) if where == "aux" else new
+
+    def undo(state, *_):
+        return xp.sqrt(state[0]) * (1 + slip), -state[1]
+
+    def loss(x):
+        steps = [rc.Bijection(squared, undo, has_aux=where == "aux")] * 2
+        return xp.sum(rc.run(steps, (x, x if where == "aux" else other)).state[0])
+
+    np.testing.assert_allclose(backend.gradients(loss, x)[0], 4 * start**3, slip / 100)
+
+
+def test_streams_of_two_precisions_need_no_repair_if_their_inverse_holds(backend):
+    values = np.linspace(1, 2, 64)
+    state = backend.arrays(values, "float32"), backend.arrays(values, "bfloat16")
+    step = rc.Bijection(
+        lambda s: (s[0] * 1.1, s[1] * 1.1), lambda s: (s[0] / 1.1, s[1] / 1.1)
+    )
+    assert rc.check([step] * 4, state).repairs == 0
+
+
+@pytest.mark.parametrize(
+    "signs",
+    [[1], [-1], [1, -1], [1e-5] + 255 * [1]],
+    ids=["positive", "negative", "both", "beside a trace"],
+)
 def test_an_inverse_that_is_a_little_off_in_a_large_state(backend, signs):
     """Its error is a millionth of the state, but the sine sees all of it."""
     xp, length = backend.xp, 20
@@ -265,7 +335,7 @@ def test_an_inverse_that_is_a_little_off_in_a_large_state(backend, signs):
         x = y
         for _ in range(6):
             x = y - xp.sin(x) / length
-        return x + 3e-4
+        return xp.where(xp.abs(x) > 1, x + 3e-4, x)
 
     def error(**options):
         def loss(x):

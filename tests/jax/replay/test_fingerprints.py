@@ -22,8 +22,8 @@ X = (np.sign(NOISE) + NOISE / 4).astype("float32")
 
 
 def error(x, guess):
-    kept = fingerprint(jnp.asarray(x), EPS, TOLERANCE)
-    return float(misfit(jnp.asarray(guess), kept, EPS, TOLERANCE))
+    kept = fingerprint(jnp.asarray(x), EPS, TOLERANCE, in_loop=True)
+    return float(misfit(jnp.asarray(guess), kept, EPS, TOLERANCE, in_loop=True))
 
 
 def with_first(value):

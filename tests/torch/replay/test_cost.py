@@ -79,8 +79,12 @@ def halved(x):
     return x.sin() / 2
 
 
+class Squash(nn.Tanh):
+    """Not one of Torch's own operations, which `wrap` would group."""
+
+
 def wrapped(x, count):
-    model = nn.Sequential(*(nn.Tanh() for _ in range(count)))
+    model = nn.Sequential(*(Squash() for _ in range(count)))
     rc.torch.wrap(list(model))
     return model(x)
 

@@ -83,3 +83,72 @@ def test_each_way_to_a_misfit_gives_the_relative_error(monkeypatch, dtype, first
     )
     assert same < 20 * eps
     assert 200 * eps < off < 4000 * eps
+
+
+class Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x > 0)
+        return x.clamp(min=0)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize(
+    "kink",
+    [
+        lambda u: torch.nn.functional.softshrink(u + 0.5),
+        lambda u: u[:, None].norm(dim=-1),
+        lambda u: u.index_put((u <= 0,), u.new_zeros(())),
+        Gate.apply,
+    ],
+    ids=["softshrink", "norm", "a write through a mask", "a custom function"],
+)
+@pytest.mark.parametrize("level", [0.5, 0.375, 0.8125, 0.125])
+def test_torchs_own_kinks_are_seen(kink, level):
+    a = torch.linspace(1, 2, 64).index_fill(0, torch.arange(0, 64, 7), level)
+    a.requires_grad_()
+
+    def forward(state):
+        return state[0] * 1.1 + 2.3, state[1] + kink(state[0] - level)
+
+    def undo(state):
+        a = (state[0] - 2.3) / 1.1
+        return a, state[1] - kink(a - level)
+
+    steps = [rc.Bijection(lambda s: s, lambda s: s), rc.Bijection(forward, undo)]
+    got, want = (
+        torch.autograd.grad(last[1].sum(), a)
+        for last in (rc.forward(steps, (a, a + 20)), forward((a, a + 20)))
+    )
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("memory", [rc.Reverse(), rc.Checkpoint()], ids=repr)
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_vmap_of_grad_gives_a_jacobian_and_spoils_no_later_backward(memory, exact):
+    x = torch.tensor([1e-20, 1.0, 2.0], requires_grad=True)
+    steps = rc.alternate([torch.log, torch.sin])
+    y = sum(rc.forward(steps, (torch.ones(3), x), memory=memory, exact=exact))
+    (want,) = torch.autograd.grad((1 + x.log() + x + (1 + x.log()).sin()).sum(), x)
+
+    def row(v):
+        return torch.autograd.grad(y, x, v, retain_graph=True)[0]
+
+    torch.testing.assert_close(
+        torch.vmap(row)(torch.eye(3)), want.diag(), rtol=1e-4, atol=0
+    )
+    torch.testing.assert_close(row(torch.ones(3)), want, rtol=1e-4, atol=0)
+
+
+def test_an_integer_stream_under_a_default_dtype_of_16_bits():
+    step = rc.Bijection(lambda s: (s[0] * 2, s[1] + 1), lambda s: (s[0] / 2, s[1] - 1))
+    x = torch.linspace(1, 2, 5, requires_grad=True)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        rc.forward([step] * 4, (x, torch.arange(3)))[0].sum().backward()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert x.grad.eq(16).all()

@@ -14,7 +14,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import revcore as rc
 from revcore.torch import wrap
@@ -578,3 +578,23 @@ def test_a_call_that_fails_can_be_made_again():
 
     wrap((model := Model(loop)).layers, memory=rc.Budget(150_000))
     torch.testing.assert_close(train(model), train(Model(loop)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda: [nn.Linear(64, 64), nn.ReLU()],
+        lambda: [nn.Conv1d(64, 64, 1), nn.BatchNorm1d(64), nn.ReLU(inplace=True)],
+    ],
+    ids=["linear", "convolutional"],
+)
+def test_a_flat_sequence_of_operations_is_within_a_state_of_the_tuned_built_in(block):
+    model = nn.Sequential(*(layer for _ in range(16) for layer in block()))
+    x = torch.randn(32, 64, 64, requires_grad=True)
+    want = torch.autograd.grad(model(x).square().sum(), x)
+    built_in = partial(checkpoint_sequential, model, 4, use_reentrant=False)
+    model(x).sum().backward()
+    theirs = peak_bytes(lambda: built_in(x).sum().backward())
+    with wrap(model):
+        assert torch.autograd.grad(model(x).square().sum(), x)[0].equal(want[0])
+        assert peak_bytes(lambda: model(x).sum().backward()) <= theirs + x.nbytes

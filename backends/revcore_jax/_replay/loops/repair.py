@@ -54,6 +54,8 @@ class _Repaired(SpanRunner):
 
     def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
         guard = replace(self.guard, tolerance=self.tolerance)
+        # XLA would take seconds to fold the fingerprints of a constant first state.
+        state = barrier(state) if keep else state
         last, saved = record(self.nodes, env, state, guard if keep else Guard("ignore"))
         if not keep:
             return last, None
