@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from .._base.types import Array
 from .counting import Counting
-from .guard import least_drift
+from .guard import Allowance, least_drift
 
 # An odd factor, so that the integers' wrapping is unrelated to powers of two.
 _TURNS = 363
@@ -111,23 +111,32 @@ def is_ordinary(reals: Array, least: Any, most: Any, usual: Any) -> Any:
 
 
 def strictness(
-    backend: Counting, before: Array, after: Array, usual: Any, share: float
+    backend: Counting,
+    before: Array,
+    after: Array,
+    usual: Any,
+    own: float,
+    allowance: Allowance,
 ) -> Array:
     """By how much to multiply the misfit of what an inverse of the user's has made.
 
-    The tolerance is some eighty roundings. A step that changes its state little rounds it
-    only once, and an error of eighty would show wherever the state is far from zero.
+    The limit is some eighty roundings. A step that changes its state little rounds it only
+    once, and an error of eighty would show wherever the state is far from zero. Coarser
+    arithmetic than the state's `own` explains errors only in how it varies.
 
     Args:
         usual: The usual root of the state `before` the step.
-        share: The part of the tolerance that one rounding in each step explains.
     """
-    xp, sizes = backend.xp, backend.sizes(before)
+    xp, sizes, count = backend.xp, backend.sizes(before), _count(before)
     # The ordinary elements near zero magnify any rounding in a misfit.
     inverses = xp.where(sizes > _edge(before, usual) ** 2, 1 / sizes, 0)
-    spread = usual * (xp.sum(inverses) / _count(sizes)) ** 0.5
+    spread = usual * (xp.sum(inverses) / count) ** 0.5
     change = xp.max(backend.sizes(after - before)) / usual**2
-    explained = share * spread * (1 + 8 * change)
+    fineness = least_drift(own) / allowance.limit
+    explained = (allowance.share or 1) * fineness * spread * (1 + 8 * change)
+    if fineness < 1:
+        deviation = xp.sum(backend.sizes(before - xp.sum(before) / count)) / count
+        explained = explained + change + 2 * deviation / usual**2
     return xp.where((explained > 0) & (explained < 1), 1 / explained, 1)
 
 
@@ -135,12 +144,14 @@ def mismatch(
     backend: Counting,
     streams: Sequence[Sequence[Array]],
     precisions: Sequence[Precision],
+    allowance: Allowance,
 ) -> Array:
     """About the worst relative error in what a step makes of the input that was rebuilt.
 
     This sees one element for which an inverse is mistaken, however many others there are.
     It forgives the rounding of the step's largest change, except in an element that stays
-    smaller than chance explains.
+    smaller than chance explains. Beyond that, a stream that is finer than its step may be
+    off only by a few roundings of its own.
 
     Args:
         streams: For each, the reals of the rebuilt input, of the output, and of the output
@@ -148,7 +159,7 @@ def mismatch(
     """
     xp = backend.xp
     reals = [
-        [b if b.shape == a.shape else 0 * a, a, again, precision]
+        (b if b.shape == a.shape else 0 * a, a, again, precision)
         for (b, a, again), precision in zip(streams, precisions, strict=True)
         if 0 not in a.shape
     ]
@@ -165,7 +176,10 @@ def mismatch(
         excess = xp.abs(again - after) - xp.where(is_faint, 0, noise)
         is_fine = (excess <= 0) | ~(xp.abs(after) < math.inf)
         error = xp.max(xp.where(is_fine, 0, excess / (5 * size)))
-        errors.append(_single(xp, error) * precision.weight)
+        weight, own = precision.weight, precision.own
+        if allowance.is_strict(own) and allowance.limit > least_drift(own):
+            weight = allowance.limit / own
+        errors.append(_single(xp, error) * weight)
     return xp.max(xp.stack(errors))
 
 

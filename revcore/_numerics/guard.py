@@ -6,7 +6,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, final
+from typing import Any, Literal, NamedTuple, TypeAlias, final
 
 from .._base.backend import Backend
 from .._base.errors import Label, ReconstructionError
@@ -34,6 +34,28 @@ class Noise:
     depth: int = 0
     branches: bool = True
     finest: float = 0.0
+
+
+class Allowance(NamedTuple):
+    """How far a state that a span has rebuilt may be from the forward's.
+
+    Attributes:
+        limit: The `repair_limit`.
+        share: The part of a limit for 32 or 64 bits that one rounding in each step
+            explains. It is `None` if the limit is the user's own.
+    """
+
+    limit: float
+    share: float | None = None
+
+    def is_strict(self, own: float) -> bool:
+        """Whether an array with this `eps` may be held to less than the limit."""
+        return self.share is not None and 0 < own <= _SINGLE
+
+    @property
+    def for_kinks(self) -> float:
+        """The part of the limit up to which rounding explains crossings of a kink."""
+        return (self.limit <= least_drift(_SINGLE) and self.share) or 1.0
 
 
 @final
@@ -86,11 +108,12 @@ class Guard:
         is_mixed = own and min(own) < given >= eps and self.tolerance is None
         return min(own) if is_mixed else 0.0
 
-    def share(self, noise: Noise) -> float:
-        """The part of the `repair_limit` that one rounding in each step explains."""
-        if self.tolerance is not None or (noise.finest or noise.eps) > _SINGLE:
-            return 1.0
-        return min(_SINGLE / 2 * math.sqrt(noise.depth) / least_drift(_SINGLE), 1.0)
+    def allowance(self, noise: Noise) -> Allowance:
+        share = _SINGLE / 2 * math.sqrt(noise.depth) / least_drift(_SINGLE)
+        is_default = self.tolerance is None
+        return Allowance(
+            self.repair_limit(noise), min(share, 1.0) if is_default else None
+        )
 
     def judge(self, label: Label, error: float, limit: float) -> None:
         """Raise if a replay's error is too large."""

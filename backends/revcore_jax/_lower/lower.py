@@ -123,7 +123,7 @@ class SpanTracer:
         slots = span.slots or RESERVED_SLOTS
         how: dict[str, Any] = {
             "tolerance": guard.repair_limit(noise),
-            "share": guard.share(noise),
+            "share": guard.allowance(noise).share,
             "enters": enters,
         }
         if len(traced) == 1 and isinstance(loop := traced[0], Scan):

@@ -18,6 +18,7 @@ from revcore._base.types import Array
 from revcore._numerics import fingerprint as formulas
 from revcore._numerics.fingerprint import Precision, Scale
 from revcore._numerics.grid import Accumulator, read
+from revcore._numerics.guard import Allowance
 from revcore._numerics.sketch import as_reals, scrambled
 
 from .. import _arrays
@@ -106,11 +107,13 @@ def misfit(
     return _misfit(lax.stop_gradient(read(stream)), kept, gauge)
 
 
-@partial(jax.jit, static_argnums=1)
-def mismatch(streams: Sequence[Sequence[Array]], eps: float) -> Array:
+@partial(jax.jit, static_argnums=(1, 2))
+def mismatch(
+    streams: Sequence[Sequence[Array]], eps: float, allowance: Allowance
+) -> Array:
     reals = [[as_reals(_arrays, x) for x in own] for own in streams]
     precisions = [Precision.of(_arrays, own[1], eps) for own in streams]
-    return formulas.mismatch(_arrays, reals, precisions).astype(jnp.float32)
+    return formulas.mismatch(_arrays, reals, precisions, allowance).astype(jnp.float32)
 
 
 @jax.jit

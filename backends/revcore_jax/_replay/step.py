@@ -22,7 +22,7 @@ from revcore._numerics.fingerprint import (
     strictness,
 )
 from revcore._numerics.grid import Accumulator, is_exact, read
-from revcore._numerics.guard import Guard
+from revcore._numerics.guard import Allowance, Guard
 from revcore._numerics.kinks import crossings, level_tallies
 from revcore._numerics.sketch import as_reals
 
@@ -78,7 +78,7 @@ class Backward(NamedTuple):
         may_differ: Whether a step may not repeat itself, so that `redo` gets a wrong input.
         largest: The `largest_roots` of the span.
         passes: Of the loops around the node.
-        share: As for `strictness`.
+        share: That of its `allowance`.
     """
 
     env: Env
@@ -92,7 +92,11 @@ class Backward(NamedTuple):
     may_differ: bool = False
     largest: Mapping[int, Array] = MappingProxyType({})
     passes: tuple[Array, ...] = ()
-    share: float = 1.0
+    share: float | None = None
+
+    @property
+    def allowance(self) -> Allowance:
+        return Allowance(self.tolerance, self.share)
 
 
 class TracedNode(abc.ABC):
@@ -330,7 +334,7 @@ class TracedStep(ReversibleNode):
                 crossed = crossings(
                     _arrays, saved.tally, self._tally(env, given, value)
                 )
-                error = _worst([error, crossed / backward.share])
+                error = _worst([error, crossed / backward.allowance.for_kinks])
         like = cotangent if backward.masks else None
 
         def update(call: Any, streams: Streams, value: Tree) -> Streams:
@@ -343,7 +347,7 @@ class TracedStep(ReversibleNode):
             earlier = before if len(before) == len(state) else state
             rows = zip(earlier.map(read), state.map(read), after, strict=True)
             moved = [row for row in rows if row[2] is not None and row[2] is not row[1]]
-            error = _worst([error, mismatch(moved, self.eps)])
+            error = _worst([error, mismatch(moved, self.eps, backward.allowance)])
         drifts, factor = [], None
         if saved and self.witness:
             again = self.testify(value, after, written | sides)
@@ -385,6 +389,7 @@ class TracedStep(ReversibleNode):
     ) -> Array:
         """That of the input which its inverse has made."""
         misfits, errors = self._misfits(backward, before, saved), []
+        allowance = backward.allowance
         for i, kept in saved.fingerprints.items():
             if isinstance(kept, ExactFingerprint):
                 bits = 106 if before[i].grid.double else 48
@@ -398,10 +403,12 @@ class TracedStep(ReversibleNode):
                 pair = as_reals(_arrays, old), as_reals(_arrays, new)
                 if dilutes(old.shape, precision):
                     errors.append(absorption(_arrays, *pair, precision))
-                is_strict = backward.share < 1 and precision.weight == 1
+                is_strict = allowance.is_strict(precision.own) and precision.weight == 1
                 if is_strict and self._has_own_inverse and i in misfits:
                     usual = saved.fingerprints[i].usual
-                    misfits[i] *= strictness(_arrays, *pair, usual, backward.share)
+                    misfits[i] *= strictness(
+                        _arrays, *pair, usual, precision.own, allowance
+                    )
         return _worst([*misfits.values(), *errors])
 
     def _misfits(

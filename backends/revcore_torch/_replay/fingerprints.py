@@ -16,6 +16,7 @@ from revcore._base.state import Streams
 from revcore._numerics import fingerprint as formulas
 from revcore._numerics.counting import Counting
 from revcore._numerics.fingerprint import Precision, Scale
+from revcore._numerics.guard import Allowance
 from revcore._numerics.kinks import crossings, level_tallies
 from revcore._numerics.sketch import Sketch, as_reals, sketcher
 from revcore._program.steps import BoundStep
@@ -55,28 +56,34 @@ def fingerprints(pieces: list[Tensor], eps: float) -> list[Sketch]:
 
 @quietly
 def misfits(
-    pieces: list[Tensor], later: list[Tensor], rows: Tensor, eps: float, share: float
+    pieces: list[Tensor],
+    later: list[Tensor],
+    rows: Tensor,
+    eps: float,
+    allowance: Allowance,
 ) -> list[Any]:
     """The errors of a guess, by the `rows` of the forward's `fingerprints`.
 
     Args:
         later: The same pieces after the step.
-        share: As for `strictness`.
     """
     errors = [crossed(rows[-1], seen) for seen in _levels(pieces)]
     for k, x in enumerate(pieces):
         precision = Precision.of(_arrays, x, eps)
         dilutes = formulas.dilutes(x.shape, precision)
         is_paired = k < len(later) and later[k].shape == x.shape and x.numel()
+        is_strict = allowance.is_strict(precision.own) and precision.weight == 1
         sides = [x]
-        if is_paired and precision.own and (dilutes or share < 1):
+        if is_paired and precision.own and (dilutes or is_strict):
             sides.append(later[k])
         sides = [as_reals(_arrays, side) for side in sides]
         backend, (row, reals, *after) = viewed([rows[k].to(sides[0]), *sides])
         projected, _ = _projected(backend, reals, precision, Scale(row[5], row[4]))
         error = abs(projected - row[:4]).mean() / math.sqrt(max(sides[0].numel(), 1))
-        if after and share < 1 and precision.weight == 1:
-            error = error * formulas.strictness(backend, reals, after[0], row[5], share)
+        if after and is_strict:
+            error = error * formulas.strictness(
+                backend, reals, after[0], row[5], precision.own, allowance
+            )
         if after and dilutes:
             errors.append(formulas.absorption(backend, reals, after[0], precision))
         errors.append(error * precision.weight)
@@ -84,11 +91,13 @@ def misfits(
 
 
 @quietly
-def mismatch(streams: Sequence[Sequence[Tensor]], eps: float) -> Any:
+def mismatch(
+    streams: Sequence[Sequence[Tensor]], eps: float, allowance: Allowance
+) -> Any:
     backend, reals = viewed([as_reals(_arrays, x) for own in streams for x in own])
     triples = [reals[i : i + 3] for i in range(0, len(reals), 3)]
     precisions = [Precision.of(_arrays, own[1], eps) for own in streams]
-    return formulas.mismatch(backend, triples, precisions)
+    return formulas.mismatch(backend, triples, precisions, allowance)
 
 
 def crossed(row: Tensor, seen: Any) -> Any:

@@ -244,7 +244,7 @@ class Repaired(Inverted):
         """What the inverse gives, and its worst error."""
         step = frame.step.whole if type(frame.step) is Slice else frame.step
         later = pieces_of(step, self._cursor)
-        share = self._guard.guard.share(self._guard.noise)
+        allowance = self._guard.guard.allowance(self._guard.noise)
         self._trial = errors = []
         self._seen = None
         try:
@@ -252,15 +252,17 @@ class Repaired(Inverted):
         finally:
             self._trial = None
         if (entry := self._fingerprints.get(frame.index)) is not None:
-            rows, own = (
-                entry[0].rows(entry[1]),
-                1.0 if step.kind is Kind.ADDS else share,
+            rows = entry[0].rows(entry[1])
+            own = (
+                allowance._replace(share=None) if step.kind is Kind.ADDS else allowance
             )
             errors += misfits(
                 pieces_of(step, before), later, rows, _held_to(frame), own
             )
         if (entry := self._tallies.get(frame.index)) and self._seen is not None:
-            errors.append(crossed(entry[0].rows(entry[1])[0], self._seen) / share)
+            errors.append(
+                crossed(entry[0].rows(entry[1])[0], self._seen) / allowance.for_kinks
+            )
         return before, worst(errors, self.options.anchor)
 
     def _undo_or_spoil(self, pending: PendingChecks, frame: Frame) -> Streams:
@@ -282,7 +284,8 @@ class Repaired(Inverted):
             before = before if len(before) == len(after) else after
             streams = list(zip(before, after, again, strict=True))
             noise = self._guard.noise
-            self._trial.append(mismatch(streams, noise.finest or noise.eps))
+            allowance = self._guard.guard.allowance(noise)
+            self._trial.append(mismatch(streams, noise.finest or noise.eps, allowance))
 
 
 def _held_to(frame: Frame) -> float:

@@ -305,6 +305,28 @@ def test_a_coarse_array_loosens_no_other(backend, fine, coarse, slip, where):
     np.testing.assert_allclose(backend.gradients(loss, x)[0], 4 * start**3, slip / 100)
 
 
+@pytest.mark.parametrize("share", [0, -1], ids=["left out", "wrong sign"])
+@pytest.mark.parametrize(
+    ("fine", "coarse", "level"),
+    [("float32", "bfloat16", 300), ("float64", "float32", 1e5)],
+)
+def test_a_coarse_net_hides_no_mistake_in_a_state_far_from_zero(
+    backend, fine, coarse, level, share
+):
+    xp, like = backend.xp, backend.arrays(1.0, coarse)
+    x = backend.arrays(level + np.linspace(-2, 2, 32), fine)
+
+    def net(x):
+        return cast(xp.tanh(cast(x - level, like)), x) / 50
+
+    def loss(x, **options):
+        last, _ = rc.scan(lambda x, _: (x + net(x), None), x, length=40, **options)
+        return xp.sum(last)
+
+    got = backend.gradients(partial(loss, inverse=lambda y, *_: y - share * net(y)), x)
+    assert_close(got, backend.gradients(partial(loss, memory=rc.Store()), x), 1e-3)
+
+
 def test_streams_of_two_precisions_need_no_repair_if_their_inverse_holds(backend):
     values = np.linspace(1, 2, 64)
     state = backend.arrays(values, "float32"), backend.arrays(values, "bfloat16")

@@ -6,6 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import revcore as rc
 from revcore._numerics import fingerprint
+from revcore._numerics.guard import Allowance
 from revcore_torch._replay import host
 from revcore_torch._replay.fingerprints import fingerprints, misfits
 from revcore_torch._replay.sketches import packed, stacked
@@ -78,7 +79,7 @@ def test_each_way_to_a_misfit_gives_the_relative_error(monkeypatch, dtype, first
     if way == "with no shortcut":
         monkeypatch.setattr(fingerprint, "is_ordinary", lambda *_: False)
     same, off = (
-        float(misfits([guess], [], rows, eps, 1.0)[-1])
+        float(misfits([guess], [], rows, eps, Allowance(1e-5))[-1])
         for guess in (x, x * (1 + 1e3 * eps * noise))
     )
     assert same < 20 * eps

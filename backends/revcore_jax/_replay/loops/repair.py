@@ -48,7 +48,7 @@ class _Repaired(SpanRunner):
     """
 
     tolerance: float
-    share: float
+    share: float | None
     enters: bool
     inverts: bool = True
 
