@@ -5,8 +5,8 @@
     python3 gpu.py torch    # Then the rest. Or jax, cross-backend or bench.
 
 The host's own Python must have the framework, pytest, pytest-xdist, hypothesis and the
-libraries that the examples use. Nothing is installed into it. Other arguments go to
-pytest or to the benchmarks, and `--device cpu` rehearses with no GPU.
+libraries that the examples use. Nothing is installed into it. Except in `first`, other
+arguments go to pytest or to the benchmarks. `--device cpu` rehearses with no GPU.
 
 `first` writes each check's log, and a line of `summary.md`, into `--results` as it goes.
 """

@@ -19,7 +19,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        job: [first, torch, jax, cross-backend]
+        job: [first, torch, jax, cross-backend, bench]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -27,3 +27,8 @@ jobs:
       # The runner's own Python has the frameworks and the test dependencies.
       - run: python gpu.py fetch --python "$(python -c 'import platform; print(platform.python_version())')"
       - run: python gpu.py ${{ matrix.job }}
+      - if: always() && matrix.job == 'first'
+        uses: actions/upload-artifact@v4
+        with:
+          name: first
+          path: build/first
