@@ -963,6 +963,22 @@ def test_a_call_can_be_made_outside_the_running_transforms():
     assert seen == [False, True]
 
 
+def test_a_mode_can_look_into_a_python_function():
+    seen = []
+
+    class Looking(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    x, weight = torch.ones(3, 1, 2), torch.ones(6, 2)
+    rest = None, None, None, False, 0.0, weight[:2], None
+    attend = _private.looked_into(torch.nn.functional.multi_head_attention_forward)
+    with Looking():
+        attend(x, x, x, 2, 1, weight, *rest, need_weights=False)
+    assert "scaled_dot_product_attention" in seen
+
+
 def test_attention_says_whether_it_will_make_its_scores():
     q = torch.ones(1, 2, 16, 16)
     assert _private.attention_is_fused(q, q, q)

@@ -31,6 +31,7 @@ from .source import Source
 from .tensor import Contents, hollow_among, is_plain, make_real
 
 _ATTENTION = "scaled_dot_product_attention"
+_HEADS = "multi_head_attention_forward"  # A mode would see only this call.
 _STARTS = PRODUCTS | BATCHED | {_ATTENTION}
 
 
@@ -49,6 +50,9 @@ class LazyProducts(TorchFunctionMode):
         kwargs = kwargs or {}
         if not (torch.compiler.is_compiling() or _private.compiler_callback()):
             name = getattr(func, "__name__", "")
+            if name == _HEADS and not self.source.lasting and self.is_on():
+                with self:
+                    return _private.looked_into(func)(*args, **kwargs)
             if name in _STARTS and self.is_on():
                 if name == "einsum" and not kwargs and (plain := _as_product(*args)):
                     func, name, args = plain

@@ -49,7 +49,7 @@ class Operand:
     Attributes:
         value: A snapshot, which may have been moved to the host since.
         saved: For the weight of a product, what the backward multiplies by, if not `value`.
-        is_borrowed: Whether it shares the memory of a mask or a bias that lives anyway.
+        is_borrowed: Whether it is of a mask or a bias, which many rows share.
     """
 
     is_borrowed = False
@@ -64,6 +64,12 @@ class Operand:
         self.edge = edge_to(x) if self.requires_grad and edge is None else edge
         with torch.no_grad():
             self.value = as_matrix(snapshot(x, sharing), axis).detach()
+        self._is_copy = _private.address(self.value) != _private.address(x)
+
+    @property
+    def lives_anyway(self) -> bool:
+        """A permuted bias is copied, and a trained one may be the layer's own making."""
+        return self.is_borrowed and not (self._is_copy or self.requires_grad)
 
     @property
     def edge(self) -> Tensor | None:
@@ -198,7 +204,8 @@ class Operation:
         """The values of all its operands that grow with the batch."""
         found = (x for one in self.operations for x in one.arguments)
         own = (x.recipe for x in found if not isinstance(x, Operand))
-        return [x.value for x in own if isinstance(x, Operand) and not x.is_borrowed]
+        operands = (x for x in own if isinstance(x, Operand))
+        return [x.value for x in operands if not x.lives_anyway]
 
     @property
     def is_batched(self) -> bool:

@@ -4,7 +4,7 @@ It passes if it treats its rows independently, draws no random number, changes n
 it holds, and has no weight to train.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, final
 
 import torch
@@ -52,8 +52,31 @@ def verdict(product: Opaque, fn: Function, like: Tensor, ndim: int) -> Any:
     if key not in product.verdicts:
         if len(product.verdicts) >= _MOST_VERDICTS:
             product.verdicts.clear()
-        product.verdicts[key] = _trial(product, fn, like)
+        before, own = _state(product.owner, id), dict(vars(product.owner))
+        found = _trial(product, fn, like)
+        if found is None and _has_set_up(product.owner, before, own):
+            found = _trial(product, fn, like)
+        product.verdicts[key] = found
     return product.verdicts[key]
+
+
+def _has_set_up(owner: object, before: Hashable, own: dict[str, Any]) -> bool:
+    """Whether a first call has only moved what it holds, as that of `Linear8bitLt` does.
+
+    What it has made might come from the trial's rows, as a calibrated scale would.
+    """
+    after = _state(owner, id)
+    is_same = all(own.get(name) is x for name, x in vars(owner).items())
+    known = {*_leaves(before), None, True, False}
+    return is_same and after != before and known.issuperset(_leaves(after))
+
+
+def _leaves(state: Hashable) -> Iterator[Hashable]:
+    if isinstance(state, tuple):
+        for part in state:
+            yield from _leaves(part)
+    else:
+        yield state
 
 
 def _state(x: Any, mark: Function, depth: int = _DEPTH) -> Hashable:

@@ -1,8 +1,10 @@
 """Function modes, dispatch modes and `torch.func` transforms."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -116,6 +118,15 @@ is_wrapped = found(lambda: torch._C._functorch.is_functorch_wrapped_tensor)
 unwrapped = found(lambda: torch._C._functorch.get_unwrapped)
 outside_func_transforms = found(lambda: torch._C._DisableFuncTorch)
 """A block whose operations `torch.func` does not see."""
+
+
+@functools.cache
+def looked_into(fn: Any) -> Callable[..., Any]:
+    """One of Torch's Python functions, which runs its own code even under a mode."""
+    scope = fn.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(
+        fn.__code__, scope, fn.__name__, fn.__defaults__, fn.__closure__
+    )
 
 
 def untransformed(fn: Callable[..., object], *args: Any) -> None:

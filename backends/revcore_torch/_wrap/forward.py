@@ -297,8 +297,9 @@ class _Forward:
         if _private.saved_tensor_hooks() is not None:
             return True
         if self._budget is not None:
-            guess = tiling.most_saved(state, call.state[0].shape[-2])
-            each = state + seen.saved + seen.spared if seen else guess
+            guess = 0 if seen else tiling.most_saved(state, call.state[0].shape[-2])
+            like = [seen] if seen else self._seen.values()
+            each = max([guess, *(state + one.saved + one.spared for one in like)])
             if (role.remaining + 3) * each <= self._budget.room - self._table:
                 self._setup.notes[role.stack] = "not tiled: the budget has room"
                 return False

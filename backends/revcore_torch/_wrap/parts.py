@@ -96,7 +96,7 @@ class Parts(Source):
         self._results = results if before is None or results is None else iter(results)
         self._shapes: dict[int, tuple[int, int]] = {}
         self._remade: set[int] = set()
-        self._made_whole: set[bool] = set()  # Whether each was attention's.
+        self._made_whole: set[tuple[bool, int]] = set()  # Whether batched, and rows.
         self._products = self.spared = self.work = self.attention_cost = 0
         self.kinds: set[str] = set()
         self.attended: list[Tensor] = []
@@ -192,7 +192,7 @@ class Parts(Source):
 
     def before_observed(self, recipe: Operation, cause: str) -> None:
         self.obstacle = cause
-        self._made_whole.add(recipe.is_batched)
+        self._made_whole.add((recipe.is_batched, recipe.height))
 
     def ends_in_tiles(self, recipe: Operation) -> bool:
         if self._before is not None and self._products not in self._before.tiled:
@@ -207,12 +207,15 @@ class Parts(Source):
         grids = [one.tiling.grid for one in recipe.operations]
         # What has been read once may not be read in the replay, which must tile alike.
         is_read = any(grid.size >= grid.height for grid in grids) or (
-            recipe.is_batched in self._made_whole and _takes_a_wide_tensor(recipe)
+            (recipe.is_batched, rows) in self._made_whole
+            and _takes_a_wide_tensor(recipe)
         )
         if self._before is None and (tiles == 1 or is_read):
             return False
         cut(recipe, -(-rows // tiles))
         self.spared += rows * inner
+        biases = (x for x in recipe.operands() if x.is_borrowed and x.requires_grad)
+        gradients += sum(x.value.nbytes for x in biases)
         self.work = max(self.work, gradients + rows * recipe.working // tiles)
         return True
 

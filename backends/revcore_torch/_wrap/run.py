@@ -18,11 +18,12 @@ from revcore._strategies import online
 from revcore._strategies.keeping import Keeping
 
 from .. import _arrays, _private
+from .._budget.meter import state_bytes
 from .._replay.guard import PendingChecks
 from .._replay.options import CallOptions
 from .._replay.run import Run
 from .._replay.sizes import Subject
-from .layer_call import BoundCall, LayerCall, Outputs, streams
+from .layer_call import BoundCall, LayerCall, Outputs, is_stream, streams
 
 
 @final
@@ -37,9 +38,7 @@ class LayerRun(Run):
         super().__init__(options, keeping)
         self.outputs: Outputs = []
         self._kind: Hashable = None
-        self._attention_costs: dict[
-            int, int
-        ] = {}  # Of the steps that keep its results.
+        self._attention_costs: dict[int, int] = {}  # Where its results are kept.
         self._undecided: tuple[int, Streams, list[int], Streams] | None = None
 
     def extend(self, call: LayerCall, remaining: int = 0, kind: Hashable = None) -> Any:
@@ -49,6 +48,8 @@ class LayerRun(Run):
         state = call.state
         self._kind = kind
         if self.arrive(remaining):
+            if self.keeping.measures:
+                self.keeping.make_room(lambda: state_bytes(state))
             aliases = state.map(Tensor.detach)
             copies = aliases.map(Tensor.clone)
             self._undecided = index, aliases, _private.versions(aliases), copies
@@ -104,8 +105,10 @@ class LayerRun(Run):
             self._undecided = None
 
     def _subject(self, step: BoundStep, state: Streams) -> Subject:
-        given = [*state, *cast(BoundCall, step).call.others]
-        return Subject(self._kind, given, 0, is_wrapped=True)
+        others = cast(BoundCall, step).call.others
+        # Of what all layers share, such as a bias, the sum of gradients and the next term.
+        shared = sum(x.nbytes for x in others if x.requires_grad and is_stream(x))
+        return Subject(self._kind, [*state, *others], 2 * shared, is_wrapped=True)
 
     def adopt(self, frame: Any, *args: Any) -> None:
         if frame.context.modules.stashes:

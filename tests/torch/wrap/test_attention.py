@@ -197,3 +197,28 @@ def test_torch_says_which_kernel_it_will_take():
             is_fused = _private.attention_is_fused(q, q, q, None, 0.0, False)
             sdpa(q, q, q)
         assert is_fused == bool(kernels.count)
+
+
+class Heads(nn.Module):
+    def __init__(self, options, width):
+        super().__init__()
+        self.options = options
+        self.heads = nn.MultiheadAttention(width, 2, dropout=0.2, batch_first=True)
+
+    def forward(self, x):
+        return self.heads(x, x, x, **self.options)[0]
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize(
+    "masks",
+    [{}, {"attn_mask": GAPS < 0, "key_padding_mask": (PLACES > 500).expand(2, -1)}],
+    ids=["unmasked", "masked"],
+)
+def test_torchs_own_module(masks, need_weights):
+    part = partial(Heads, masks | {"need_weights": need_weights})
+    model, ids = Model(8, depth=2, part=part).double(), tokens(2, LENGTH)
+    want = gradients(model, lambda: model(ids, ids))
+    with wrap(model) as handle:
+        assert_same(gradients(model, lambda: model(ids, ids)), want)
+        assert need_weights or "attention tiled" in repr(handle)

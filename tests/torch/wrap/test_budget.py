@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import revcore as rc
@@ -114,3 +115,18 @@ def test_what_is_kept_outside_the_layers_counts():
     wrap(model, memory=rc.Budget("1MiB"))
     with pytest.raises(ValueError, match="outside its layers"):
         model(tokens(2, 64))
+
+
+@pytest.mark.parametrize("size", [34, 38, 44])
+def test_it_counts_a_trained_bias_that_all_layers_share(size):
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 3, "num_heads": 4}
+    config = transformers.T5Config(
+        vocab_size=101, decoder_start_token_id=0, attn_implementation="eager", **sizes
+    )
+    model, ids = transformers.T5ForConditionalGeneration(config), tokens(2, 352)
+
+    def run(ids, labels):
+        return model(ids, attention_mask=ids > 5, labels=labels).loss
+
+    with wrap(model, memory=rc.Budget(size * 2**20)):
+        assert peak(model, ids, run) <= size * 2**20

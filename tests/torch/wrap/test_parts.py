@@ -320,3 +320,23 @@ def test_a_chunked_module_beside_its_original_needs_no_keys_of_its_own(assign):
     alone = torch.nn.ModuleDict({"sliced": rc.chunked(torch.nn.Linear(4, 4), 2)})
     with pytest.raises(RuntimeError, match=r"Missing key.*sliced.weight"):
         alone.load_state_dict({})
+
+
+class Normed(nn.Module):
+    """As under DoRA, a wide product of other rows than the tokens is needed whole."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 8 * width), nn.Linear(8 * width, width)
+
+    def forward(self, x):
+        norms = self.up(torch.eye(x.shape[-1], dtype=x.dtype)).detach().norm(dim=0)
+        return self.down(F.dropout(self.up(x) / norms, 0.1))
+
+
+def test_a_weights_norm_keeps_no_part_with_dropout_whole():
+    model, ids = Model(32, depth=2, part=Normed).double(), tokens(2, 512)
+    want = gradients(model, lambda: model(ids, ids))
+    with wrap(model) as handle:
+        assert_same(gradients(model, lambda: model(ids, ids)), want)
+        assert "parts tiled" in repr(handle)

@@ -1,5 +1,7 @@
 """Products that `wrap` can call but not look into."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,6 +58,19 @@ class Calibrating(Int8):
         return super().forward(x.clamp(-self.limit, self.limit))
 
 
+class SettingUp(Int8):
+    """As in `Linear8bitLt`, its first call moves a tensor into an object of its own."""
+
+    def __init__(self, linear):
+        super().__init__(linear)
+        self.state = SimpleNamespace(given=torch.tensor(0.5), gain=None)
+
+    def forward(self, x):
+        if self.state.gain is None:
+            self.state.gain, self.state.given = self.state.given, None
+        return super().forward(x) * self.state.gain
+
+
 class Observing(Int8):
     def __init__(self, linear):
         super().__init__(linear)
@@ -100,7 +115,7 @@ def coded(linear):
     return linear
 
 
-TILED = [Int8, ScaledByToken, coded]
+TILED = [Int8, ScaledByToken, SettingUp, coded]
 WHOLE = [ScaledByBatch, Outliers, Noisy, Counting, Calibrating, Observing, TrainedScale]
 
 
