@@ -129,7 +129,8 @@ def strictness(
     """
     xp, sizes, count = backend.xp, backend.sizes(before), _count(before)
     # The ordinary elements near zero magnify any rounding in a misfit.
-    inverses = xp.where(sizes > _edge(before, usual) ** 2, 1 / sizes, 0)
+    least = xp.minimum(_edge(before, usual), usual / 16) ** 2
+    inverses = xp.where(sizes > least, 1 / sizes, 0)
     spread = usual * (xp.sum(inverses) / count) ** 0.5
     change = xp.max(backend.sizes(after - before)) / usual**2
     fineness = least_drift(own) / allowance.limit

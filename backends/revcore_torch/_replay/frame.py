@@ -158,9 +158,8 @@ class Pattern(NamedTuple):
         like: The `Look` of each stream of the input.
         picks: Which residuals the guard samples, and `constants` how many of its samples
             are of those.
-        eps: Of the coarsest precision that the step computes in, and `coarsest` of its
-            coarsest stream.
-        finest: As for `Noise`.
+        eps: Of the coarsest precision that the step computes in.
+        finest: As for `Noise`, and `held_to` is the `eps` of its input's fingerprints.
         nbytes: About what its residuals take, the weights apart.
     """
 
@@ -169,9 +168,9 @@ class Pattern(NamedTuple):
     picks: Picks
     constants: int
     eps: float
-    coarsest: float
-    finest: float
     nbytes: int
+    finest: float = 0.0
+    held_to: float = 0.0
 
 
 @final
@@ -231,13 +230,17 @@ class Frame:
             saved, context = list(map(_tensor_of, residuals)), self.context
             described = self._survey(residuals, own, value)
             key = id(state.structure), id(context.switches), *looks, *described
-            sides = find(aux, Tensor) if runner.drifts and aux is not None else ()
-            key += tuple(x.dtype for x in sides) if sides else ()
+            if runner.drifts:
+                sides = find(aux, Tensor)
+                key += (tuple(x.dtype for x in sides),)
             if (pattern := options.kinds.get(key)) is None:
                 like = Streams.of(map(Look._make, looks), state.structure)
                 pattern = _pattern(like, saved, described, context)
-                finest = options.guard.finest(_arrays, pattern.eps, own, sides)
-                pattern = options.kinds[key] = pattern._replace(finest=finest)
+                if runner.drifts:
+                    finest = options.guard.finest(_arrays, pattern.eps, own, sides)
+                    held = finest or max(pattern.eps, coarsest(_arrays, own))
+                    pattern = pattern._replace(finest=finest, held_to=held)
+                options.kinds[key] = pattern
             self.pattern, samples = (
                 pattern,
                 sample(pattern.picks, saved) if sketch else [],
@@ -427,8 +430,7 @@ def _pattern(
     nbytes = sum(
         {id(_private.base(x)): x.numel() * x.element_size() for x in made}.values()
     )
-    forms, own = [one[:3] for one in described], coarsest(_arrays, like)
-    return Pattern(like, forms, picks, constants, eps, own, 0.0, nbytes)
+    return Pattern(like, [one[:3] for one in described], picks, constants, eps, nbytes)
 
 
 def _hand_back_weights(outputs: Tree, context: ForwardContext) -> None:

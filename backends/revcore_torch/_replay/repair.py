@@ -85,7 +85,9 @@ class Repaired(Inverted):
         self, index: int, step: BoundStep, before: Streams, after: Streams
     ) -> None:
         if self.drifts and index:
-            own = fingerprints(pieces_of(step, before), _held_to(self._frames[index]))
+            own = fingerprints(
+                pieces_of(step, before), self._frames[index].pattern.held_to
+            )
             self._fingerprints[index] = self.options.table.add(own, [])
             self.options.table = self._fingerprints[index][0]
         elif step.kind is Kind.MOVES and not self.drifts:
@@ -257,7 +259,7 @@ class Repaired(Inverted):
                 allowance._replace(share=None) if step.kind is Kind.ADDS else allowance
             )
             errors += misfits(
-                pieces_of(step, before), later, rows, _held_to(frame), own
+                pieces_of(step, before), later, rows, frame.pattern.held_to, own
             )
         if (entry := self._tallies.get(frame.index)) and self._seen is not None:
             errors.append(
@@ -286,8 +288,3 @@ class Repaired(Inverted):
             noise = self._guard.noise
             allowance = self._guard.guard.allowance(noise)
             self._trial.append(mismatch(streams, noise.finest or noise.eps, allowance))
-
-
-def _held_to(frame: Frame) -> float:
-    """The `eps` by which a step's input is fingerprinted."""
-    return frame.pattern.finest or max(frame.pattern.eps, frame.pattern.coarsest)

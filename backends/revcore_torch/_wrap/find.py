@@ -123,14 +123,13 @@ def _shapes(module: nn.Module) -> tuple[object, ...]:
 
 def are_operations(layers: Sequence[nn.Module]) -> bool:
     """Whether most are single operations, whose inputs are all that autograd keeps too."""
-    count = sum(
-        type(layer).__module__.startswith("torch.nn.")
-        and not (
-            list(layer.children()) or isinstance(layer, nn.RNNBase | nn.RNNCellBase)
-        )
+    single = [
+        layer
         for layer in layers
-    )
-    return 2 * count > len(layers)
+        if type(layer).__module__.startswith("torch.nn.") and not list(layer.children())
+        if not isinstance(layer, nn.RNNBase | nn.RNNCellBase)
+    ]
+    return 2 * len(single) > len(layers)
 
 
 def count_weights(module: nn.Module) -> int:
