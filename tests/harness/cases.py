@@ -1,15 +1,16 @@
 """Which cases of a costly law wait for `--exhaustive`.
 
-Every law runs by default, on each backend, and so does every value of every option.
+Every law runs by default, on each backend. Compiling makes a case cost more on JAX.
 
-- A law with several options runs enough cases to try each value of each.
-- Slow laws on JAX that go through the same long list, such as that of the blocks, share
-  it out. Each takes half, and on Torch each takes all.
+- A law with several options runs enough cases to try each value of each, if it is slow or
+  runs on JAX.
+- A law with one option runs every case on Torch. On JAX it runs a third of them if Torch
+  runs the law too, and otherwise half of them if it is slow. Laws that go through the
+  same list take turns.
 """
 
+import math
 from collections import Counter, defaultdict
-
-LONG_LIST = 4
 
 
 def spared(items):
@@ -32,10 +33,16 @@ def _is_costly(item):
         return False
     if item.get_closest_marker("gpu"):  # A card is too seldom at hand to spare it any.
         return False
-    backend = item.callspec.params.get("backend")
-    is_jax = backend == "jax" or item.nodeid.startswith("tests/jax/")
+    is_shared, is_own = _is_shared(item), item.nodeid.startswith("tests/jax/")
     is_slow = item.get_closest_marker("slow") is not None
-    return is_jax or is_slow if len(options) > 1 else is_jax and is_slow
+    if len(options) > 1:
+        return is_shared or is_own or is_slow
+    return is_shared or (is_own and is_slow)
+
+
+def _is_shared(item):
+    """Whether it is the JAX half of a law that both backends run."""
+    return item.callspec.params.get("backend") == "jax"
 
 
 def _values(*items):
@@ -50,14 +57,12 @@ def _values(*items):
 
 
 def _spared_in_file(laws):
-    to_come = Counter(value for cases in laws for value in _values(*cases))
     tried = Counter()
     for cases in laws:
         needed, left, quota = _values(*cases), list(cases), 0
-        to_come.subtract(needed)
-        if len(_options(cases[0])) == 1 and len(cases) >= LONG_LIST:
-            needed = {x for x in needed if not (tried[x] or to_come[x])}
-            quota = len(cases) / 2
+        if len(_options(cases[0])) == 1:
+            needed = set()
+            quota = math.ceil(len(cases) / (3 if _is_shared(cases[0]) else 2))
         while needed or len(cases) - len(left) < quota:
             ranks = [
                 (-len(values & needed), sum(tried[x] for x in values))

@@ -147,7 +147,7 @@ def test_random_programs_match_the_interpreter(backend):
     inputs = backend.arrays((weights(WEIGHTS), tuple(normal(3, *[(2, 6)] * STREAMS))))
 
     # Each JAX example is a compilation.
-    @settings(max_examples=150 if backend.name == "torch" else 16)
+    @settings(max_examples=150 if backend.name == "torch" else 10)
     @given(programs, strategies, st.booleans())
     def law(program, memory, exact):
         def loss(run, ws, state):

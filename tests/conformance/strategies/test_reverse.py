@@ -35,8 +35,9 @@ def assert_flat(shallow, deep):
 
 
 @pytest.mark.slow
-def test_memory_is_flat_from_4_to_256_layers(backend):
-    assert_flat(peak(backend, 4), peak(backend, 256))
+@pytest.mark.parametrize("deep", [64, pytest.param(256, marks=pytest.mark.exhaustive)])
+def test_memory_is_flat_in_depth(backend, deep):
+    assert_flat(peak(backend, 4), peak(backend, deep))
 
 
 @pytest.mark.slow
