@@ -19,6 +19,7 @@ BASE_TIME = re.compile(r"^(?:A plain step|The first) takes .* ms\.$", re.MULTILI
 
 def refresh(page, output):
     """The new page, and the printed headings that the page lacks."""
+    output = output.replace(" (1.00-1.00)", "").replace("0e+00", "0")
     printed = dict(SECTION.findall(output + "\n"))
 
     def renewed(section):
