@@ -4,8 +4,8 @@ Every law runs by default, on each backend. Compiling makes a case cost more on 
 
 - A law with several options runs enough cases to try each value of each, if it is slow or
   runs on JAX.
-- A law with one option runs every case on Torch. On JAX it runs a third of them if Torch
-  runs the law too, and otherwise half of them if it is slow. Laws that go through the
+- A law with one option runs half of its cases if it is slow and needs one framework. If
+  both backends run it, Torch runs every case and JAX a third. Laws that go through the
   same list take turns.
 """
 
@@ -37,7 +37,9 @@ def _is_costly(item):
     is_slow = item.get_closest_marker("slow") is not None
     if len(options) > 1:
         return is_shared or is_own or is_slow
-    return is_shared or (is_own and is_slow)
+    return is_shared or (
+        is_slow and item.nodeid.startswith(("tests/jax/", "tests/torch/"))
+    )
 
 
 def _is_shared(item):

@@ -109,7 +109,11 @@ def test_statistics_behind_a_lambda_are_updated_once():
     assert counts(torch.compile(couple, backend="aot_eager")) == [1] * 4
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype",
+    [pytest.param(torch.float32, marks=pytest.mark.exhaustive), torch.bfloat16],
+    ids=str,
+)
 def test_inductor_gives_both_passes_the_same_bits_in_constant_memory(dtype):
     state = tuple(x.requires_grad_() for x in data(512, dtype))
     # With no tolerance, one bit that differs in a replay raises.

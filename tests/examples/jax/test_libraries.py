@@ -15,10 +15,10 @@ LINEAR = 2 * (1 - 2 / np.pi)
     "command",
     [
         pytest.param("flax_nnx.py --layers 2", marks=pytest.mark.exhaustive),
-        "flax_nnx.py --layers 2 --repeat",
+        pytest.param("flax_nnx.py --layers 2 --repeat", marks=pytest.mark.exhaustive),
         "flax_linen.py --layers 2",
         pytest.param("flax_linen.py --layers 2 --repeat", marks=pytest.mark.exhaustive),
-        "equinox_optax.py --layers 2",
+        pytest.param("equinox_optax.py --layers 2", marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_loss_falls_below_what_the_stem_and_head_could_reach(on_jax, command):

@@ -8,9 +8,9 @@ from tests.examples import EXAMPLES
 @pytest.mark.parametrize(
     ("name", "steps", "iterations"),
     [
-        ("waveform_inversion", 280, 12),
+        pytest.param("waveform_inversion", 280, 12, marks=pytest.mark.exhaustive),
         ("molecular_dynamics", 30, 12),
-        ("neural_ode", 50, 60),
+        pytest.param("neural_ode", 50, 60, marks=pytest.mark.exhaustive),
     ],
 )
 def test_it_has_the_plain_gradient_and_fits_its_data(
