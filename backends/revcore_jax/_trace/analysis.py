@@ -57,7 +57,7 @@ def with_inner(equation: Any, run: Function, operands: list[Array]) -> Any:
         return jax.lax.switch(operands[0], branches, operands[1:])
     if name != "scan":
         return None
-    shared, count = params["num_consts"], params["num_carry"]
+    shared, count = _private.scan_sizes(equation)
 
     def step(carry: list[Array], x: list[Array]) -> Any:
         given = [*operands[:shared], *carry, *x]

@@ -201,7 +201,8 @@ class Rewriter:
         if not any(note.changed for note in self.notes[start:]):
             return {"work": length * work()}
         extra = length * sum(piece.extra for _, own in inside for piece in own)
-        carry = sum(v.nbytes for v in op.outputs[: op.params.get("num_carry", 0)])
+        count = _private.scan_sizes(op.equation)[1] if op.name == "scan" else 0
+        carry = sum(v.nbytes for v in op.outputs[:count])
         return {
             "run": new,
             "identify": lambda: new,
@@ -221,7 +222,7 @@ def _has_policy(equation: Any) -> bool:
 def _roles_inside(op: Op) -> list[Role]:
     roles = [value.role for value in op.inputs[op.name == "cond" :]]
     if op.name == "scan":
-        start, count = op.params["num_consts"], op.params["num_carry"]
+        start, count = _private.scan_sizes(op.equation)
         roles[start : start + count] = [Role.ACTIVE] * count
     return roles
 
@@ -253,7 +254,7 @@ def _rescheduled(
     op: Op, body: Graph, memory: Strategy, operands: Sequence[Array]
 ) -> list[Array]:
     params, arrays = op.params, list(map(jnp.asarray, operands))
-    start, count = params["num_consts"], params["num_carry"]
+    start, count = _private.scan_sizes(op.equation)
 
     def step(carry: list[Array], x: tuple[list[Array], Array]) -> Any:
         results = body(*arrays[:start], *carry, *x[0])
