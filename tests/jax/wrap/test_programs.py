@@ -51,7 +51,7 @@ AROUND = {
     "policy": lambda f, x: jax.checkpoint(
         f, policy=jax.checkpoint_policies.dots_saveable
     )(x),
-    "vmap": lambda f, x: jax.vmap(f)(jnp.stack([x, -x])).mean(0),
+    "vmap": lambda f, x: jax.vmap(f)(jnp.stack([x, 1 - x])).mean(0),
     "grad": lambda f, x: jax.grad(lambda x: jnp.sum(f(x) ** 2))(x) / 4,
     "skip": lambda f, x: f(x) * x.mean(0),
 }
