@@ -58,6 +58,10 @@ class Precision(NamedTuple):
         """What its errors count for. One that is coarser than its step has more room."""
         return least_drift(self.step) / self.limit
 
+    def is_strict(self, allowance: Allowance) -> bool:
+        """Whether `strictness` applies to the array."""
+        return allowance.is_strict(self.own) and self.weight == 1
+
 
 def signed_roots(backend: Counting, reals: Array) -> Array:
     """Square roots to within 6%, with the elements' signs. Halving the bits makes them."""

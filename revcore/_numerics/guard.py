@@ -35,6 +35,11 @@ class Noise:
     branches: bool = True
     finest: float = 0.0
 
+    @property
+    def held_to(self) -> float:
+        """The `eps` that its inverses are held to."""
+        return self.finest or self.eps
+
 
 class Allowance(NamedTuple):
     """How far a state that a span has rebuilt may be from the forward's.
@@ -91,7 +96,7 @@ class Guard:
         """From what error on a rebuilt state is recomputed: a plain loop's rounding."""
         if self.tolerance is not None:
             return self.tolerance
-        eps = noise.finest or noise.eps
+        eps = noise.held_to
         walk = eps * 0.42 * math.sqrt(min(noise.depth, 100))
         return max(least_drift(eps), min(walk, 0.25))
 

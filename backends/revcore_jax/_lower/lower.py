@@ -121,11 +121,8 @@ class SpanTracer:
         if guard.on_drift == "ignore":
             return Inverted(traced, to, guard)
         slots = span.slots or RESERVED_SLOTS
-        how: dict[str, Any] = {
-            "tolerance": guard.repair_limit(noise),
-            "share": guard.allowance(noise).share,
-            "enters": enters,
-        }
+        limit, share = guard.allowance(noise)
+        how: dict[str, Any] = {"tolerance": limit, "share": share, "enters": enters}
         if len(traced) == 1 and isinstance(loop := traced[0], Scan):
             within = span.within or RESERVED_SLOTS
             return RepairedLoop(traced, to, guard, loop, 1, slots, within, **how)
@@ -243,7 +240,7 @@ class SpanTracer:
             _arrays, noise.eps, before, [var.aval for var in sides]
         )
         self._noises.append(noise)
-        traced = replace(traced, eps=noise.finest or noise.eps)
+        traced = replace(traced, eps=noise.held_to)
         return self._witnessed(traced, noise) if may_differ(branch, update) else traced
 
     def _witnessed(self, step: TracedStep, noise: Noise) -> TracedStep:

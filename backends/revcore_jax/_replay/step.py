@@ -403,7 +403,7 @@ class TracedStep(ReversibleNode):
                 pair = as_reals(_arrays, old), as_reals(_arrays, new)
                 if dilutes(old.shape, precision):
                     errors.append(absorption(_arrays, *pair, precision))
-                is_strict = allowance.is_strict(precision.own) and precision.weight == 1
+                is_strict = precision.is_strict(allowance)
                 if is_strict and self._has_own_inverse and i in misfits:
                     usual = saved.fingerprints[i].usual
                     misfits[i] *= strictness(

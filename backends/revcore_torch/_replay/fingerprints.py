@@ -72,7 +72,7 @@ def misfits(
         precision = Precision.of(_arrays, x, eps)
         dilutes = formulas.dilutes(x.shape, precision)
         is_paired = k < len(later) and later[k].shape == x.shape and x.numel()
-        is_strict = allowance.is_strict(precision.own) and precision.weight == 1
+        is_strict = precision.is_strict(allowance)
         sides = [x]
         if is_paired and precision.own and (dilutes or is_strict):
             sides.append(later[k])

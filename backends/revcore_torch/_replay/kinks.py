@@ -65,21 +65,23 @@ def _kinks_in(node: torch.autograd.graph.Node) -> Iterator[Kink]:
         for name in "self", "other":
             found = _private.saved_by(node, name)
             is_given = type(found) is Residual and found.role == "argument"
-            if is_given and _is_dense(x := _saved(node, name)) and x.ndim:
-                yield from [(_private.local(x), 0)] * x.is_floating_point()
+            x: Any = _saved(node, name) if is_given else None
+            if _is_dense(x) and x.ndim and x.is_floating_point():
+                yield _private.local(x), 0
         return
     x, *bounds = (_saved(node, k) if isinstance(k, str) else k for k in names)
     x = _saved(node, "result") if x is None else x  # It was in place.
     if not _is_dense(x):
         return
     for bound in bounds or [0]:
-        if kind in ("Amax", "Amin") and bound is not None and bound.ndim:
+        if bound is None:
+            continue
+        if kind in ("Amax", "Amin") and bound.ndim:
             axes = _private.reduced_axes(node, x.ndim)
             bound = bound.reshape(
                 [1 if i in axes else n for i, n in enumerate(x.shape)]
             )
-        if bound is not None:
-            yield _private.local(x), _private.local(bound)
+        yield _private.local(x), _private.local(bound)
 
 
 def _is_dense(x: Any) -> bool:

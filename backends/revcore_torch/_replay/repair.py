@@ -287,4 +287,4 @@ class Repaired(Inverted):
             streams = list(zip(before, after, again, strict=True))
             noise = self._guard.noise
             allowance = self._guard.guard.allowance(noise)
-            self._trial.append(mismatch(streams, noise.finest or noise.eps, allowance))
+            self._trial.append(mismatch(streams, noise.held_to, allowance))
