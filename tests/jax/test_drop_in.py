@@ -145,6 +145,24 @@ def test_a_linear_loop_is_transposed(memory):
     )
 
 
+@pytest.mark.parametrize("memory", STRATEGIES[:2], ids=str)
+def test_a_linear_loop_with_a_clock_is_transposed(memory):
+    def transposed(scan):
+        def step(carry, _):
+            t, c = carry
+            return (t + 0.5, jnp.cos(t) * c + jnp.roll(c, 1)), None
+
+        def smooth(v):
+            (t, last), _ = scan(step, (jnp.float32(0), v), length=7)
+            return t * last
+
+        return jax.linear_transpose(smooth, jnp.ones(3))(jnp.arange(3.0))
+
+    assert_close(
+        transposed(partial(rc.scan, memory=memory)), transposed(lax.scan), 1e-6
+    )
+
+
 @pytest.mark.parametrize("memory", STRATEGIES[:3], ids=str)
 def test_weights_in_host_memory(memory):
     def layer(x, w):

@@ -81,7 +81,12 @@ class SpanRunner(TracedNode):
             )
         both = jax.custom_jvp(lambda given, state: primal(given, state))
         both.defjvp(partial(self._jvp, shell), symbolic_zeros=True)
-        state, written = batched_as(self._plain, (given, state), both(given, state))
+        state, written = batched_as(
+            self._plain,
+            (given, state),
+            both(given, state),
+            may_inline=self.has_reverse_mode,
+        )
         env.update(written)
         return cast(Streams, state)
 

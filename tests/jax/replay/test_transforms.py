@@ -208,7 +208,8 @@ def test_the_program_does_not_grow_with_the_length_of_a_repeat():
             REPEAT.weights,
         )
         text = jax.jit(jax.grad(REPEAT.loss(jnp))).lower(xs, REPEAT.state).as_text()
-        return text.count("\n")
+        # A newer JAX passes a large constant as an argument.
+        return text.count("\n") - text.count("stablehlo.constant")
 
     assert size(10_000) == size(10)
 
