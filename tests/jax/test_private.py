@@ -303,7 +303,9 @@ def test_a_false_flag_is_batched_with_its_arrays():
 def test_an_output_is_batched_only_as_in_the_plain_function():
     def f(x, w):
         outputs = [2 * x, 2 * w + 0 * x]
-        return _private.batched_as(lambda xs: [2 * x for x in xs], [x, w], outputs)
+        return _private.batched_as(
+            lambda xs: [2 * x for x in xs], [x, w], outputs, may_inline=True
+        )
 
     xs, w = jax.vmap(f, (0, None), [0, None])(X, jnp.float32(4))
     assert (xs.tolist(), w) == ([0, 2, 4], 8)
@@ -368,3 +370,14 @@ def test_a_print_is_an_effect_and_a_collective_is_not():
 
     jaxpr = jax.make_jaxpr(f, axis_env=[("i", 2)])(X).jaxpr
     assert list(map(_private.has_effects, jaxpr.eqns)) == [True, False]
+
+
+def test_the_parts_of_a_jaxpr_are_told_apart():
+    closed = jax.make_jaxpr(lambda x: jax.jit(jnp.add)(x, 2.0))(1.0)
+    (call,) = closed.eqns
+    assert [_private.is_literal(atom) for atom in call.invars] == [False, True]
+    (inner,) = _private.jaxprs_in(call.params)
+    assert _private.is_jaxpr(inner)
+    assert _private.is_closed_jaxpr(closed)
+    assert not _private.is_jaxpr(call)
+    assert not _private.is_closed_jaxpr(call)

@@ -95,6 +95,22 @@ def variables(atoms: Sequence[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
+def is_literal(atom: object) -> bool:
+    return isinstance(atom, core.Literal)
+
+
+def is_jaxpr(x: object) -> bool:
+    return isinstance(x, core.Jaxpr)
+
+
+def is_closed_jaxpr(x: object) -> bool:
+    return isinstance(x, core.ClosedJaxpr)
+
+
+def jaxprs_in(params: dict[str, Any]) -> list[Any]:
+    return list(core.jaxprs_in_params(params))
+
+
 def needed(closed: Any, wanted: Sequence[bool]) -> list[bool]:
     """Which arguments these results need. It follows a scan's carry."""
     return list(partial_eval.dce_jaxpr_consts(closed.jaxpr, list(wanted))[2])

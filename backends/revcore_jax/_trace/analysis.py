@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend import core
 
 from revcore._base.types import Array, Function
 
@@ -15,12 +14,12 @@ from .. import _private
 
 
 def value_of(atom: Any, values: dict[Any, Array]) -> Array:
-    return atom.val if isinstance(atom, core.Literal) else values[atom]
+    return atom.val if _private.is_literal(atom) else values[atom]
 
 
 def called(equation: Any) -> list[Any]:
     """The jaxprs that an equation holds."""
-    return list(core.jaxprs_in_params(equation.params))
+    return _private.jaxprs_in(equation.params)
 
 
 def inlinable(equation: Any) -> tuple[Any, list[Array]] | None:

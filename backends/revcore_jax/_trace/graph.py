@@ -10,7 +10,6 @@ from typing import Any, final
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from revcore._base.types import Array, Function
 from revcore._strategies import tiling
@@ -225,7 +224,7 @@ def flatten(
         env = dict(zip(_private.parameters(jaxpr), known + given, strict=True))
 
         def read(atom: Any) -> Value:
-            is_literal = isinstance(atom, core.Literal)
+            is_literal = _private.is_literal(atom)
             return Value(atom.aval, Role.FREE, atom.val) if is_literal else env[atom]
 
         for equation in jaxpr.eqns:
@@ -362,9 +361,9 @@ def _literal(value: Value) -> Hashable:
 
 def _identify(equation: Any, with_rules: bool) -> Hashable:
     def frozen(x: Any) -> Hashable:
-        if isinstance(x, core.ClosedJaxpr):
+        if _private.is_closed_jaxpr(x):
             return flatten(*_private.without_constants(x), with_rules=with_rules).key
-        if isinstance(x, core.Jaxpr):
+        if _private.is_jaxpr(x):
             return flatten(x, [], with_rules=with_rules).key
         return tuple(map(frozen, x)) if isinstance(x, tuple | list) else x
 
