@@ -40,6 +40,11 @@ class Noise:
         """The `eps` that its inverses are held to."""
         return self.finest or self.eps
 
+    def include(self, eps: float, finest: float) -> None:
+        """Take in the precisions of one more step."""
+        self.eps = max(self.eps, eps)
+        self.finest = min(self.finest or finest, finest or self.finest)
+
 
 class Allowance(NamedTuple):
     """How far a state that a span has rebuilt may be from the forward's.

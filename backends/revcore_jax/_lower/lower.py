@@ -99,12 +99,9 @@ class SpanTracer:
                 )
                 body = schedule(loop, passes, to, guard)
             else:
-                own, depth = (
-                    self._noises[start:],
-                    sum(node.outline.size for node in nodes),
-                )
-                finest = min((n.finest for n in own if n.finest), default=0.0)
-                noise = Noise(max(n.eps for n in own), depth, finest=finest)
+                noise = Noise(depth=sum(node.outline.size for node in nodes))
+                for own in self._noises[start:]:
+                    noise.include(own.eps, own.finest)
                 body = [self._inverted(traced, span, noise, bool(entry))]
             return [*entry, *before, *body, *after, *self.leave(nodes[-1])]
         units = [self._with_ends(node, span) for node in nodes]

@@ -158,8 +158,8 @@ class SpanRunner(abc.ABC):
         span, step = self._guard, frame.step
         sketches = self._sketches(self._sketch, step, value, update)
         noise = span.noise
-        noise.eps, noise.depth = max(noise.eps, frame.pattern.eps), len(self._frames)
-        noise.finest = noise.finest or frame.pattern.finest
+        noise.include(frame.pattern.eps, frame.pattern.finest)
+        noise.depth = len(self._frames)
         noise.branches = value is not None or (noise.depth > 1 and noise.branches)
         if sketches or samples:
             frame.sketches = self.options.table.add(sketches, samples)
