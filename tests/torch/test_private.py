@@ -151,6 +151,17 @@ def test_nodes_are_numbered_in_order():
     ]
 
 
+def test_a_node_may_be_put_off_while_the_backward_runs():
+    x, order = torch.ones((), requires_grad=True), []
+    first, second = x.sin(), x.cos()
+    first.grad_fn.register_prehook(lambda _: order.append("first"))
+    second.grad_fn.register_prehook(lambda _: order.append("second"))
+    total = first + second
+    total.grad_fn.register_prehook(lambda _: _private.run_last(second.grad_fn))
+    total.backward()
+    assert order == ["first", "second"]
+
+
 def test_an_override_takes_the_call_outside_the_hooks_and_is_not_copied():
     module = nn.Identity()
     assert _private.call_override(module) is None

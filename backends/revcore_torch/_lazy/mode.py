@@ -6,7 +6,7 @@ from typing import Any, final
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import embedding, linear
 from torch.overrides import TorchFunctionMode
 
 from .. import _private
@@ -53,6 +53,9 @@ class LazyProducts(TorchFunctionMode):
             if name == _HEADS and not self.source.lasting and self.is_on():
                 with self:
                     return _private.looked_into(func)(*args, **kwargs)
+            if func is embedding and self.is_on():
+                self.source.looked_up(rows := func(*args, **kwargs), args[1])
+                return rows
             if name in _STARTS and self.is_on():
                 if name == "einsum" and not kwargs and (plain := _as_product(*args)):
                     func, name, args = plain
@@ -64,7 +67,9 @@ class LazyProducts(TorchFunctionMode):
 
     def is_on(self) -> bool:
         is_own = _private.saved_tensor_hooks() == self.source.hooks
-        is_of_use = self.source.lasting or torch.is_grad_enabled()
+        is_of_use = (
+            self.source.lasting or torch.is_grad_enabled() == self.source.has_graph
+        )
         return is_own and is_of_use and may_be_lazy()
 
     def _start(self, func: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:

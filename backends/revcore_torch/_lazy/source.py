@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
@@ -24,6 +25,7 @@ class Source:
         is_open: Whether that call is still running.
         is_coasting: Whether that call is a replay that has saved all that it must, and
             now runs on only for its side effects.
+        has_graph: Whether that call records gradients.
         hooks: The saved-tensor hooks of that call.
         kind: The class of its lazy tensors.
         pending: The gradients that its model's losses have taken ahead of their backward.
@@ -35,6 +37,7 @@ class Source:
 
     def __init__(self) -> None:
         self.is_open = True
+        self.has_graph = torch.is_grad_enabled()
         self.hooks = _private.saved_tensor_hooks()
         self._edges = weakref.WeakValueDictionary[Any, Tensor]()
 
@@ -53,6 +56,9 @@ class Source:
     def picks_rows(self, x: Tensor, shape: tuple[int, int]) -> bool:
         """`picks`, for a product that we can call but not look into."""
         return False
+
+    def looked_up(self, rows: Tensor, table: Tensor) -> None:
+        """An embedding has given these rows of its table."""
 
     def settled(self, choose: Function) -> Any:
         """`choose()`; or in a replay, what it gave at this point of the forward."""
@@ -108,7 +114,8 @@ class Source:
         hooks = _private.saved_tensor_hooks()
         if self.lasting:
             return hooks in (None, self.hooks)
-        return self.is_open and hooks == self.hooks
+        may_save = torch.is_grad_enabled() and not self.has_graph
+        return self.is_open and hooks == self.hooks and not may_save
 
     def saving(self) -> AbstractContextManager[None]:
         """A block in which autograd saves lazy tensors. Only a layer's hooks know those."""

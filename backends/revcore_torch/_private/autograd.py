@@ -40,6 +40,12 @@ node_number: Callable[[Any], int] = needs(
 )(operator.methodcaller("_sequence_nr"))
 
 
+def run_last(node: Any) -> None:
+    """Of the nodes that are ready, the engine runs the one with the highest number."""
+    with explained():
+        node._set_sequence_nr(0)
+
+
 def leaf_of(node: object) -> Tensor | None:
     """The tensor whose `.grad` a node of the graph accumulates into, if any."""
     kind = internals._C._functions.AccumulateGrad  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, final
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from revcore._base.callables import name_of
 from revcore._base.errors import Label, warn
@@ -17,6 +17,7 @@ from revcore._strategies.keeping import Groups, Keeping, Latest
 from revcore._strategies.strategies import Store
 
 from .. import _private
+from .._arrays import is_captured
 from .._budget.meter import state_bytes
 from .._budget.storages import BetweenLayers, StorageBudget
 from .._context.forward import interruptible
@@ -26,7 +27,7 @@ from .._lazy.mode import LazyProducts
 from .._replay.options import CallOptions
 from . import checkpointing
 from .head import Head, tile_bytes
-from .layer_call import LayerCall, is_stream
+from .layer_call import LayerCall, is_stream, tiled_without_graph
 from .run import LayerRun
 from .setup import UNSEEN, LayerRole, ModelRole, Setup
 
@@ -67,11 +68,13 @@ def call_without_graph(
     args: Any,
     kwargs: Any,
 ) -> Any:
-    """`inner(*args, **kwargs)` under `no_grad`, where only the head has work to save."""
+    """`inner(*args, **kwargs)` under `no_grad`, where only tiles have work to save."""
     setup, local = role.setup, role.setup.local
     if isinstance(role, LayerRole):
+        call = partial(_inside, setup, inner, *args, **kwargs)
+        width = _reference_width(setup, module, (*args, *kwargs.values()))
         with _private.lifted(local.head):
-            return _inside(setup, inner, *args, **kwargs)
+            return tiled_without_graph(width, call) if width else call()
     if _minds_modes(module):
         with _private.lifted(local.head):
             return inner(*args, **kwargs)
@@ -85,6 +88,21 @@ def call_without_graph(
             return inner(*args, **kwargs)
     finally:
         local.head, head.is_open = None, False
+
+
+def _reference_width(setup: Setup, layer: nn.Module, arguments: Any) -> int | None:
+    """That of the layer's stream, if this is a long pass in a training step, as in DPO.
+
+    Evaluation keeps its bits, and the steps of decoding their speed.
+    """
+    local = setup.local
+    is_own = local.head is not None and not local.is_in_layer and setup.is_whole
+    if not (is_own and layer.training) or torch.is_inference_mode_enabled():
+        return None
+    x = next((x for x in arguments if isinstance(x, Tensor) and is_stream(x)), None)
+    if x is None or x.ndim < 2 or is_captured(x):
+        return None
+    return x.shape[-1] if tiling.teacher_pays(x.shape[-2], 4 * x.nbytes) else None
 
 
 @interruptible
@@ -135,6 +153,11 @@ def _inside(setup: Setup, inner: Function, /, *args: Any, **kwargs: Any) -> Any:
         setup.local.is_in_layer = was
 
 
+def _run_last(nodes: Sequence[Any], _: object) -> None:
+    for node in nodes:
+        _private.run_last(node)
+
+
 class _Seen(NamedTuple):
     """The latest call of some kind: what it saved, and what its `Parts` found."""
 
@@ -166,6 +189,7 @@ class _Forward:
         self._noted: set[str] = set()  # The stacks of which some layer was tiled.
         self._modes: list[Any] = []
         self._heads: Sequence[nn.Linear] = ()
+        self._lookups: list[Any] = []
         self._table = 0  # The gradient of the largest embedding, and so of a head.
         # The model's head and loss come between its last layer and the backward.
         self._keeping = open_keeping(self._memory, ends_kept=False)
@@ -186,7 +210,7 @@ class _Forward:
     def around(self, role: ModelRole, model: nn.Module) -> Iterator[None]:
         """The model's own code, in which a head is lazy and a budget counts."""
         head = Head(role.tables, self._setup, self._budget)
-        self._heads = role.heads
+        self._heads, self._lookups = role.heads, head.lookups
         mode = None if _minds_modes(model) else LazyProducts(head)
         self._modes += [mode] if mode else []
         self._setup.notes["head"] = ""
@@ -209,6 +233,7 @@ class _Forward:
             head.is_open = False
             head.counter = None
             self._modes.clear()
+            self._lookups.clear()
         if run := self._run():
             run.options.settle()
         if self.position < 0 and UNSEEN in self._setup.notes.values():
@@ -262,6 +287,7 @@ class _Forward:
             )
             self._note(role, call)
         call.parts = None
+        self._put_off_lookups(run)
         self._keeping.thin(run)
         run.settings.forget_casts()
         if (log := self._setup.local.log) is not None:
@@ -269,6 +295,17 @@ class _Forward:
         if not role.remaining:
             run.options.settle()
         return result
+
+    def _put_off_lookups(self, run: LayerRun) -> None:
+        """Have the embeddings so far make their gradients at the end of the backward.
+
+        A whole table's would otherwise wait while an earlier forward's layers are replayed.
+        Nodes keep their numbers until the backward, as steps tell their own by those.
+        """
+        outputs = (reference() for reference, _ in run.outputs if self._lookups)
+        if node := next((x.grad_fn for x in outputs if x is not None), None):
+            node.register_prehook(partial(_run_last, tuple(self._lookups)))
+            self._lookups.clear()
 
     def _run_for(self, call: LayerCall) -> LayerRun:
         run: LayerRun | None = self._run()

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import final
+from typing import Any, final
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,9 @@ class Head(Source):
 
     Args:
         tables: The model's embeddings.
+
+    Attributes:
+        lookups: The nodes of embeddings whose gradients outweigh their cotangents.
     """
 
     lasting = True
@@ -51,8 +54,12 @@ class Head(Source):
         self._budget = budget
         self._words: set[int] = set()
         self._has_lost = False
-        self._has_graph = torch.is_grad_enabled()
         self.counter: object = None
+        self.lookups: list[Any] = []
+
+    def looked_up(self, rows: Tensor, table: Tensor) -> None:
+        if rows.grad_fn is not None and 2 * rows.numel() <= table.numel():
+            self.lookups.append(rows.grad_fn)
 
     def picks(self, x: Tensor, weight: Tensor, shape: tuple[int, int]) -> bool:
         words, hidden = shape
@@ -61,7 +68,7 @@ class Head(Source):
             return False
         nbytes = rows * words * x.element_size()
         # A replay of a CUDA graph would not fill them.
-        if not self._has_graph and (
+        if not self.has_graph and (
             is_captured(x) or not tiling.teacher_pays(x.shape[-2], nbytes)
         ):
             return False
@@ -74,7 +81,7 @@ class Head(Source):
         is_copied = is_costly(weight, self.sharing)
         # A second loss has a gradient of its own, and an update leaves the old weight.
         is_large = weight.requires_grad and weight.nbytes >= 2**18
-        is_summed = weight.requires_grad and is_narrow and self._has_graph
+        is_summed = weight.requires_grad and is_narrow and self.has_graph
         copies = max(is_copied + is_summed, is_large)
         if not tiling.head_pays(rows, hidden, copies):
             self._note(f"whole: {rows} rows are too few to gain from tiles")
@@ -97,7 +104,7 @@ class Head(Source):
 
     def _note(self, note: str) -> None:
         """Say why a product is not lazy, unless another one is."""
-        if self._has_graph and not self._words:
+        if self.has_graph and not self._words:
             self._notes["head"] = note
 
     def before_whole(self, recipe: Operation, cause: str) -> int:
@@ -109,7 +116,7 @@ class Head(Source):
             self._budget.require(
                 lambda: 3 * size, f"the whole logits that `{cause}` needs", 2 * size
             )
-        return _tile_rows(recipe) if self._has_graph else recipe.tiling.grid.height
+        return _tile_rows(recipe) if self.has_graph else recipe.tiling.grid.height
 
     def before_observed(self, recipe: Operation, cause: str) -> None:
         self._lose(
@@ -125,7 +132,7 @@ class Head(Source):
             return
         self._has_lost = True
         self._notes["head"] = note
-        if size >= 2**20 and self._has_graph:
+        if size >= 2**20 and self.has_graph:
             warn(
                 f"{needs} a wrapped model's logits whole, so {outcome}: "
                 f"{format_size(size)}. The results are right. To save that memory, "

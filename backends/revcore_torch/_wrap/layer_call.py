@@ -5,10 +5,12 @@ otherwise its first floating argument; for a call on its own, all of those. Its 
 tensors are held detached. The state that it gives is the floating tensors that it made.
 """
 
+import contextlib
 import inspect
 import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias, final
 
 import torch
@@ -158,11 +160,7 @@ class LayerCall:
         if not self.tiles:
             return self._inner(*args, **kwargs), None
         parts = Parts(state[0].shape[-1], self.choices, stop, self.futile, self.results)
-        # A replay may start from anywhere, and must decide as the forward did.
-        with _private.with_subclasses(), _private.outside_custom_forward():
-            with LazyProducts(parts):
-                result = self._inner(*args, **kwargs)
-            result = _real(result, parts)
+        result = _tiled(parts, partial(self._inner, *args, **kwargs))
         return None if parts.is_coasting else result, parts
 
     @property
@@ -211,6 +209,20 @@ class LayerCall:
             "its replay would write to it again. If that is a key-value cache, pass "
             "`use_cache=False` to the model while it trains."
         )
+
+
+def tiled_without_graph(width: int, call: Function) -> Any:
+    """The result of a layer's `call` that nothing will replay."""
+    with contextlib.closing(Parts(width, None, None, (), None)) as parts:
+        return _tiled(parts, call)
+
+
+def _tiled(parts: Parts, call: Function) -> Any:
+    # A replay may start from anywhere, and must decide as the forward did.
+    with _private.with_subclasses(), _private.outside_custom_forward():
+        with LazyProducts(parts):
+            result = call()
+        return _real(result, parts)
 
 
 def _real(result: Any, parts: Parts) -> Any:

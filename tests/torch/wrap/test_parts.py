@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import revcore as rc
 from revcore.torch import wrap
+from tests.harness.on_torch import peak_bytes
 from tests.torch.wrap.models import (
     Gated,
     Model,
@@ -133,6 +134,48 @@ def test_tiles_lower_the_peak(name):
         whole = peak(model, ids, lambda *_: model.layers[0](model.embed(ids)).sum())
     with wrap(model):
         assert peak(model, ids) < 0.75 * whole
+
+
+class Forces(Gated):
+    """It takes a derivative of its own, even under `no_grad`."""
+
+    def forward(self, x):
+        hidden = self.up(x).tanh()
+        with torch.enable_grad():
+            energy = self.down(hidden * self.gate.bias).square().sum()
+            (force,) = torch.autograd.grad(energy, self.gate.bias)
+        return self.down(hidden * force / force.norm())
+
+
+@pytest.mark.parametrize("name", [*TOKEN_WISE, *OTHERS, "forces"])
+def test_a_reference_pass_is_right_and_draws_the_same_numbers(name):
+    def loss():
+        torch.manual_seed(1)
+        with torch.no_grad():
+            return model(ids, ids), torch.rand(())
+
+    model = Model(16, part=(TOKEN_WISE | OTHERS).get(name, Forces)).double()
+    ids = tokens(3, 999)
+    want = loss()
+    with wrap(model):
+        assert_same(loss(), want)
+
+
+def test_a_reference_pass_is_tiled_and_evaluation_keeps_its_bits():
+    @torch.no_grad()
+    def hidden():
+        with model.norm.register_forward_hook(lambda *x: found.append(x[2].sum(0))):
+            return peak_bytes(lambda: model(ids, ids))
+
+    model, ids, found = Model(32, words=17), tokens(4, 1024, words=17), []
+    whole = hidden()
+    model.eval()
+    hidden()
+    with wrap(model):
+        assert hidden() >= whole
+        assert torch.equal(found[2], found[1])
+        model.train()
+        assert hidden() < 0.6 * whole
 
 
 class Quantised(Gated):
