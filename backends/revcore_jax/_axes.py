@@ -29,9 +29,7 @@ def batched_with(inputs: Tree, outputs: Tree) -> Tree:
     )
 
 
-def batched_as(
-    fn: Function, inputs: tuple[Tree, ...], outputs: Tree, *, may_inline: bool
-) -> Any:
+def batched_as(fn: Function, inputs: tuple[Tree, ...], outputs: Tree) -> Any:
     """Undo `batched_with`, for the outputs that would not be batched in `fn(*inputs)`."""
     given, structure = jax.tree.flatten(inputs)
     if not any(map(_private.is_traced, given)):
@@ -41,8 +39,7 @@ def batched_as(
     def flat(given: list[Array]) -> list[Array]:
         return jax.tree.leaves(fn(*jax.tree.unflatten(structure, given)))
 
-    own = _private.batched_as(flat, given, leaves, may_inline=may_inline)
-    return jax.tree.unflatten(rebuilt, own)
+    return jax.tree.unflatten(rebuilt, _private.batched_as(flat, given, leaves))
 
 
 def anywhere(flags: Sequence[Array]) -> Array:

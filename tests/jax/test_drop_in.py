@@ -145,22 +145,28 @@ def test_a_linear_loop_is_transposed(memory):
     )
 
 
-@pytest.mark.parametrize("memory", STRATEGIES[:2], ids=str)
-def test_a_linear_loop_with_a_clock_is_transposed(memory):
-    def transposed(scan):
-        def step(carry, _):
+def test_a_batch_of_loops_with_a_clock_inside_a_scan():
+    """The outer scan splits off what is constant, as `linear_transpose` does."""
+
+    def gradient(scan):
+        def step(carry, x):
             t, c = carry
-            return (t + 0.5, jnp.cos(t) * c + jnp.roll(c, 1)), None
+            return (t + 0.5, jnp.cos(t + x) * lax.pmean(c, "batch") + c), None
 
-        def smooth(v):
-            (t, last), _ = scan(step, (jnp.float32(0), v), length=7)
-            return t * last
+        def inner(v):
+            return scan(step, (jnp.float32(0), v), jnp.arange(7.0))[0][1]
 
-        return jax.linear_transpose(smooth, jnp.ones(3))(jnp.arange(3.0))
+        def loss(w):
+            def outer(carry, _):
+                v, total = carry
+                v = jax.vmap(inner, axis_name="batch")(v)
+                return (v, total + w * v.sum()), None
 
-    assert_close(
-        transposed(partial(rc.scan, memory=memory)), transposed(lax.scan), 1e-6
-    )
+            return lax.scan(outer, (jnp.eye(3), 0.0), length=2)[0][1]
+
+        return jax.jit(jax.value_and_grad(loss))(2.0)
+
+    assert_close(gradient(rc.scan), gradient(lax.scan), 1e-5)
 
 
 @pytest.mark.parametrize("memory", STRATEGIES[:3], ids=str)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import revcore as rc
 from tests.harness import gap
@@ -40,3 +41,20 @@ def test_reverse_mode_twice_through_a_while_loop():
         return rc.while_loop(lambda y: y < 5, lambda y: y * x, x, max_steps=9)
 
     assert jax.grad(jax.grad(power))(2.0) == 12
+
+
+@pytest.mark.xfail(
+    jax.__version_info__ >= (0, 12),
+    reason="JAX takes all that a custom_jvp's scan carries for linear",
+    raises=AssertionError,
+    strict=True,
+)
+def test_the_transpose_of_a_linear_loop_with_a_clock():
+    def last(v):
+        def step(carry, _):
+            t, c = carry
+            return (t + 1, t * c), None
+
+        return rc.scan(step, (jnp.float32(1), v), length=7)[0][1]
+
+    assert jax.linear_transpose(last, 1.0)(1.0) == (5040,)

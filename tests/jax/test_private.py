@@ -303,9 +303,7 @@ def test_a_false_flag_is_batched_with_its_arrays():
 def test_an_output_is_batched_only_as_in_the_plain_function():
     def f(x, w):
         outputs = [2 * x, 2 * w + 0 * x]
-        return _private.batched_as(
-            lambda xs: [2 * x for x in xs], [x, w], outputs, may_inline=True
-        )
+        return _private.batched_as(lambda xs: [2 * x for x in xs], [x, w], outputs)
 
     xs, w = jax.vmap(f, (0, None), [0, None])(X, jnp.float32(4))
     assert (xs.tolist(), w) == ([0, 2, 4], 8)

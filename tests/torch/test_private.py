@@ -153,11 +153,11 @@ def test_nodes_are_numbered_in_order():
 
 def test_a_node_may_be_put_off_while_the_backward_runs():
     x, order = torch.ones((), requires_grad=True), []
-    first, second = x.sin(), x.cos()
+    first, second = (x * 1).sin(), x.cos()
     first.grad_fn.register_prehook(lambda _: order.append("first"))
     second.grad_fn.register_prehook(lambda _: order.append("second"))
     total = first + second
-    total.grad_fn.register_prehook(lambda _: _private.run_last(second.grad_fn))
+    total.grad_fn.register_prehook(lambda _: _private.renumber(second.grad_fn, 0))
     total.backward()
     assert order == ["first", "second"]
 

@@ -1,6 +1,6 @@
 """Primitives that compute nothing, and only change what a transformation does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -154,19 +154,16 @@ _NEVER = define(
 )
 
 
-def batched_as(
-    fn: Function, inputs: list[Array], outputs: list[Array], *, may_inline: bool
-) -> list[Array]:
-    """`outputs`, each batched by `vmap` only if it would be in `fn(inputs)`.
-
-    If it `may_inline` that call, `jax.linear_transpose` finds the same constants in both.
-    """
-    rule = fn, tuple(map(jax.typeof, inputs)), may_inline
-    return list(_BATCHED_AS.bind(*outputs, *inputs, count=len(outputs), rule=rule))
+def batched_as(fn: Function, inputs: list[Array], outputs: list[Array]) -> list[Array]:
+    """`outputs`, each batched by `vmap` only if it would be in `fn(inputs)`."""
+    types = tuple(map(jax.typeof, inputs))
+    return list(
+        _BATCHED_AS.bind(*outputs, *inputs, count=len(outputs), rule=(fn, types))
+    )
 
 
 def _batch_as(axis: Any, arrays: Any, axes: Any, *, count: int, rule: Any) -> Any:
-    (fn, types, _), outputs, along = rule, list(arrays[:count]), list(axes[:count])
+    (fn, types), outputs, along = rule, list(arrays[:count]), list(axes[:count])
     flags = [at is not None for at in axes[count:]]
     if axis.size and axis.explicit_mesh_axis is None and any(flags) and not all(flags):
         for i, is_batched in enumerate(_batched_results(fn, types, flags, axis)):
@@ -199,22 +196,6 @@ def _batched_results(
     return found
 
 
-def _split_as(trace: Any, *arrays: Any, count: int, rule: Any) -> list[Any]:
-    """JAX 0.12 finds no constant in a `custom_jvp`, where JAX 0.10 inlines the call."""
-    (fn, types, may_inline), outputs, inputs = rule, arrays[:count], arrays[count:]
-
-    def has_constant(values: Sequence[Any]) -> bool:
-        return any(trace.to_jaxpr_tracer(x).is_known() for x in values)
-
-    if may_inline and has_constant(inputs) and not has_constant(outputs):
-        plain = jax.make_jaxpr(fn)(list(types))
-        if not plain.effects:  # They would happen twice.
-            with core.set_current_trace(trace):
-                own = core.jaxpr_as_fun(plain)(*inputs)
-            outputs = own if has_constant(own) else outputs
-    return list(outputs)
-
-
 _BATCHED_AS = define(
     "batched_as",
     _first,
@@ -226,7 +207,30 @@ _BATCHED_AS = define(
         _first(*tangents, **how),
     ),
     batch=_batch_as,
-    split=_split_as,
+    split=lambda _, *arrays, **how: _first(*arrays, **how),
+)
+
+
+def constant_with(x: Array, twin: Array) -> Array:
+    """`x`, which `jax.linear_transpose` takes for a constant if its equal `twin` is one.
+
+    From JAX 0.12 on, no result of a `custom_jvp` is a constant unless all are.
+    """
+    return _CONSTANT_WITH.bind(x, twin)
+
+
+def _batch_with(axis: Any, arrays: Any, axes: Any) -> tuple[Array, int | None]:
+    return constant_with(*arrays) if axes[0] == axes[1] else arrays[0], axes[0]
+
+
+_CONSTANT_WITH = define(
+    "constant_with",
+    lambda x, twin: x,
+    lambda x, twin: x,
+    lowering=lambda context, x, twin: [x],
+    jvp=lambda primals, tangents: (primals[0], tangents[0]),
+    batch=_batch_with,
+    split=lambda trace, x, twin: twin if trace.to_jaxpr_tracer(twin).is_known() else x,
 )
 
 

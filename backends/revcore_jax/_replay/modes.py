@@ -81,12 +81,7 @@ class SpanRunner(TracedNode):
             )
         both = jax.custom_jvp(lambda given, state: primal(given, state))
         both.defjvp(partial(self._jvp, shell), symbolic_zeros=True)
-        state, written = batched_as(
-            self._plain,
-            (given, state),
-            both(given, state),
-            may_inline=self.has_reverse_mode,
-        )
+        state, written = batched_as(self._plain, (given, state), both(given, state))
         env.update(written)
         return cast(Streams, state)
 

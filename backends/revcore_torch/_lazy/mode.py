@@ -54,7 +54,7 @@ class LazyProducts(TorchFunctionMode):
                 with self:
                     return _private.looked_into(func)(*args, **kwargs)
             if func is embedding and self.is_on():
-                self.source.looked_up(rows := func(*args, **kwargs), args[1])
+                self.source.looked_up(rows := func(*args, **kwargs))
                 return rows
             if name in _STARTS and self.is_on():
                 if name == "einsum" and not kwargs and (plain := _as_product(*args)):

@@ -57,7 +57,7 @@ class Source:
         """`picks`, for a product that we can call but not look into."""
         return False
 
-    def looked_up(self, rows: Tensor, table: Tensor) -> None:
+    def looked_up(self, rows: Tensor) -> None:
         """An embedding has given these rows of its table."""
 
     def settled(self, choose: Function) -> Any:
@@ -110,7 +110,11 @@ class Source:
         return edge
 
     def under_own_hooks(self) -> bool:
-        """False inside a checkpoint of the user's, whose replay would not be lazy."""
+        """Whether our hooks would get what autograd saves now.
+
+        They would not inside a checkpoint of the user's, whose replay is not lazy. A call
+        with no graph has none, which matters where its code turns gradients on.
+        """
         hooks = _private.saved_tensor_hooks()
         if self.lasting:
             return hooks in (None, self.hooks)

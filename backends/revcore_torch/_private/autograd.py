@@ -40,10 +40,10 @@ node_number: Callable[[Any], int] = needs(
 )(operator.methodcaller("_sequence_nr"))
 
 
-def run_last(node: Any) -> None:
+def renumber(node: Any, number: int) -> None:
     """Of the nodes that are ready, the engine runs the one with the highest number."""
     with explained():
-        node._set_sequence_nr(0)
+        node._set_sequence_nr(number)
 
 
 def leaf_of(node: object) -> Tensor | None:

@@ -37,13 +37,16 @@ class _Node:
 class Template:
     """Any tree of containers, dataclasses and plain objects.
 
+    Args:
+        closed: Parts of it that are not looked into.
+
     Attributes:
         tensors: Its distinct tensors, in order. `take_tensors` lets go of them.
     """
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, closed: Sequence[Any] = ()) -> None:
         self.tensors: list[Tensor] = []
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, Any] = {id(x): (x,) for x in closed}
         self._root = self._open(tree, _DEPTH)
         self._nodes = [x for x in self._seen.values() if type(x) is _Node]
         self._seen.clear()

@@ -28,6 +28,7 @@ from .._replay.options import CallOptions
 from . import checkpointing
 from .head import Head, tile_bytes
 from .layer_call import LayerCall, is_stream, tiled_without_graph
+from .lookups import put_off
 from .run import LayerRun
 from .setup import UNSEEN, LayerRole, ModelRole, Setup
 
@@ -61,6 +62,7 @@ def _minds_modes(model: nn.Module) -> bool:
     return isinstance(model, nn.TransformerEncoder)
 
 
+@interruptible
 def call_without_graph(
     role: LayerRole | ModelRole,
     module: nn.Module,
@@ -68,13 +70,14 @@ def call_without_graph(
     args: Any,
     kwargs: Any,
 ) -> Any:
-    """`inner(*args, **kwargs)` under `no_grad`, where only tiles have work to save."""
+    """`inner(*args, **kwargs)` under `no_grad`, with tiles but with no replay."""
     setup, local = role.setup, role.setup.local
     if isinstance(role, LayerRole):
         call = partial(_inside, setup, inner, *args, **kwargs)
-        width = _reference_width(setup, module, (*args, *kwargs.values()))
+        given = *args, *kwargs.values()
+        width = _width_to_tile(setup, module, given)
         with _private.lifted(local.head):
-            return tiled_without_graph(width, call) if width else call()
+            return tiled_without_graph(width, call, given) if width else call()
     if _minds_modes(module):
         with _private.lifted(local.head):
             return inner(*args, **kwargs)
@@ -90,10 +93,10 @@ def call_without_graph(
         local.head, head.is_open = None, False
 
 
-def _reference_width(setup: Setup, layer: nn.Module, arguments: Any) -> int | None:
-    """That of the layer's stream, if this is a long pass in a training step, as in DPO.
+def _width_to_tile(setup: Setup, layer: nn.Module, arguments: Any) -> int | None:
+    """The width of the layer's stream, if this call with no graph is to run in tiles.
 
-    Evaluation keeps its bits, and the steps of decoding their speed.
+    A long pass in a training step is. Evaluation keeps its bits, and decoding its speed.
     """
     local = setup.local
     is_own = local.head is not None and not local.is_in_layer and setup.is_whole
@@ -102,7 +105,8 @@ def _reference_width(setup: Setup, layer: nn.Module, arguments: Any) -> int | No
     x = next((x for x in arguments if isinstance(x, Tensor) and is_stream(x)), None)
     if x is None or x.ndim < 2 or is_captured(x):
         return None
-    return x.shape[-1] if tiling.teacher_pays(x.shape[-2], 4 * x.nbytes) else None
+    wide = 4 * x.nbytes  # As in the usual MLP.
+    return x.shape[-1] if tiling.teacher_pays(x.shape[-2], wide) else None
 
 
 @interruptible
@@ -151,11 +155,6 @@ def _inside(setup: Setup, inner: Function, /, *args: Any, **kwargs: Any) -> Any:
         return inner(*args, **kwargs)
     finally:
         setup.local.is_in_layer = was
-
-
-def _run_last(nodes: Sequence[Any], _: object) -> None:
-    for node in nodes:
-        _private.run_last(node)
 
 
 class _Seen(NamedTuple):
@@ -297,14 +296,9 @@ class _Forward:
         return result
 
     def _put_off_lookups(self, run: LayerRun) -> None:
-        """Have the embeddings so far make their gradients at the end of the backward.
-
-        A whole table's would otherwise wait while an earlier forward's layers are replayed.
-        Nodes keep their numbers until the backward, as steps tell their own by those.
-        """
         outputs = (reference() for reference, _ in run.outputs if self._lookups)
         if node := next((x.grad_fn for x in outputs if x is not None), None):
-            node.register_prehook(partial(_run_last, tuple(self._lookups)))
+            put_off(self._lookups, node)
             self._lookups.clear()
 
     def _run_for(self, call: LayerCall) -> LayerRun:

@@ -36,7 +36,7 @@ class Head(Source):
         tables: The model's embeddings.
 
     Attributes:
-        lookups: The nodes of embeddings whose gradients outweigh their cotangents.
+        lookups: The nodes that its embeddings have made.
     """
 
     lasting = True
@@ -57,8 +57,8 @@ class Head(Source):
         self.counter: object = None
         self.lookups: list[Any] = []
 
-    def looked_up(self, rows: Tensor, table: Tensor) -> None:
-        if rows.grad_fn is not None and 2 * rows.numel() <= table.numel():
+    def looked_up(self, rows: Tensor) -> None:
+        if rows.grad_fn is not None:
             self.lookups.append(rows.grad_fn)
 
     def picks(self, x: Tensor, weight: Tensor, shape: tuple[int, int]) -> bool:

@@ -211,26 +211,29 @@ class LayerCall:
         )
 
 
-def tiled_without_graph(width: int, call: Function) -> Any:
-    """The result of a layer's `call` that nothing will replay."""
+def tiled_without_graph(width: int, call: Function, arguments: Sequence[Any]) -> Any:
+    """The result of a layer's `call` that nothing will replay.
+
+    If that holds one of its `arguments`, such as a cache, it is still the same object.
+    """
     with contextlib.closing(Parts(width, None, None, (), None)) as parts:
-        return _tiled(parts, call)
+        return _tiled(parts, call, arguments)
 
 
-def _tiled(parts: Parts, call: Function) -> Any:
+def _tiled(parts: Parts, call: Function, closed: Sequence[Any] = ()) -> Any:
     # A replay may start from anywhere, and must decide as the forward did.
     with _private.with_subclasses(), _private.outside_custom_forward():
         with LazyProducts(parts):
             result = call()
-        return _real(result, parts)
+        return _real(result, parts, closed)
 
 
-def _real(result: Any, parts: Parts) -> Any:
+def _real(result: Any, parts: Parts, closed: Sequence[Any]) -> Any:
     """A layer gives ordinary tensors, but for those that `parts` sets aside.
 
     So does a replay, unless its result is of no use.
     """
-    template = Template(result)
+    template = Template(result, closed)
     end_parts("the result", template.tensors, {})
     aside = parts.set_aside(template.tensors)
     ours = [x for x in template.tensors if isinstance(x, Hollow | Real)]

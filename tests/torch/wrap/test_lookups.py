@@ -59,3 +59,23 @@ def test_it_does_not_wait_while_an_earlier_forward_is_replayed():
         frozen = peak(is_trained=False)
         assert frozen > 2 * table  # So the layers set the peak.
         assert peak(is_trained=True) < frozen + table / 8
+
+
+def test_the_order_of_the_backward_does_not_depend_on_the_batch():
+    """Or the ranks of a sharded model would gather different weights at once."""
+
+    def order(length):
+        def note(module, _, y):
+            count = len(hooked)
+            y.register_hook(lambda _: ran.append(count))
+            hooked.append(module)
+
+        model, hooked, ran = Encoder(), [], []
+        model.embed = nn.Embedding(64, 32)
+        for module in model.embed, model.layers[0]:
+            module.register_forward_hook(note)
+        with wrap(model):
+            similarity(model, tokens(2, length, 64)).backward()
+        return ran
+
+    assert order(4) == order(999) == [3, 1, 2, 0]

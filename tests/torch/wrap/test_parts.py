@@ -161,6 +161,30 @@ def test_a_reference_pass_is_right_and_draws_the_same_numbers(name):
         assert_same(loss(), want)
 
 
+def test_a_reference_pass_hands_on_the_very_cache_that_it_was_given():
+    class Caching(Gated):
+        def forward(self, x, cache):
+            cache["wide"] = self.up(x)
+            return super().forward(x), cache
+
+    class Stack(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(Caching(16) for _ in range(2))
+
+        def forward(self, x, cache):
+            for layer in self.layers:
+                x, cache = layer(x, cache)
+            return x, cache
+
+    model, x, cache = Stack().double(), torch.randn(3, 999, 16).double(), {}
+    with torch.no_grad():
+        want = model(x, {})
+        with wrap(model):
+            assert model(x, cache)[1] is cache
+            assert_same(cache["wide"] * 1, want[1]["wide"])
+
+
 def test_a_reference_pass_is_tiled_and_evaluation_keeps_its_bits():
     @torch.no_grad()
     def hidden():

@@ -67,11 +67,9 @@ class _Joined(TracedNode):
         if not self.tail.length:
             env.update(pick(first, self.outputs))
             return state
-        second = (
-            env
-            | carried_out(whole, first)
-            | {var: first[own] for var, own in self.head.handed.items()}
-        )
+        second = env | carried_out(whole, first)
+        for var, rows in self.head.tail_rows(env).items():
+            second[var] = _private.constant_with(first[self.head.handed[var]], rows)
         state = self.tail.forward(second, state)
         env.update(pick(second, self.outputs))
         env.update({var: first[var] + second[var] for var in whole.summed.values()})
@@ -123,6 +121,12 @@ class _Head(Rewinding):
     def tail_start(self) -> int:
         return 0 if self.scan.backwards else self.scan.length
 
+    def tail_rows(self, env: Env) -> Env:
+        """The tail's slices of each stacked input."""
+        scan = self.scan
+        length = scan.total - scan.length
+        return sliced(scan, env, scan.length, length) if self.handed else {}
+
     def _has_tangent(self, var: Var, moving: Collection[Var]) -> bool:
         sources = [source for source, own in self.handed.items() if own == var]
         return sources[0] in moving if sources else super()._has_tangent(var, moving)
@@ -167,11 +171,7 @@ class _Head(Rewinding):
                 self.with_rows(stacked, index, inner),
             ), None
 
-        rows = (
-            sliced(scan, env, scan.length, scan.total - scan.length)
-            if self.handed
-            else {}
-        )
+        rows = self.tail_rows(env)
         working = Point(state, pick(env, scan.carried))
         slots = self.shelf.filled_with(self.thinned(working)) if keep else None
         sums, stacked = (
