@@ -282,12 +282,11 @@ class Backward(_Pass):
         self._leaves.append((leaf, total, picks))
         return leaf
 
-    def _total(
-        self, key: int, like: Tensor, shape: Sequence[int], has_many_terms: bool
-    ) -> Tensor:
+    def _total(self, key: int, like: Tensor, whole: Tensor, terms: int) -> Tensor:
+        """It has the strides of `whole`, as the gradient of a plain product has."""
         if key not in self.totals:
-            dtype = wide(like) if has_many_terms else like.dtype
-            self.totals[key] = like.new_zeros(shape, dtype=dtype)
+            dtype = wide(like) if terms > 1 else like.dtype
+            self.totals[key] = torch.zeros_like(whole, dtype=dtype, device=like.device)
         return self.totals[key]
 
     def _operand(self, recipe: Operation, x: Operand, picks: Picks) -> Tensor:
@@ -295,7 +294,7 @@ class Backward(_Pass):
             value = super()._operand(recipe, x, picks)
         if x.edge is None or recipe not in self._reached:
             return value
-        total = self._total(id(x.edge), value, x.value.shape, self._terms[x] > 1)
+        total = self._total(id(x.edge), value, x.value, self._terms[x])
         return self._leaf(value, total, picks)
 
     def _apply(self, piece: Piece, tensors: list[Tensor]) -> Any:
@@ -309,8 +308,8 @@ class Backward(_Pass):
             picks = compact(recipe.tiling.rows(tile))
             for i, x in enumerate(recipe.arguments):
                 if isinstance(recipe_of(x), Operation) and passes_gradient(x):
-                    shape = recipe.height, tensors[i].shape[1]
-                    total = self._total(i, tensors[i], shape, False)
+                    whole = _private.hollow((recipe.height, tensors[i].shape[1]), None)
+                    total = self._total(i, tensors[i], whole, 1)
                     tensors[i] = self._leaf(tensors[i], total, picks)
             with torch.enable_grad():
                 return recipe.fn(*tensors)

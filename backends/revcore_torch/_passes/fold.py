@@ -21,7 +21,7 @@ from revcore._base.callables import substitute
 
 from .. import _private
 from .._context.watch import ALIASES, NESTS, SCALARS, Watch, kind_of
-from .._replay.parcel import Parcel
+from .._replay.parcel import Parcel, has_contents
 from .._replay.snapshot import edge_to
 
 _MOST_SEARCHED = 8
@@ -47,7 +47,8 @@ class Closure:
                 self.known.add(id(x))
                 if isinstance(x, Tensor) and not _private.is_wrapped(x):
                     with _private.without_subclasses():
-                        if x.requires_grad:
+                        # A wrapped layer makes its lazy tensors out of a mode's sight.
+                        if x.requires_grad and not has_contents(x):
                             self.older[id(x)] = x
 
     def own(self, results: Any) -> None:

@@ -30,7 +30,11 @@ class Parcel(Tensor):
         return cls.of(args[0].contents) if is_detach else NotImplemented
 
 
-def held_by(x: Tensor) -> list[Tensor]:
-    """The activations that a saved tensor keeps alive. A parcel or a lazy one can say."""
-    contents: Any = None if type(x) is Tensor else vars(x).get("contents")
-    return contents.held(x) if hasattr(contents, "held") else [x]
+def has_contents(x: Tensor) -> bool:
+    """Whether it is a lazy tensor, or a parcel of what one needs."""
+    return type(x) is not Tensor and hasattr(vars(x).get("contents"), "held")
+
+
+def held_by(x: Any) -> list[Tensor]:
+    """The activations that a saved tensor keeps alive."""
+    return x.contents.held(x) if has_contents(x) else [x]

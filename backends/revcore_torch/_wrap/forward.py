@@ -28,7 +28,7 @@ from .._replay.options import CallOptions
 from . import checkpointing
 from .head import Head, tile_bytes
 from .layer_call import LayerCall, is_stream, tiled_without_graph
-from .lookups import put_off
+from .lookups import Lookup, put_off
 from .run import LayerRun
 from .setup import UNSEEN, LayerRole, ModelRole, Setup
 
@@ -188,7 +188,7 @@ class _Forward:
         self._noted: set[str] = set()  # The stacks of which some layer was tiled.
         self._modes: list[Any] = []
         self._heads: Sequence[nn.Linear] = ()
-        self._lookups: list[Any] = []
+        self._lookups: list[Lookup] = []
         self._table = 0  # The gradient of the largest embedding, and so of a head.
         # The model's head and loss come between its last layer and the backward.
         self._keeping = open_keeping(self._memory, ends_kept=False)
@@ -298,7 +298,7 @@ class _Forward:
     def _put_off_lookups(self, run: LayerRun) -> None:
         outputs = (reference() for reference, _ in run.outputs if self._lookups)
         if node := next((x.grad_fn for x in outputs if x is not None), None):
-            put_off(self._lookups, node)
+            put_off(tuple(self._lookups), node)
             self._lookups.clear()
 
     def _run_for(self, call: LayerCall) -> LayerRun:

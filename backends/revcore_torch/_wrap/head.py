@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, final
+from typing import final
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from .._lazy.recipe import Operation
 from .._lazy.source import Source
 from .._lazy.tiles import cut, least_rows
 from .._replay.snapshot import is_costly
+from .lookups import Lookup
 from .setup import Setup
 
 
@@ -36,7 +37,7 @@ class Head(Source):
         tables: The model's embeddings.
 
     Attributes:
-        lookups: The nodes that its embeddings have made.
+        lookups: Those that its embeddings have made since the latest layer.
     """
 
     lasting = True
@@ -55,11 +56,11 @@ class Head(Source):
         self._words: set[int] = set()
         self._has_lost = False
         self.counter: object = None
-        self.lookups: list[Any] = []
+        self.lookups: list[Lookup] = []
 
     def looked_up(self, rows: Tensor) -> None:
-        if rows.grad_fn is not None:
-            self.lookups.append(rows.grad_fn)
+        if type(rows) is Tensor and rows.grad_fn is not None:
+            self.lookups.append(Lookup(rows.grad_fn))
 
     def picks(self, x: Tensor, weight: Tensor, shape: tuple[int, int]) -> bool:
         words, hidden = shape

@@ -79,3 +79,30 @@ def test_the_order_of_the_backward_does_not_depend_on_the_batch():
         return ran
 
     assert order(4) == order(999) == [3, 1, 2, 0]
+
+
+@pytest.mark.parametrize("forwards", [1, 3])
+def test_the_hooks_of_the_weights_run_in_the_plain_order(forwards):
+    class Positioned(Encoder):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.place = nn.Linear(1, 32), nn.Embedding(64, 32)
+
+        def forward(self, ids):
+            x = self.scale(ids[..., None] / WORDS) + self.embed(ids)
+            x = x + self.place(torch.arange(ids.shape[1]))
+            for layer in self.layers:
+                x = layer(x)
+            return x.mean()
+
+    def order():
+        ran.clear()
+        sum(model(tokens(2, 16, WORDS) + i) for i in range(forwards)).backward()
+        return list(ran)
+
+    model, ran = Positioned(), []
+    for name in "scale", "embed", "place":
+        getattr(model, name).weight.register_hook(lambda _, x=name: ran.append(x))
+    want = order()
+    with wrap(model):
+        assert order() == want == ["place", "embed", "scale"]

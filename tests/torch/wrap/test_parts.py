@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -200,6 +201,70 @@ def test_a_reference_pass_is_tiled_and_evaluation_keeps_its_bits():
         assert torch.equal(found[2], found[1])
         model.train()
         assert hidden() < 0.6 * whole
+
+
+class Columns(nn.Module):
+    """Its weights have a column for each output, as those of GPT-2 have."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.up = nn.Parameter(torch.randn(width, 8 * width) / width)
+        self.down = nn.Parameter(torch.randn(8 * width, width) / width)
+
+    def forward(self, x):
+        return (x @ self.up).tanh() @ self.down
+
+
+@pytest.mark.parametrize("part", [Gated, Transposed, Columns])
+def test_gradients_have_the_plain_strides(part):
+    def strides():
+        found = gradients(model, lambda: model(ids, ids))[1]
+        return [g.stride() for g in found]
+
+    model, ids = Model(16, part=part).double(), tokens(3, 333)
+    want = strides()
+    with wrap(model) as handle:
+        assert strides() == want
+        assert "parts tiled" in repr(handle)
+
+
+def scanned(body, x, **options):
+    return rc.scan(lambda x, _: (body(x), None), x, length=3, **options)[0]
+
+
+def until_three(body, x, **options):
+    def step(carry):
+        return carry[0] + 1, body(carry[1])
+
+    start = torch.zeros((), dtype=torch.int64), x
+    return rc.while_loop(lambda c: c[0] < 3, step, start, max_steps=8, **options)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("memory", [None, rc.Budget("1GiB")], ids=str)
+@pytest.mark.parametrize("loop", [scanned, until_three])
+def test_a_wrapped_model_may_be_the_body_of_a_loop(loop, memory):
+    def body(x):
+        own = model(ids).softmax(-1) + logits.softmax(-1)
+        return x + own[..., :16] * model.layers[0](x * gain).tanh()
+
+    def loss(loop):
+        nonlocal gain, logits
+        gain, logits = model.norm.weight.exp(), model(ids)
+        return loop(body, torch.ones(3, 333, 16).double()).square().mean()
+
+    def plainly(body, x):
+        for _ in range(3):
+            x = body(x)
+        return x
+
+    model, ids = Model(16, depth=2).double(), tokens(3, 333)
+    gain = logits = None
+    want = gradients(model, lambda: loss(plainly))
+    with wrap(model) as handle:
+        got = gradients(model, lambda: loss(partial(loop, memory=memory)))
+        assert "parts tiled" in repr(handle)
+    assert_same(got, want)
 
 
 class Quantised(Gated):
