@@ -159,8 +159,14 @@ def test_second_order(backend, memory):
 
 @pytest.mark.slow
 def test_no_strategy_changes_the_forward(backend):
-    w, state = ALTERNATE.inputs(backend, "float32")
-    steps = ALTERNATE.steps(backend.xp, w)
+    """The norm has no `mean`, which JAX 0.12 itself rounds differently once it is traced."""
+
+    def branch(w, x):
+        x = x / xp.sqrt(xp.sum(x * x, axis=-1, keepdims=True) / 6 + 1e-3)
+        return xp.tanh(x @ w[0]) @ w[1]
+
+    xp, (ws, state) = backend.xp, ALTERNATE.inputs(backend, "float32")
+    steps = rc.alternate([partial(branch, w) for w in ws])
     strategies = (
         rc.Store(),
         rc.Reverse(every=2),
