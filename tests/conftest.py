@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import re
+import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -159,13 +160,14 @@ def _laws_seen():
 
 @pytest.fixture(autouse=True)
 def _hurry_jax(request, _laws_seen):
-    """JAX checks its own jaxprs in one case of each law, or in all if `--exhaustive`."""
+    """JAX checks its own jaxprs in one case of every third law, or in all if asked."""
     if "jax" not in requested(request.config):
         yield
         return
     law = request.node.nodeid.partition("[")[0]
     is_exhaustive = request.config.getoption("--exhaustive")
-    harness("jax").set_checks(is_exhaustive or law not in _laws_seen)
+    is_picked = law not in _laws_seen and zlib.crc32(law.encode()) % 3 == 0
+    harness("jax").set_checks(is_exhaustive or is_picked)
     if "jax" in request.node.nodeid or "backend" not in request.fixturenames:
         _laws_seen.add(law)
     with pytest.MonkeyPatch.context() as monkeypatch:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src import compiler, core, tree_util
+from jax._src.interpreters import mlir
 
 UNOPTIMISED = {
     "xla_backend_optimization_level": 0,
@@ -86,6 +87,9 @@ def share_compilations():
     compile_and_load, recent = compiler.backend_compile_and_load, {}
     # Only a profiler reads the stack that JAX would copy into each operation.
     jax.config.update("jax_traceback_in_locations_limit", 0)
+
+    # Making a context takes longer than lowering a small program in it.
+    mlir.make_ir_context = functools.cache(mlir.make_ir_context)
 
     def shared(backend, module, devices, options, host_callbacks=()):
         text = module.operation.get_asm()

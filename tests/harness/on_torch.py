@@ -40,7 +40,12 @@ def peak_bytes(work):
         work()
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - start
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
+        # Noting each operation too would more than double the time.
+        torch.autograd._enable_record_function(False)
+        try:
+            work()
+        finally:
+            torch.autograd._enable_record_function(True)
     events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return int(np.cumsum([0, *(event.nbytes() for event in events)]).max())
