@@ -60,7 +60,7 @@ class _Purposes:
             return "kept input"
         # A loss leaves out a token or so of each sequence.
         has_all_tokens = any(0.9 * n <= _rows(record) <= n for n in self._tokens)
-        is_sum = is_tiling and record.kernel == "new_zeros"
+        is_sum = is_tiling and record.kernel == "zeros_like"
         if shape in self._weights and not has_all_tokens:
             if shape in self._trained and (is_sum or site.phase == "backward"):
                 return "weight gradient"

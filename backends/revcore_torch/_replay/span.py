@@ -158,7 +158,8 @@ class SpanRunner(abc.ABC):
         span, step = self._guard, frame.step
         sketches = self._sketches(self._sketch, step, value, update)
         noise = span.noise
-        noise.include(frame.pattern.eps, frame.pattern.finest)
+        if (pattern := frame.pattern).eps > noise.eps or pattern.finest:
+            noise.include(pattern.eps, pattern.finest)
         noise.depth = len(self._frames)
         noise.branches = value is not None or (noise.depth > 1 and noise.branches)
         if sketches or samples:

@@ -46,7 +46,9 @@ class Template:
 
     def __init__(self, tree: Any, closed: Sequence[Any] = ()) -> None:
         self.tensors: list[Tensor] = []
-        self._seen: dict[int, Any] = {id(x): (x,) for x in closed}
+        self._seen: dict[int, Any] = {}
+        for x in closed:
+            self._seen[id(x)] = (x,)
         self._root = self._open(tree, _DEPTH)
         self._nodes = [x for x in self._seen.values() if type(x) is _Node]
         self._seen.clear()

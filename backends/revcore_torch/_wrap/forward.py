@@ -286,7 +286,8 @@ class _Forward:
             )
             self._note(role, call)
         call.parts = None
-        self._put_off_lookups(run)
+        if self._lookups:
+            self._put_off_lookups(run)
         self._keeping.thin(run)
         run.settings.forget_casts()
         if (log := self._setup.local.log) is not None:
@@ -296,7 +297,7 @@ class _Forward:
         return result
 
     def _put_off_lookups(self, run: LayerRun) -> None:
-        outputs = (reference() for reference, _ in run.outputs if self._lookups)
+        outputs = (reference() for reference, _ in run.outputs)
         if node := next((x.grad_fn for x in outputs if x is not None), None):
             put_off(tuple(self._lookups), node)
             self._lookups.clear()

@@ -237,7 +237,7 @@ TRANSFORMS = {
     ),
 }
 # Torch's forward mode loads its decompositions with `torch.jit.script`.
-forward_mode = pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
+forward_mode = pytest.mark.filterwarnings("ignore:`torch.jit.script")
 
 
 # The compiler means to hide these warnings of its own, but cannot once they are errors.
