@@ -118,8 +118,7 @@ class SpanTracer:
         if guard.on_drift == "ignore":
             return Inverted(traced, to, guard)
         slots = span.slots or RESERVED_SLOTS
-        limit, share = guard.allowance(noise)
-        how: dict[str, Any] = {"tolerance": limit, "share": share, "enters": enters}
+        how: dict[str, Any] = {"allowance": guard.allowance(noise), "enters": enters}
         if len(traced) == 1 and isinstance(loop := traced[0], Scan):
             within = span.within or RESERVED_SLOTS
             return RepairedLoop(traced, to, guard, loop, 1, slots, within, **how)

@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from revcore._base.state import Streams
 from revcore._base.types import Array, Function, Tree
 from revcore._numerics.grid import read
-from revcore._numerics.guard import Guard
+from revcore._numerics.guard import Allowance, Guard
 from revcore._offload.destination import Destination
 from revcore._strategies.binomial import Snapshots
 
@@ -275,7 +275,7 @@ class Inverted(SpanRunner):
         # No replay may start before the backward has reached this span.
         state, of_state = barrier(self.load(kept[0], of_state))
         share_sums(self.nodes, cotangents)
-        backward = Backward(env, active, self.guard, 0.0, 1, cotangents, [])
+        backward = Backward(env, active, self.guard, Allowance(0.0), 1, cotangents, [])
         return undo(self.nodes, backward, state, of_state, kept[1])[1]
 
 

@@ -70,7 +70,7 @@ class Backward(NamedTuple):
         env: The arrays that the forward read.
         active: The vars whose cotangents are wanted.
         guard: What to do about drift.
-        tolerance: The relative error that counts as drift.
+        allowance: The relative error that counts as drift.
         slots: How many states a run of steps that is recomputed may keep.
         cotangents: Of the vars, so far.
         drifts: In the order found.
@@ -78,13 +78,12 @@ class Backward(NamedTuple):
         may_differ: Whether a step may not repeat itself, so that `redo` gets a wrong input.
         largest: The `largest_roots` of the span.
         passes: Of the loops around the node.
-        share: That of its `allowance`.
     """
 
     env: Env
     active: set[Var]
     guard: Guard
-    tolerance: float
+    allowance: Allowance
     slots: int
     cotangents: Env
     drifts: list[Drift]
@@ -92,11 +91,6 @@ class Backward(NamedTuple):
     may_differ: bool = False
     largest: Mapping[int, Array] = MappingProxyType({})
     passes: tuple[Array, ...] = ()
-    share: float | None = None
-
-    @property
-    def allowance(self) -> Allowance:
-        return Allowance(self.tolerance, self.share)
 
 
 class TracedNode(abc.ABC):
@@ -328,7 +322,7 @@ class TracedStep(ReversibleNode):
             error = self._error_of(backward, before, state, saved)
             if is_fragile(self.update) and before.specs() == state.specs():
                 # The result will be dropped, so any state that the step can take will do.
-                is_off = error > backward.tolerance
+                is_off = error > backward.allowance.limit
                 given = jax.tree.map(partial(jnp.where, is_off), state, before)
             if saved.tally is not None:
                 crossed = crossings(
@@ -356,10 +350,12 @@ class TracedStep(ReversibleNode):
             faults = list(drifts)
             if backward.may_differ and backward.guard.on_drift == "nan":
                 off = _worst(self._misfits(backward, before, saved).values())
-                faults.append(Drift(off, (), self.label, 30 * backward.tolerance, True))
+                faults.append(
+                    Drift(off, (), self.label, 30 * backward.allowance.limit, True)
+                )
             factor = nan_factor(backward.guard, faults)
         if saved and (revert is not None or backward.guard.observer):
-            where = self.label, backward.tolerance, self.backwards
+            where = self.label, backward.allowance.limit, self.backwards
             drifts.append(Drift(error, backward.passes, *where))
         if self.branch is None:
             cotangent, _ = pull(scaled(cotangent, factor), factor)
@@ -415,7 +411,7 @@ class TracedStep(ReversibleNode):
         self, backward: Backward, state: Streams, saved: _Saved
     ) -> dict[int, Array]:
         return {
-            i: misfit(state[i], kept, self.eps, backward.tolerance, self.in_loop)
+            i: misfit(state[i], kept, self.eps, backward.allowance.limit, self.in_loop)
             for i, kept in saved.fingerprints.items()
         }
 

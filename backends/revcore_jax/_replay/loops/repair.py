@@ -16,7 +16,7 @@ from jax import lax
 from revcore._base.state import Streams
 from revcore._base.types import Array, Function, Tree
 from revcore._numerics.grid import is_exact
-from revcore._numerics.guard import Guard
+from revcore._numerics.guard import Allowance, Guard
 from revcore._strategies.repair import RESERVED_SLOTS, Streak
 
 from ..._axes import anywhere
@@ -42,18 +42,17 @@ class _Repaired(SpanRunner):
     """Keeps its first state and its last.
 
     Attributes:
-        share: As for `Backward`.
+        allowance: As for `Backward`.
         enters: Whether an exact segment starts with it, so that views are all of a state.
         inverts: Whether it tries its inverses.
     """
 
-    tolerance: float
-    share: float | None
+    allowance: Allowance
     enters: bool
     inverts: bool = True
 
     def _sweep(self, env: Env, state: Streams, *, keep: bool) -> tuple[Streams, Tree]:
-        guard = replace(self.guard, tolerance=self.tolerance)
+        guard = replace(self.guard, tolerance=self.allowance.limit)
         # XLA would take seconds to fold the fingerprints of a constant first state.
         state = barrier(state) if keep else state
         last, saved = record(self.nodes, env, state, guard if keep else Guard("ignore"))
@@ -138,10 +137,8 @@ class RepairedSteps(_Repaired):
     ) -> tuple[Streams, Env]:
         nodes, saved, given = self.nodes, kept[2], dict(given)
         share_sums(nodes, given)
-        back = Backward(env, active, self.guard, self.tolerance, self.slots, {}, [])
-        back = back._replace(
-            may_differ=bool(witnesses(nodes)), largest=kept[3], share=self.share
-        )
+        back = Backward(env, active, self.guard, self.allowance, self.slots, {}, [])
+        back = back._replace(may_differ=bool(witnesses(nodes)), largest=kept[3])
 
         @jax.named_scope(_SCOPE)
         def recompute(first: Streams, totals: Env) -> tuple[Streams, Env]:
@@ -280,7 +277,7 @@ class RepairedLoop(_Repaired, Rewinding):
         """Back `through` the pass at the cursor."""
 
         def how(part: Scan, env: Env, found: Env) -> Streams:
-            settings = self.guard, self.tolerance, self.within
+            settings = self.guard, self.allowance, self.within
             own = Backward(env, back.active, *settings, found, drifts, self.can_mask)
             own = own._replace(may_differ=bool(witnesses(self.nodes)))
             rows = self.rows(saved, now.index)
@@ -296,7 +293,7 @@ class RepairedLoop(_Repaired, Rewinding):
 
         def through(part: Scan, own: Backward, *args: Tree) -> Streams:
             state, of_state = part.undo(
-                own._replace(largest=largest, share=self.share), walk.state, *args
+                own._replace(largest=largest), walk.state, *args
             )
             states.append(state)
             return of_state
