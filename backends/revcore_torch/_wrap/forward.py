@@ -73,6 +73,8 @@ def call_without_graph(
     """`inner(*args, **kwargs)` under `no_grad`, with tiles but with no replay."""
     setup, local = role.setup, role.setup.local
     if isinstance(role, LayerRole):
+        if local.forward is not None:
+            local.forward.has_called = True
         call = partial(_inside, setup, inner, *args, **kwargs)
         given = *args, *kwargs.values()
         width = _width_to_tile(setup, module, given)
@@ -174,12 +176,14 @@ class _Forward:
     Attributes:
         is_bounded: Whether the model's own call says where it ends.
         callback: The compiler's, if the model was called under `torch.compile`.
+        has_called: Whether it has called a layer, with gradients or without.
     """
 
     def __init__(self, setup: Setup, callback: Any, *, is_bounded: bool) -> None:
         self.callback = callback
         self.is_bounded = is_bounded
         self.position = -1
+        self.has_called = False
         self._setup = setup
         self._memory = setup.strategy
         self._options: Any = lambda: None
@@ -235,7 +239,7 @@ class _Forward:
             self._lookups.clear()
         if run := self._run():
             run.options.settle()
-        if self.position < 0 and UNSEEN in self._setup.notes.values():
+        if not self.has_called and UNSEEN in self._setup.notes.values():
             warn(
                 f"{name_of(model)} called none of its wrapped layers, so none is "
                 "recomputed. If it runs them as `layer.forward(x)`, write `layer(x)`."
@@ -251,7 +255,7 @@ class _Forward:
             yield
 
     def extend(self, role: LayerRole, call: LayerCall, is_compiled: bool) -> Any:
-        self.position = role.position
+        self.position, self.has_called = role.position, True
         state = call.state
         memory = self._memory
         run = self._run_for(call)

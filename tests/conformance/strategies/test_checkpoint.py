@@ -159,7 +159,7 @@ def test_second_order(backend, memory):
 
 @pytest.mark.slow
 def test_no_strategy_changes_the_forward(backend):
-    """The norm has no `mean`, which JAX 0.12 itself rounds differently once it is traced."""
+    """The norm has no `mean`, which JAX 0.12 rounds differently once it is traced."""
 
     def branch(w, x):
         x = x / xp.sqrt(xp.sum(x * x, axis=-1, keepdims=True) / 6 + 1e-3)

@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import revcore as rc
 
@@ -159,6 +160,15 @@ def test_a_loop_that_goes_round_its_layers_calls_is_told():
     rc.torch.wrap(model)
     with pytest.warns(RuntimeWarning, match="called none of its wrapped layers"):
         model(torch.randint(WORDS, (2, 8)))
+
+
+def test_layers_that_run_without_gradients_are_not_taken_for_uncalled():
+    model = Model()
+    model.call = lambda layer, x: checkpoint(layer, x, use_reentrant=True)
+    rc.torch.wrap(model)
+    with warnings.catch_warnings(action="error"):
+        model(torch.randint(WORDS, (2, 8))).sum().backward()
+    assert all(p.grad is not None for p in model.parameters())
 
 
 def test_the_output_of_a_sequential_outlasts_a_step():
