@@ -44,7 +44,10 @@ class Counter(TorchDispatchMode):
         self.storages = {}
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
+        if op is torch.ops.aten.addmm.dtype_out:  # Torch 2.11 has it on CUDA alone.
+            result = kwargs["out"]
+        else:
+            result = op(*args, **(kwargs or {}))
         given, made = on_device(args), on_device(result)
         older = {id(x.untyped_storage()) for x in given}
         for x in made if op.__name__ != "_lazy_clone.default" else ():
