@@ -37,18 +37,13 @@ class _Node:
 class Template:
     """Any tree of containers, dataclasses and plain objects.
 
-    Args:
-        closed: Parts of it that are not looked into.
-
     Attributes:
         tensors: Its distinct tensors, in order. `take_tensors` lets go of them.
     """
 
-    def __init__(self, tree: Any, closed: Sequence[Any] = ()) -> None:
+    def __init__(self, tree: Any) -> None:
         self.tensors: list[Tensor] = []
         self._seen: dict[int, Any] = {}
-        for x in closed:
-            self._seen[id(x)] = (x,)
         self._root = self._open(tree, _DEPTH)
         self._nodes = [x for x in self._seen.values() if type(x) is _Node]
         self._seen.clear()
@@ -72,6 +67,10 @@ class Template:
     def fill(self, tensors: Sequence[Tensor]) -> Any:
         """The tree as it was, with `tensors` in the places of its own."""
         return _built(self._root, tensors, {})
+
+    def update(self, tensors: Sequence[Tensor]) -> Any:
+        """`fill`, which writes into dicts, lists and objects, as others may hold those."""
+        return _updated(self._root, tensors, {})
 
     def _open(self, x: Any, depth: int) -> Any:
         if type(x) in _ATOMS:
@@ -114,6 +113,24 @@ def _built(node: Any, tensors: Sequence[Tensor], made: dict[int, Any]) -> Any:
                 [_built(x, tensors, made) for x in node.parts]
             )
     return made[id(node)]
+
+
+def _updated(node: Any, tensors: Sequence[Tensor], made: dict[int, Any]) -> Any:
+    if type(node) is not _Node:
+        return _built(node, tensors, made)
+    if node.has_tensors and id(node) not in made:
+        made[id(node)] = x = node.original
+        parts = [_updated(part, tensors, made) for part in node.parts]
+        rebuild: Any = node.rebuild
+        if type(x) is list:
+            x[:] = parts
+        elif type(x) is dict:
+            x.update(rebuild(parts))
+        elif isinstance(rebuild, partial) and rebuild.func is _with_fields:
+            _set_fields(x, rebuild.args[1], parts)
+        else:
+            made[id(node)] = rebuild(parts)
+    return made.get(id(node), node.original)
 
 
 def _opened(x: Any, depth: int) -> tuple[list[Any], Callable[..., Any], int] | None:

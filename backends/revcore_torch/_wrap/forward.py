@@ -76,10 +76,9 @@ def call_without_graph(
         if local.forward is not None:
             local.forward.has_called = True
         call = partial(_inside, setup, inner, *args, **kwargs)
-        given = *args, *kwargs.values()
-        width = _width_to_tile(setup, module, given)
+        width = _width_to_tile(setup, module, (*args, *kwargs.values()))
         with _private.lifted(local.head):
-            return tiled_without_graph(width, call, given) if width else call()
+            return tiled_without_graph(width, call) if width else call()
     if _minds_modes(module):
         with _private.lifted(local.head):
             return inner(*args, **kwargs)

@@ -211,36 +211,33 @@ class LayerCall:
         )
 
 
-def tiled_without_graph(width: int, call: Function, arguments: Sequence[Any]) -> Any:
-    """The result of a layer's `call` that nothing will replay.
-
-    If that holds one of its `arguments`, such as a cache, it is still the same object.
-    """
+def tiled_without_graph(width: int, call: Function) -> Any:
+    """The result of a layer's `call` that nothing will replay."""
     with contextlib.closing(Parts(width, None, None, (), None)) as parts:
-        return _tiled(parts, call, arguments)
+        return _tiled(parts, call)
 
 
-def _tiled(parts: Parts, call: Function, closed: Sequence[Any] = ()) -> Any:
+def _tiled(parts: Parts, call: Function) -> Any:
     # A replay may start from anywhere, and must decide as the forward did.
     with _private.with_subclasses(), _private.outside_custom_forward():
         with LazyProducts(parts):
             result = call()
-        return _real(result, parts, closed)
+        return _real(result, parts)
 
 
-def _real(result: Any, parts: Parts, closed: Sequence[Any]) -> Any:
+def _real(result: Any, parts: Parts) -> Any:
     """A layer gives ordinary tensors, but for those that `parts` sets aside.
 
     So does a replay, unless its result is of no use.
     """
-    template = Template(result, closed)
+    template = Template(result)
     end_parts("the result", template.tensors, {})
     aside = parts.set_aside(template.tensors)
     ours = [x for x in template.tensors if isinstance(x, Hollow | Real)]
     if parts.is_coasting or not ours:
         return result
-    tensors = enumerate(template.take_tensors())
-    return template.fill(
+    tensors = enumerate(template.tensors)
+    return template.update(
         [x if i in aside else as_plain(x, "the result") for i, x in tensors]
     )
 

@@ -4,6 +4,7 @@ import copy
 import itertools
 import pickle
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -162,28 +163,38 @@ def test_a_reference_pass_is_right_and_draws_the_same_numbers(name):
         assert_same(loss(), want)
 
 
-def test_a_reference_pass_hands_on_the_very_cache_that_it_was_given():
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("make", [dict, SimpleNamespace])
+def test_a_layer_hands_on_the_very_cache_that_it_was_given(make, mode):
+    def entries(cache):
+        return cache if make is dict else vars(cache)
+
     class Caching(Gated):
         def forward(self, x, cache):
-            cache["wide"] = self.up(x)
-            return super().forward(x), cache
+            entries(cache)[str(id(self))] = self.up(x)
+            return x + super().forward(x), cache
 
     class Stack(nn.Module):
         def __init__(self):
             super().__init__()
             self.layers = nn.ModuleList(Caching(16) for _ in range(2))
 
-        def forward(self, x, cache):
+        def forward(self, x, given):
+            cache = given
             for layer in self.layers:
                 x, cache = layer(x, cache)
-            return x, cache
+                assert cache is given
+            return sum(y.sin().mean() for y in (x, *entries(given).values()))
 
-    model, x, cache = Stack().double(), torch.randn(3, 999, 16).double(), {}
-    with torch.no_grad():
-        want = model(x, {})
+    def found():
+        loss = partial(model, x, make(first=x))
+        return gradients(model, loss) if torch.is_grad_enabled() else loss()
+
+    model, x = Stack().double(), torch.randn(3, 999, 16).double()
+    with mode():
+        want = found()
         with wrap(model):
-            assert model(x, cache)[1] is cache
-            assert_same(cache["wide"] * 1, want[1]["wide"])
+            assert_same(found(), want)
 
 
 def test_a_reference_pass_is_tiled_and_evaluation_keeps_its_bits():
