@@ -62,6 +62,6 @@ def finite_difference(loss, args, direction, step=1e-6):
     return (at(1) - at(-1)) / (2 * step)
 
 
-def gap(reason, raises=AssertionError):
+def gap(reason, raises=AssertionError, when=True):
     """Marks the test of a known limit, which must fail, and in this way."""
-    return pytest.mark.xfail(reason=reason, raises=raises, strict=True)
+    return pytest.mark.xfail(when, reason=reason, raises=raises, strict=True)

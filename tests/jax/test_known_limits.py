@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import revcore as rc
 from tests.harness import gap
@@ -43,11 +42,9 @@ def test_reverse_mode_twice_through_a_while_loop():
     assert jax.grad(jax.grad(power))(2.0) == 12
 
 
-@pytest.mark.xfail(
-    jax.__version_info__ >= (0, 12),
-    reason="JAX takes all that a custom_jvp's scan carries for linear",
-    raises=AssertionError,
-    strict=True,
+@gap(
+    "JAX takes all that a custom_jvp's scan carries for linear",
+    when=jax.__version_info__ >= (0, 12),
 )
 def test_the_transpose_of_a_linear_loop_with_a_clock():
     def last(v):

@@ -92,7 +92,7 @@ def cut(jaxpr: Any, groups: Sequence[Sequence[Any]]) -> list[Any]:
 
 
 def variables(atoms: Sequence[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+    return [atom for atom in atoms if not is_literal(atom)]
 
 
 def is_literal(atom: object) -> bool:

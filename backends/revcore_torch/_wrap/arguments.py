@@ -9,7 +9,7 @@ import enum
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import ModuleType, SimpleNamespace
-from typing import Any, final
+from typing import Any, NamedTuple, TypeAlias, final
 
 from torch import Tensor
 
@@ -18,6 +18,16 @@ from .. import _private
 _DEPTH = 4  # Of objects inside objects.
 _ATOMS = frozenset({type(None), bool, int, float, str})
 _PLAIN_MAKERS: Any = object.__new__, SimpleNamespace.__new__
+
+
+class _Fields(NamedTuple):
+    """How to make a plain object, which is blank until its parts have been made."""
+
+    kind: Any
+    names: list[str]
+
+
+_Rebuild: TypeAlias = Callable[[list[Any]], Any] | _Fields
 
 
 @final
@@ -30,7 +40,7 @@ class _Node:
         self.original = original
         self.has_tensors = False
         self.parts: list[Any] = []
-        self.rebuild: Callable[[list[Any]], Any] | None = None
+        self.rebuild: _Rebuild | None = None
 
 
 @final
@@ -104,8 +114,8 @@ def _built(node: Any, tensors: Sequence[Tensor], made: dict[int, Any]) -> Any:
         return node.original
     if id(node) not in made:
         made[id(node)] = node.original  # For a part that refers back to the whole.
-        if isinstance(node.rebuild, partial) and node.rebuild.func is _with_fields:
-            kind, names = node.rebuild.args
+        if isinstance(node.rebuild, _Fields):
+            kind, names = node.rebuild
             made[id(node)] = new = kind.__new__(kind)
             _set_fields(new, names, [_built(x, tensors, made) for x in node.parts])
         else:
@@ -126,14 +136,14 @@ def _updated(node: Any, tensors: Sequence[Tensor], made: dict[int, Any]) -> Any:
             x[:] = parts
         elif type(x) is dict:
             x.update(rebuild(parts))
-        elif isinstance(rebuild, partial) and rebuild.func is _with_fields:
-            _set_fields(x, rebuild.args[1], parts)
+        elif isinstance(rebuild, _Fields):
+            _set_fields(x, rebuild.names, parts)
         else:
             made[id(node)] = rebuild(parts)
     return made.get(id(node), node.original)
 
 
-def _opened(x: Any, depth: int) -> tuple[list[Any], Callable[..., Any], int] | None:
+def _opened(x: Any, depth: int) -> tuple[list[Any], _Rebuild, int] | None:
     kind = type(x)
     if kind in (tuple, list):
         return list(x), kind, depth
@@ -142,7 +152,7 @@ def _opened(x: Any, depth: int) -> tuple[list[Any], Callable[..., Any], int] | N
     is_copyable = kind.__new__ in _PLAIN_MAKERS and not hasattr(kind, "__del__")
     if is_copyable and not (callable(x) or isinstance(x, ModuleType | enum.Enum)):
         fields = dict(_fields(x)) if depth else {}
-        rebuild = partial(_with_fields, kind, list(fields))
+        rebuild = _Fields(kind, list(fields))
         return (list(fields.values()), rebuild, depth - 1) if fields else None
     if (registered := _private.node_kind(x)) is None:
         return None
@@ -162,11 +172,6 @@ def _fields(x: Any) -> Iterator[tuple[str, Any]]:
 
 def _with_keys(keys: list[Any], parts: list[Any]) -> dict[Any, Any]:
     return dict(zip(keys, parts, strict=True))
-
-
-def _with_fields(kind: Any, names: list[str], parts: list[Any]) -> Any:
-    _set_fields(new := kind.__new__(kind), names, parts)
-    return new
 
 
 def _set_fields(x: Any, names: list[str], parts: list[Any]) -> None:
